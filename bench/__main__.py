@@ -35,8 +35,7 @@ from absl import flags
 from bench._src import results, suites
 from bench._src.readers.records import plain
 from bench._src.shape import MAX_BATCH
-from jax_attn._src import cli
-from parity._src import output
+from jax_attn._tools import cli
 
 FLAGS = flags.FlagValues()
 SUITE_FLAGS = {
@@ -98,7 +97,7 @@ def redraw(*files: str) -> cli.Exit:
 
     comparison = compare(earlier[0], latest) if earlier else None
     out = Path(FLAGS.out or "out")
-    paths = output.claim(out, *report.FILES)
+    paths = cli.claim(out, *report.FILES)
     report.publish(latest, out, comparison)
     print(f"Wrote {' and '.join(map(str, paths))}")
     return cli.Exit.MISMATCH if latest.having(results.Status.WRONG) else cli.Exit.SUCCESS

@@ -5,8 +5,7 @@ from typing import NoReturn
 
 from absl import flags
 
-from jax_attn._src import cli
-from jax_attn._src.models.command import DEFAULT_MODEL, DTYPES
+from jax_attn._tools import DEFAULT_MODEL, DTYPES, cli
 
 USAGE = """
 Usage: attn-parity run [flags]              Judges jax_attn, or your --kernel, on the built-in cases.

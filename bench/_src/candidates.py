@@ -9,9 +9,7 @@ from bench._src import contestants
 from bench._src.measure import measure
 from bench._src.results import Outcome
 from bench._src.shape import Shape
-from jax_attn._src.dispatch import Candidate
-from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.target import CARDS, Target
+from jax_attn._tools import CARDS, Candidate, Target, tuning
 from parity._src import bridge
 
 type Values = Mapping[str, int]  # Fields of a kernel's entry in the table.

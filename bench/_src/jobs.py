@@ -19,7 +19,7 @@ def identify() -> Finding:
 def is_hopper() -> Finding:
     import jax
 
-    from jax_attn._src.kernels.target import Target
+    from jax_attn._tools import Target
 
     return Finding(Result.PASSED, value=Target.of(jax.devices()[0]).is_hopper)
 

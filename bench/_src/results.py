@@ -9,7 +9,7 @@ from typing import Any
 from bench._src.readers import records
 from bench._src.shape import Shape
 from bench._src.work import Work, useful
-from jax_attn._src import cli
+from jax_attn._tools import cli
 
 FORMAT = 1
 MAX_BYTES = 2**29

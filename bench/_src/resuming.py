@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench._src import results
 from bench._src.results import Results
-from jax_attn._src import cli
+from jax_attn._tools import cli
 
 MEASURING_PER_SAVING = 20
 PREVIOUS = "previous.json"

@@ -14,8 +14,7 @@ from bench._src.results import Measurement, Results
 from bench._src.shape import Shape
 from bench._src.suites import Suite, built_in
 from bench._src.worker import Worker
-from jax_attn._src import cli
-from parity._src import output
+from jax_attn._tools import cli
 
 HANG_S = 900  # FlashInfer alone can compile for minutes.
 SHORT_STEPS, SHORT_OTHERS = 33, 5
@@ -55,7 +54,7 @@ class Plan:
 
 def run(suite: Suite | None, out: Path, *, budget_s: float | None = None, resume: bool = False) -> cli.Exit:
     """Without a suite, a short sample of each that needs no file."""
-    path, *_ = output.claim(out, "results.json", resuming.PREVIOUS, *report.FILES)
+    path, *_ = cli.claim(out, "results.json", resuming.PREVIOUS, *report.FILES)
     earlier = resuming.earlier(path, required=resume)
     with contextlib.closing(Worker()) as worker:
         environment, entrants = worker.identify()

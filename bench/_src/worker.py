@@ -7,7 +7,7 @@ from bench._src import jobs
 from bench._src.child import Child
 from bench._src.finding import Finding, Result, gist
 from bench._src.results import Entrant, Environment
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 START_LIMIT_S = 120
 JOBS_PER_CHILD = 256  # Compiled programs, and the memory that JAX has claimed, go only with their process.

@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_attn._src import append, arguments, arrays, combine, dispatch, host_checks
+from jax_attn._src import append, arguments, arrays, combine, dispatch, host_checks, observers
 from jax_attn._src.arguments import AnyArray
 from jax_attn._src.call import Call
 from jax_attn._src.dispatch import Implementation
@@ -229,6 +229,7 @@ def _attend(
     return_lse: Any,
     implementation: Any,
 ) -> Any:
+    options = {name: value for name, value in locals().items() if name in _DEFAULTS}
     cache = arrays.cache(*caches, layer, layout)
     arrays.queries(q, cache)
     total_q, q_heads, head_dim = q.shape
@@ -262,6 +263,9 @@ def _attend(
         batch_invariant=arguments.flag("batch_invariant", batch_invariant),
     )
     out, lse, appended = dispatch.attend(call, target=dispatch.choose(implementation, call))
+    names = "q", "k_cache", "v_cache", "page_table", "kv_lens", "cu_q_lens", "out", "lse"
+    values = q, *(_pair(appended) if appended else caches), *metadata, out, lse
+    observers.notify(dict(zip(names, values, strict=True)) | options)
     results = (out, lse) if call.with_lse else (out,)
     if appended:
         return *results, *_pair(appended)

@@ -1,4 +1,4 @@
-"""What the commands share: flag parsing, exit statuses and JSON. It imports nothing that an extra brings."""
+"""What the commands share: flag parsing, exit statuses and output. It imports nothing from an extra."""
 
 import contextlib
 import enum
@@ -9,8 +9,10 @@ import os
 import select
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from absl import flags
@@ -77,6 +79,26 @@ def bad_input(*kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         raise BadInput(str(error)) from error
+
+
+def claim(folder: Path, *names: str) -> list[Path]:
+    """The paths of these files in the folder that --out names. Finds out early if they cannot be written."""
+    paths = [folder / name for name in names]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        for path in filter(Path.exists, paths):
+            path.open("a").close()
+    except OSError as error:
+        raise BadInput(f"--out={folder} cannot be written: {error}") from error
+    return paths
+
+
+def save(path: Path, text: str) -> None:
+    """Writes and then renames, so that an interruption leaves the old file or the new one, whole."""
+    unfinished = path.with_name(f".{path.name}.partial")
+    unfinished.write_text(text, encoding="utf-8")
+    unfinished.replace(path)
 
 
 def progress(message: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 from parity._src.diagnosis import finding
 from parity._src.dumps import conventions, values
 

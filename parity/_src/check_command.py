@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jax_attn._src import cli
-from parity._src import candidates, checked, output
+from jax_attn._tools import cli
+from parity._src import candidates, checked
 from parity._src.checked import Checked
 from parity._src.diagnosis import finding
 from parity._src.diagnosis.judging import Progress
@@ -34,7 +34,7 @@ def check(
     if folder:
         from parity._src import report  # Needs an extra that the rest does not.
 
-        (page,) = output.claim(folder, "report.html")
+        (page,) = cli.claim(folder, "report.html")
 
     results, bad = [], False
     for path in paths:

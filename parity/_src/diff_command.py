@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from jax_attn._src import cli
+from jax_attn._tools import cli
 from parity._src import checked, comparing
 from parity._src.comparing import Difference
 from parity._src.dumps import conventions, files

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from jax_attn._src import cli
+from jax_attn._tools import cli
 from parity._src import bridge, calls, rule
 from parity._src.case import Case
 from parity._src.dumps import validity, values

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jax_attn._src import cli
-from parity._src import output, shrink
+from jax_attn._tools import cli
+from parity._src import shrink
 from parity._src.case import Case
 from parity._src.diagnosis.finding import Finding, examine
 from parity._src.dumps import files, validity
@@ -103,6 +103,6 @@ def _save_shrunk(kernel: Kernel, case: Case, dump: Dump, finding: Finding, folde
     dump, _ = shrink.shrink(dump, finding, functools.partial(_attempt, kernel, case))
     stem = case.name.replace("/", "-")
     names = (f"{stem}{f'-{n}' if n else ''}.safetensors" for n in itertools.count())
-    (path,) = output.claim(folder, next(name for name in names if not (folder / name).exists()))
+    (path,) = cli.claim(folder, next(name for name in names if not (folder / name).exists()))
     files.write(path, dump)
     return path, dump.call

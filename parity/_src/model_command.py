@@ -5,11 +5,7 @@ import numpy as np
 import rich
 import rich.table
 
-from jax_attn._src import cli
-from jax_attn._src.models import checkpoint
-from jax_attn._src.models.engine import Request, pages_needed
-from jax_attn._src.models.generate import default_dtype
-from jax_attn._src.models.text import Text
+from jax_attn._tools import Request, Text, checkpoint, cli, default_dtype, pages_needed
 from parity._src import model_errors
 from parity._src.model_errors import Errors
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from jax_attn._src.models.decoder import Decoder
+from jax_attn._tools import Decoder
 from jax_attn.cache import PageAllocator, StepBuilder
 from parity._src import bridge
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import torch
 
-from jax_attn._src import cli
+from jax_attn._tools import cli
 from parity._src import bridge, runner, table
 from parity._src.case import Case
 from parity._src.result import FORMAT_VERSION, Result

@@ -8,7 +8,7 @@ import torch
 from bench._src import clock
 from bench._src.contestants import compiled, gather, triton
 from bench._src.contestants.contestant import Contestant
-from jax_attn._src.dispatch import Implementation
+from jax_attn._tools import Implementation
 from torch_ref.peers import PEERS, Peer
 
 __all__ = ["Contestant", "on", "ours", "peer"]

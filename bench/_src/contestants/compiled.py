@@ -10,7 +10,7 @@ from jax import Array
 
 import jax_attn
 from bench._src import command_buffers
-from jax_attn._src.dispatch import Implementation
+from jax_attn._tools import Implementation
 from parity._src.bridge import to_jax, to_torch
 from torch_ref.peers import Prepared, Problem
 

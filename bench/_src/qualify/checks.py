@@ -10,7 +10,7 @@ import jax_attn
 from bench._src import command_buffers
 from bench._src.contestants import compiled
 from bench._src.finding import Finding, Result
-from jax_attn._src.dispatch import Implementation
+from jax_attn._tools import Implementation
 from parity._src import bridge, rule, runner
 from parity._src.case import Case, Inputs
 from parity._src.suites import all_cases

@@ -19,8 +19,7 @@ from bench._src.report import page, table
 from bench._src.results import Ceilings, Measurement, Status
 from bench._src.suites import Suite
 from bench._src.worker import Worker
-from jax_attn._src import cli
-from parity._src import output
+from jax_attn._tools import cli
 
 DEADLINE_S = 450  # Of the 480 promised. The rest is for ending the children and printing.
 
@@ -42,7 +41,7 @@ def qualify(
     if only:
         stages = _chosen(stages, only)
         name = "-".join([name, *(stage.name for stage in stages)])  # The whole record is kept.
-    path, page_path = output.claim(out, f"{name}.json", f"{name}.html")
+    path, page_path = cli.claim(out, f"{name}.json", f"{name}.html")
     late = () if rehearsal else timing.SLOW_TO_START
     record = Record(
         environment=environment,

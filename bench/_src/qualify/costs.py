@@ -16,7 +16,7 @@ from bench._src.contestants import compiled
 from bench._src.finding import Finding, Result
 from bench._src.qualify import checks
 from bench._src.qualify.record import PLAIN, Cost
-from jax_attn._src.dispatch import Implementation
+from jax_attn._tools import Implementation
 from parity._src import bridge, rule, runner
 from parity._src.case import Case
 

@@ -16,8 +16,7 @@ from bench._src import clock
 from bench._src.contestants import compiled, gather
 from bench._src.finding import Finding, Result
 from bench._src.qualify.record import ModelStep
-from jax_attn._src.models.config import Config
-from jax_attn._src.models.decoder import Decoder
+from jax_attn._tools import Config, Decoder
 from jax_attn.cache import PageAllocator, PagedKVCache, Step, StepBuilder
 from parity._src import bridge
 

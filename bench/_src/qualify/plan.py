@@ -16,7 +16,7 @@ from bench._src.results import Measurement
 from bench._src.sampling import interleave
 from bench._src.suites import Suite
 from jax_attn import Pallas
-from jax_attn._src.dispatch import Implementation
+from jax_attn._tools import Implementation
 from parity._src.case import Case
 from parity._src.suites import SUITES
 from parity._src.workloads import Size

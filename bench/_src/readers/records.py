@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bench._src.readers import text
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # Joining files with `cat` leaves byte order marks between them.
 NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

@@ -12,7 +12,7 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # Lines.

@@ -5,7 +5,7 @@ import io
 import zlib
 from pathlib import Path
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 MAX_BYTES = 2**25
 GZIP_MAGIC = b"\x1f\x8b"

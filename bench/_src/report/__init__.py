@@ -5,7 +5,7 @@ from pathlib import Path
 from bench._src.report import page, spreadsheet, table
 from bench._src.report.changes import Comparison
 from bench._src.results import Results, Status
-from jax_attn._src import cli
+from jax_attn._tools import cli
 
 FILES = ("report.html", "results.csv")
 

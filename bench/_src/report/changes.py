@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from bench._src.results import Measurement, Outcome, Results, Spread, Status
 from bench._src.shape import Shape
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 THRESHOLD = 1.05
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from bench._src.suites import built_in, custom, published, trace
 from bench._src.suites.suite import Suite
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 __all__ = ["Suite", "built_in", "choose"]
 

@@ -7,7 +7,7 @@ from typing import Any
 from bench._src.readers import records
 from bench._src.shape import Shape
 from bench._src.suites.suite import MODEL, Suite, named_apart
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 KEYS = tuple(field.name for field in dataclasses.fields(Shape))
 

@@ -7,7 +7,7 @@ from bench._src.readers import table, text
 from bench._src.readers.table import Row
 from bench._src.shape import LIMITS, MAX_BATCH, MAX_LENGTH, Published, Shape
 from bench._src.suites.suite import MAX_SEQUENCES, Suite, named_apart, uniform
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 COLUMNS = (
     *("framework", "version", "device", "op_name", "batch_size", "isl", "step", "latency"),

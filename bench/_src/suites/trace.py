@@ -12,7 +12,7 @@ from bench._src.shape import Shape
 from bench._src.suites import engine
 from bench._src.suites.engine import Request
 from bench._src.suites.suite import MAX_SEQUENCES, MODEL, Suite
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 MOONCAKE = ("timestamp", "input_length", "output_length")

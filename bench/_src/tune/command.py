@@ -13,9 +13,7 @@ from bench._src.results import Environment
 from bench._src.tune import space, trial
 from bench._src.tune.search import Search, Verdict
 from bench._src.worker import Worker
-from jax_attn._src import cli
-from jax_attn._src.kernels import tuning
-from parity._src import output
+from jax_attn._tools import cli, tuning
 
 BUDGET_S = 500
 HEAD_DIM = 128
@@ -32,7 +30,7 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
         if not (entries := table["head_dim"].get(str(head_dim))):
             known = ", ".join(table["head_dim"])
             raise cli.BadInput(f"--head_dim={head_dim} is not in the {card}'s table, which has {known}")
-        (path,) = output.claim(out or TABLES, f"{card}.json")
+        (path,) = cli.claim(out or TABLES, f"{card}.json")
         deadline = time.monotonic() + (budget_s or BUDGET_S)
 
         def ask(job: Callable[[], Finding]) -> Finding | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 from parity._src import calls, rule
 from torch_ref.reference import Call
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 from parity._src import calls
 from parity._src.case import APPEND_OPTIONS
 from parity._src.dumps import masks, validity, values

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 HIDING = -1e4  # Models hide a key with this, with the dtype's minimum or with -inf.
 

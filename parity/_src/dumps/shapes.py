@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 
 
 def take(values: dict[str, Any], name: str, *axes: int | str) -> Tensor:

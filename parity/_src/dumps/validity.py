@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 from parity._src import calls
 from parity._src.dumps.shapes import require
 from torch_ref import reference

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 from torch_ref.pool import FP8, LAYOUTS
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jax_attn._src.cli import BadInput
+from jax_attn._tools import BadInput
 from parity._src import calls
 from parity._src.dumps import conventions, files
 from parity._src.recording import jax_hook, torch_hooks
