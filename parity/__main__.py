@@ -99,20 +99,21 @@ OPTIONS = [
 def _run() -> cli.Exit:
     if KERNEL.value is None:
         _takes_only("run without --kernel", SUITE, IMPLEMENTATION, SEED)
-        from parity._src import run_command
+        from parity._src.commands import run as run_command
 
         return run_command.run(SUITE.value or (), IMPLEMENTATION.value or (), SEED.value, JSON.value)
 
     _takes_only("run --kernel", SUITE, SEED, KERNEL, FRAMEWORK, OUT)
-    from parity._src import kernel, kernel_command
+    from parity._src import user_kernel
+    from parity._src.commands import run_kernel as kernel_command
 
-    subject = kernel.Kernel.load(KERNEL.value, FRAMEWORK.value)
+    subject = user_kernel.Kernel.load(KERNEL.value, FRAMEWORK.value)
     return kernel_command.run(subject, SUITE.value or (), SEED.value, JSON.value, Path(OUT.value or "out"))
 
 
 def _check(*names: str) -> cli.Exit:
     _takes_only("check", IMPLEMENTATION, OUT, SAMPLE, *OPTIONS)
-    from parity._src import check_command
+    from parity._src.commands import check as check_command
 
     return check_command.check(
         names,
@@ -126,7 +127,7 @@ def _check(*names: str) -> cli.Exit:
 
 def _diff(*names: str) -> cli.Exit:
     _takes_only("diff")
-    from parity._src import diff_command
+    from parity._src.commands import diff as diff_command
 
     return diff_command.diff(names, JSON.value)
 
@@ -138,7 +139,7 @@ def _model() -> cli.Exit:
         raise cli.BadInput("model takes one --implementation")
     if DTYPE.value not in (None, *DTYPES):
         raise cli.BadInput(f"--dtype is {DTYPE.value!r}; choose from: {', '.join(DTYPES)}")
-    from parity._src import model_command
+    from parity._src.commands import model as model_command
 
     return model_command.run(MODEL.value, PROMPT.value, STEPS.value, DTYPE.value, implementation, JSON.value)
 

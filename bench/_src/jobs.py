@@ -9,7 +9,7 @@ def identify() -> Finding:
     from bench._src import contestants, environment
     from bench._src.contestants.contestant import entrants
     from parity._src import bridge
-    from parity._src.case import Case
+    from parity._tools import Case
 
     found, device = environment.current(), bridge.default_device()
     Case(name="probe", kv_lens=(1,)).inputs(device)  # Raises if torch cannot use the device.

@@ -13,7 +13,7 @@ from bench._src.contestants import Contestant
 from bench._src.results import Outcome, Status
 from bench._src.shape import Shape
 from parity._src import rule
-from parity._src.case import Case
+from parity._tools import Case
 from torch_ref.peers import Prepared, Problem
 
 PLANS = 5

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from parity._src.case import Case
+from parity._src.cases.case import Case
 from parity._src.rule import Verdict
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parity._src.case import APPEND_OPTIONS, Case, Inputs
+from parity._src.cases.case import APPEND_OPTIONS, Case, Inputs
 from torch_ref import reference
 
 

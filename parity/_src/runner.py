@@ -12,7 +12,7 @@ from torch import Tensor
 
 import jax_attn
 from parity._src import bridge, rule
-from parity._src.case import APPEND_OPTIONS, Case, Inputs
+from parity._src.cases.case import APPEND_OPTIONS, Case, Inputs
 from parity._src.result import Result, Step
 
 Caches = tuple[Array, Array | None]

@@ -40,8 +40,8 @@ from jax_attn._src import cli
 from jax_attn._src.balance import WHOLE
 from jax_attn._src.kernels.target import Target
 from parity._src import runner
-from parity._src.case import Case
-from parity._src.suites import all_cases
+from parity._src.cases.case import Case
+from parity._src.cases.suites import all_cases
 from tests.bench import made_up, stand_ins
 from tests.jax_attn.kernels import walks
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from parity._src import bridge, rule
-from parity._src.case import Case
+from parity._src.cases.case import Case
 
 on_both = pytest.mark.parametrize("implementation", ["xla", "interpret"])
 

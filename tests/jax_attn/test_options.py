@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_attn
-from parity._src.case import Case
+from parity._src.cases.case import Case
 from tests.jax_attn.calls import DECODE, METADATA, arrays, assert_same_bits, either_kernel, on_both
 
 LONG = Case(name="long", kv_lens=(1100, 40, 300), q_lens=(1, 30, 3), q_heads=3, kv_heads=1, head_dim=64)

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from parity._src.case import Case
+from parity._src.cases.case import Case
 
 DECODE = Case(
     name="decode",

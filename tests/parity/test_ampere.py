@@ -5,7 +5,8 @@ import random
 import pytest
 
 from jax_attn import Pallas
-from parity._src import options, runner, suites
+from parity._src import runner
+from parity._src.cases import options, suites
 from tests.parity.test_properties import random_case
 
 pytestmark = pytest.mark.full

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import jax_attn
-from parity._src import bridge, field, runner
+from parity._src import bridge, runner
+from parity._src.cases import field
 
 SIZES = {"xla": "cpu", "interpret": "interpreter"}
 on_both = pytest.mark.parametrize("implementation", SIZES)

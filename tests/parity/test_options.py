@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 
-from parity._src import options, rule, runner
+from parity._src import rule, runner
+from parity._src.cases import options
 
 
 def every_case():

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from parity._src import runner, suites
+from parity._src import runner
+from parity._src.cases import suites
 
 CASES = suites.all_cases("cpu")
 TILE = 64

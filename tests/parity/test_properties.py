@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from parity._src import options, runner
-from parity._src.case import Case
+from parity._src import runner
+from parity._src.cases import options
+from parity._src.cases.case import Case
 
 GROUPS = (1, 5, 128, 7, 2, 33, 8, 127, 3, 64, 4, 65, 16)
 PAGE_SIZES = (16, 32, 64, 128, 256)

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from parity._src import edits, rule
-from parity._src.case import Case
+from parity._src import rule
+from parity._src.cases import edits
+from parity._src.cases.case import Case
 
 # Rows 0-2 belong to sequence 0, rows 3-6 to sequence 2 (3 and 4 see no key), and row 7 is padding.
 RAGGED = Case(

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import pytest
 
 import jax_attn
-from parity._src import runner, table
-from parity._src.case import Case
+from parity._src import runner
+from parity._src.cases.case import Case
+from parity._src.commands import run_table
 
 STEPS = Case(name="steps", kv_lens=(20, 36), q_heads=2, kv_heads=1, page_size=16, append=True, steps=12)
 
@@ -36,7 +37,7 @@ def test_the_first_wrong_step_is_named():
     record = result.record()
     assert (record["status"], record["step"]) == ("mismatch", 8)
     assert [share > 1 for share in record["share_by_step"]] == [False] * 8 + [True] * 4
-    row = table.row(result)
+    row = run_table.row(result)
     assert "MISMATCH" in row and "seq 0 row 0 head 1" in row and "8 of 12 steps agree" in row
 
 
@@ -44,7 +45,7 @@ def test_a_refusal_is_unsupported_with_its_reason():
     result = runner.run_case(dataclasses.replace(STEPS, dtype="float32"), "interpret")
     assert result.status == "unsupported"
     assert "float32" in result.record()["reason"]
-    assert result.reason in table.row(result)
+    assert result.reason in run_table.row(result)
 
 
 def test_a_result_of_the_wrong_dtype_is_an_error():

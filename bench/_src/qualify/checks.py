@@ -12,9 +12,7 @@ from bench._src.contestants import compiled
 from bench._src.finding import Finding, Result
 from jax_attn._tools import Implementation
 from parity._src import bridge, rule, runner
-from parity._src.case import Case, Inputs
-from parity._src.suites import all_cases
-from parity._src.workloads import Size
+from parity._tools import Case, Inputs, Size, all_cases
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ from bench._src.qualify import checks
 from bench._src.qualify.record import PLAIN, Cost
 from jax_attn._tools import Implementation
 from parity._src import bridge, rule, runner
-from parity._src.case import Case
+from parity._tools import Case
 
 CALLS = (
     Case(name="decode", kv_lens=(8192,) * 8, q_heads=32, kv_heads=8),

@@ -17,9 +17,7 @@ from bench._src.sampling import interleave
 from bench._src.suites import Suite
 from jax_attn import Pallas
 from jax_attn._tools import Implementation
-from parity._src.case import Case
-from parity._src.suites import SUITES
-from parity._src.workloads import Size
+from parity._tools import SUITES, Case, Size
 
 SMALL_LIMIT_S = 45
 LARGE_LIMIT_S = 90

@@ -7,7 +7,7 @@ from bench._src.finding import Finding
 from bench._src.qualify import checks, timing
 from bench._src.qualify.record import Duel
 from bench._src.shape import Shape
-from parity._src.case import Case
+from parity._tools import Case
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,7 +28,7 @@ def kvcache_steps(*, batch: int = 4, length: tuple[int, ...] = (1024,), **model:
 
 
 def decode_grid(**model: Any) -> Suite:
-    from parity._src import workloads
+    from parity._tools import workloads
 
     def case(batch: int, kv_len: int, q_heads: int, kv_heads: int) -> Shape:
         return uniform(batch, 1, kv_len, append=True, **{"q_heads": q_heads, "kv_heads": kv_heads} | model)
@@ -51,7 +51,7 @@ def prefill_grid(**model: Any) -> Suite:
 
 
 def flashinfer_prefill() -> Suite:
-    from parity._src import workloads
+    from parity._tools import workloads
 
     cases = [
         Shape(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jax_attn._tools import BadInput
 from parity._src import calls
-from parity._src.case import APPEND_OPTIONS
+from parity._src.cases.case import APPEND_OPTIONS
 from parity._src.dumps import masks, validity, values
 from parity._src.dumps.dump import Dump
 from parity._src.dumps.shapes import require, take

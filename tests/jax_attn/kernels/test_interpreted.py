@@ -10,8 +10,9 @@ import pytest
 from jax_attn import Pallas
 from jax_attn._src.dispatch import Candidate
 from jax_attn._src.kernels import tuning
-from parity._src import edits, runner
-from parity._src.case import Case
+from parity._src import runner
+from parity._src.cases import edits
+from parity._src.cases.case import Case
 
 TUNING = tuning.look_up("H100", 64)
 GARBAGE = (edits.fill_unseen_slots(math.nan), edits.fill_unseen_table_entries(-1))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jax_attn._tools import cli
 from parity._src import bridge, calls, rule
-from parity._src.case import Case
+from parity._src.cases.case import Case
 from parity._src.dumps import validity, values
 from parity._src.dumps.dump import Dump
 from torch_ref.reference import Call

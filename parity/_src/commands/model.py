@@ -6,8 +6,8 @@ import rich
 import rich.table
 
 from jax_attn._tools import Request, Text, checkpoint, cli, default_dtype, pages_needed
-from parity._src import model_errors
-from parity._src.model_errors import Errors
+from parity._src.commands import model_errors
+from parity._src.commands.model_errors import Errors
 
 FORMAT_VERSION = 1
 

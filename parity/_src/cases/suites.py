@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable
 
-from parity._src import field, options, workloads
-from parity._src.case import Case
-from parity._src.workloads import Size
+from parity._src.cases import field, options, workloads
+from parity._src.cases.case import Case
+from parity._src.cases.workloads import Size
 
 
 def _prefill(size: Size) -> tuple[Case, ...]:

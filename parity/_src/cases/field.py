@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from parity._src import edits
-from parity._src.case import Case
-from parity._src.workloads import Size
+from parity._src.cases import edits
+from parity._src.cases.case import Case
+from parity._src.cases.workloads import Size
 
 LONG = 512  # Beyond this many keys, the interpreter gets one KV head.
 

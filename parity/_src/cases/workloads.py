@@ -7,7 +7,7 @@ import random
 from collections.abc import Sequence
 from typing import Literal
 
-from parity._src.case import Case
+from parity._src.cases.case import Case
 
 Size = Literal["full", "cpu", "interpreter"]
 

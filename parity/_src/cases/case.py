@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from parity._src import storage
+from parity._src.cases import storage
 
 APPEND_OPTIONS = ("k_scale", "v_scale", "layer", "layout", "page_starts")
 

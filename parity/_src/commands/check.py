@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jax_attn._tools import cli
-from parity._src import candidates, checked
-from parity._src.checked import Checked
+from parity._src.commands import check_backends, check_result
+from parity._src.commands.check_result import Checked
 from parity._src.diagnosis import finding
 from parity._src.diagnosis.judging import Progress
 from parity._src.dumps import conventions, files, values
@@ -32,7 +32,7 @@ def check(
     values.typed(options)
     paths = [path for name in names for path in files.listed(Path(name))]
     if folder:
-        from parity._src import report  # Needs an extra that the rest does not.
+        from parity._src.commands import check_report  # Needs an extra that the rest does not.
 
         (page,) = cli.claim(folder, "report.html")
 
@@ -46,9 +46,9 @@ def check(
         else:
             print(cli.to_json(results[-1].record()) if as_json else results[-1], flush=True)
     if len(results) > 1:
-        (cli.progress if as_json else print)(f"\n{checked.summary(results)}")
+        (cli.progress if as_json else print)(f"\n{check_result.summary(results)}")
     if folder and results:
-        page.write_text(report.render(results), encoding="utf-8", errors="replace")
+        page.write_text(check_report.render(results), encoding="utf-8", errors="replace")
         cli.progress(f"Wrote {page}")
     if bad:
         return cli.Exit.BAD_INPUT
@@ -61,12 +61,12 @@ def _check(path: Path, options: Mapping[str, Any], implementations: Sequence[str
     if dump.out is None:
         return _check_implementations(path, dump, implementations, sample)
     found = finding.examine_readings(dumps, sample=sample, progress=_progress(str(path)))
-    return Checked(path, dump.step, dump.layer, {checked.SAVED: found}, {})
+    return Checked(path, dump.step, dump.layer, {check_result.SAVED: found}, {})
 
 
 def _check_implementations(path: Path, dump: Dump, implementations: Sequence[str], sample: bool) -> Checked:
     findings, skipped = {}, {}
-    for name, run in candidates.available(dump.call, implementations):
+    for name, run in check_backends.available(dump.call, implementations):
         cli.progress(f"{path}: running {name}")
         try:
             out, lse = run()

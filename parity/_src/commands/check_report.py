@@ -10,8 +10,8 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from parity._src import checked
-from parity._src.checked import Checked
+from parity._src.commands import check_result
+from parity._src.commands.check_result import Checked
 from parity._src.diagnosis.finding import Finding, percent
 
 HEAT_MAPS = 12
@@ -22,20 +22,20 @@ COLOURS = LinearSegmentedColormap.from_list(
     "share", [(0, "#f3f8fd"), (0.5, "#6aa5d9"), (0.5, "#ffb14e"), (1, "#8f0018")]
 )
 TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("parity._src", ""), autoescape=True, undefined=jinja2.StrictUndefined
+    loader=jinja2.PackageLoader("parity._src.commands", ""), autoescape=True, undefined=jinja2.StrictUndefined
 )
 
 
 def render(results: list[Checked]) -> str:
     outputs = [
-        (result.title + ("" if name == checked.SAVED else f" on {name}"), finding)
+        (result.title + ("" if name == check_result.SAVED else f" on {name}"), finding)
         for result in results
         for name, finding in result.findings.items()
     ]
     shown = sorted(outputs, key=lambda output: output[1].passed)[:HEAT_MAPS]
-    return TEMPLATES.get_template("report.html.jinja").render(
+    return TEMPLATES.get_template("check_report.html.jinja").render(
         passed=all(finding.passed for _, finding in outputs),
-        summary=checked.summary(results),
+        summary=check_result.summary(results),
         by_step=_by_step(results) if len(results) > 1 else None,
         shown=[(title, finding, _heat_map(finding)) for title, finding in shown],
         outputs=outputs,

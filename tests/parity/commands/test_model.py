@@ -6,7 +6,7 @@ import pytest
 
 from jax_attn._src import cli
 from jax_attn.cache import PagedKVCache
-from parity._src import model_command
+from parity._src.commands import model as model_command
 from tests.jax_attn.models import checkpoints
 
 

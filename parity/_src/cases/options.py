@@ -6,9 +6,9 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from parity._src import edits
-from parity._src.case import Case
-from parity._src.workloads import Size
+from parity._src.cases import edits
+from parity._src.cases.case import Case
+from parity._src.cases.workloads import Size
 from torch_ref.pool import LAYOUTS
 from torch_ref.reference import MAX_Q_OFFSET
 

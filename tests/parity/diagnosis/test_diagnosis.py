@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from parity._src import edits
+from parity._src.cases import edits
 from parity._src.diagnosis import finding, judging
 from parity._src.dumps import conventions
 from tests.parity import ports

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jax_attn._tools import cli
-from parity._src import checked, comparing
-from parity._src.comparing import Difference
+from parity._src.commands import check_result
+from parity._src.diagnosis import comparing
+from parity._src.diagnosis.comparing import Difference
 from parity._src.dumps import conventions, files
 from parity._src.dumps.dump import Dump
 from parity._src.result import FORMAT_VERSION
@@ -30,7 +31,7 @@ def diff(names: Sequence[str], as_json: bool) -> cli.Exit:
     elif parting is None:
         print(f"The recordings agree to within rounding in all {len(a)} call(s).")
     else:
-        title = checked.titled(parting.path, parting.dump.step, parting.dump.layer)
+        title = check_result.titled(parting.path, parting.dump.step, parting.dump.layer)
         print(f"The recordings part at call {parting.call}, {title}.\n{parting.difference.explanation}")
         for side, finding in parting.difference.findings.items():
             print(f"{side}: {finding}")

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from parity._src import bridge, edits, rule
-from parity._src.case import Case
+from parity._src import bridge, rule
+from parity._src.cases import edits
+from parity._src.cases.case import Case
 
 CASE = Case(name="small", q_lens=(2, 1), kv_lens=(100, 70), page_size=16, append=True, spare_pages=3)
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from jax_attn._tools import cli
-from parity._src import shrink
-from parity._src.case import Case
+from parity._src.cases.case import Case
+from parity._src.cases.suites import SUITES
+from parity._src.diagnosis import shrink
 from parity._src.diagnosis.finding import Finding, examine
 from parity._src.dumps import files, validity
 from parity._src.dumps.dump import Dump
-from parity._src.kernel import Crash, Kernel, calls_of
 from parity._src.result import FORMAT_VERSION
-from parity._src.suites import SUITES
+from parity._src.user_kernel import Crash, Kernel, calls_of
 from torch_ref.reference import Call
 
 DEFAULT_SUITES = ("field", "steps", "grid", "prefill")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jax_attn
-from parity._src import edits, suites
+from parity._src.cases import edits, suites
 from parity._src.dumps import files
 from tests.parity import ports
 

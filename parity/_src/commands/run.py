@@ -7,11 +7,12 @@ import jax
 import torch
 
 from jax_attn._tools import cli
-from parity._src import bridge, runner, table
-from parity._src.case import Case
+from parity._src import bridge, runner
+from parity._src.cases.case import Case
+from parity._src.cases.suites import SUITES
+from parity._src.cases.workloads import Size
+from parity._src.commands import run_table
 from parity._src.result import FORMAT_VERSION, Result
-from parity._src.suites import SUITES
-from parity._src.workloads import Size
 
 SAMPLED_OPTIONS = {"cpu": 6, "interpreter": 2}  # The suite ends with its combinations.
 
@@ -37,16 +38,16 @@ def run(suites: Sequence[str], implementations: Sequence[str], seed: int, as_jso
     results: list[Result] = []
     for group in plan(suites, implementations):
         cli.progress(f"Running {len(group.cases)} case(s) of {group.title}")
-        show(f"\n{group.title}\n{table.HEADER}")
+        show(f"\n{group.title}\n{run_table.HEADER}")
         for case in group.cases:
             results.append(runner.run_case(dataclasses.replace(case, seed=seed), group.implementation))
-            show(table.row(results[-1]))
+            show(run_table.row(results[-1]))
 
     statuses = {result.status for result in results}
     if statuses == {"unsupported"}:
         raise cli.BadInput(f"no case could run: {results[0].reason}")
     passed = "mismatch" not in statuses
-    show(f"\n{table.LEGEND}\n\n{table.summary(results)}")
+    show(f"\n{run_table.LEGEND}\n\n{run_table.summary(results)}")
     if as_json:
         print(cli.to_json(_report(results, passed)))
     return cli.Exit.SUCCESS if passed else cli.Exit.MISMATCH

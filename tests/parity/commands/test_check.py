@@ -15,7 +15,8 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 
-from parity._src import calls, options, rule
+from parity._src import calls, rule
+from parity._src.cases import options
 from parity._src.dumps import files
 from parity._src.dumps.dump import Dump
 from tests.parity import ports

@@ -2,7 +2,8 @@ import dataclasses
 
 import pytest
 
-from parity._src import runner, suites, workloads
+from parity._src import runner
+from parity._src.cases import suites, workloads
 
 
 def test_prefill_replays_each_recorded_call_both_ways():

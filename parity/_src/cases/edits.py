@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from parity._src.case import Case, Inputs
+from parity._src.cases.case import Case, Inputs
 
 Edit = Callable[[Case, Inputs], Inputs]
 

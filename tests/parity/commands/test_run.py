@@ -10,8 +10,10 @@ import jax
 import pytest
 
 import jax_attn
-from parity._src import bridge, run_command, runner, suites
-from parity._src.case import Case
+from parity._src import bridge, runner
+from parity._src.cases import suites
+from parity._src.cases.case import Case
+from parity._src.commands import run as run_command
 
 SMALL = Case(name="grid/small", kv_lens=(40, 7), q_heads=2, kv_heads=1, append=True, scaled="tiny")
 
@@ -111,7 +113,7 @@ def test_a_closed_pipe_ends_it_quietly(unbuffered):
 
 def test_a_missing_torch_exits_2_and_names_the_extra():
     code = "import sys; sys.modules['torch'] = None; from parity.__main__ import run; run()"
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     done = subprocess.run([sys.executable, "-c", code, "run"], capture_output=True, text=True, cwd=root)
     assert (done.returncode, done.stdout) == (2, "")
     assert ".[all]" in done.stderr and done.stderr.count("\n") == 1

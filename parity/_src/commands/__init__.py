@@ -1,0 +1,1 @@
+"""One module for each command of `attn-parity`. Its helpers are named after it."""
