@@ -3,11 +3,14 @@ PYTHON ?= $(shell scripts/find_python.sh)
 BIN := .venv/bin
 CUDA := ,cuda
 EXTRAS := all$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CUDA))
-# The compile gate's JAX versions: the oldest supported, and the newest that has a CUDA plugin.
-GATES := $(if $(filter Linux,$(shell uname)),$(foreach jax,0.11.2 0.12.1,.venv-gate/$(jax)/installed))
+# The gate's JAX versions: the newest of each minor version that has a CUDA plugin.
+GATE_JAX := 0.10.2 0.11.2 0.12.1
+# Its assemblers: the oldest and newest of CUDA 12 and of CUDA 13, and the last of 13.0.
+GATE_PTXAS := 12.8.61 12.9.86 13.0.48 13.0.88 13.5.37
+GATES := $(patsubst %,.venv-gate/%/installed,$(GATE_JAX) $(GATE_PTXAS:%=assemblers/%) disassembler)
 WORKERS ?= 2
 
-.PHONY: compare setup test test-full lint hardware pack-fa4
+.PHONY: compare setup gate test test-full lint hardware pack-fa4
 
 # The report is written even if parity fails, because it shows where.
 compare: setup
@@ -15,10 +18,12 @@ compare: setup
 
 setup: .venv/installed
 
-test: lint $(GATES)
+gate: $(if $(filter Linux,$(shell uname)),$(GATES))
+
+test: lint gate
 	$(BIN)/pytest -n $(WORKERS) -m "not full"
 
-test-full: lint $(GATES)
+test-full: lint gate
 	$(BIN)/pytest -n $(WORKERS)
 
 lint: .venv/installed-dev
@@ -44,8 +49,19 @@ $(BIN)/pip:
 	$(BIN)/pip install --constraint constraints.txt --editable '.[$(EXTRAS),dev]'
 	touch $@
 
-# Apart from .venv, because jax, jaxlib and the plugin must be one version.
-.venv-gate/%/installed: tests/gate/requirements.txt | $(BIN)/pip
-	$(BIN)/python -m venv $(@D)
-	$(@D)/bin/pip install jax==$* jaxlib==$* jax-cuda13-plugin==$* --requirement $<
+# Apart from .venv, because jax, jaxlib and the plugin must be one version. All else comes from .venv.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+.venv-gate/%/installed: tests/gate/requirements.txt | .venv/installed-dev
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --ignore-installed --no-deps --requirement $< \
+		jax==$* jaxlib==$* jax-cuda13-plugin==$* jax-cuda13-pjrt==$*
+	$(BIN)/python $(SITE) > "$$($(@D)/bin/python $(SITE))/main.pth"
+	touch $@
+
+.venv-gate/assemblers/%/installed: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) nvidia-cuda-nvcc$(if $(filter 12.%,$*),-cu12)==$*
+	touch $@
+
+.venv-gate/disassembler/installed: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) nvidia-cuda-nvdisasm==13.5.76
 	touch $@
