@@ -33,7 +33,7 @@ lint: .venv/installed-dev
 
 # Rewrites the README's hardware table from bench/results/.
 hardware: setup
-	$(BIN)/python -m bench._src.hardware README.md
+	$(BIN)/python -m bench._src.qualify.hardware README.md
 
 pack-fa4: $(BIN)/pip
 	scripts/pack_fa4.sh $(BIN)/python

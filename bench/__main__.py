@@ -68,7 +68,6 @@ flags.DEFINE_bool("rehearse", False, "Take `qualify` through its stages on the C
 
 def list_cases() -> cli.Exit:
     _accept("list", "suite", *SUITE_FLAGS)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly when piped into `head`.
     for case in _suite().cases:
         print(cli.to_json(plain(case)))
     return cli.Exit.SUCCESS
@@ -79,7 +78,7 @@ def run_suites() -> cli.Exit:
     budget_s = _budget()
     suite = _suite() if _given("suite", *SUITE_FLAGS) else None
     _require_torch()
-    from bench._src.run import run
+    from bench._src.run.command import run
 
     _unwind_on_signals()
     return run(suite, Path(FLAGS.out or "out"), budget_s=budget_s, resume=FLAGS.resume)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jax_attn._src import cli
 from jax_attn._src.cli import BadInput
-from jax_attn._src.dispatch import Candidate, Implementation
+from jax_attn._src.dispatch import Candidate, Implementation, Pallas, parse
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.target import CARDS, Target
 from jax_attn._src.models import checkpoint
@@ -34,12 +34,18 @@ __all__ = [
     "checkpoint",
     "cli",
     "default_dtype",
+    "is_interpreted",
     "observing",
     "pages_needed",
     "tuning",
 ]
 
 _NEED_EXTRAS = {"default_dtype": "jax_attn._src.models.generate", "Text": "jax_attn._src.models.text"}
+
+
+def is_interpreted(implementation: Implementation) -> bool:
+    request = parse(implementation)
+    return isinstance(request, Pallas) and request.interpret
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import torch
 
-from bench._src import command_buffers
+from bench._src.backends import command_buffers
 from bench._src.results import Environment
 from bench._src.sources import kernel_hash
 

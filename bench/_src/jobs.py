@@ -1,19 +1,29 @@
 """What runs in a child process. The frameworks are imported there, so the parent never opens the GPU."""
 
-from bench._src.finding import Finding, Result
+from bench._src.process.finding import Finding, Result, gist
+from bench._src.process.supervisor import Supervisor
+from bench._src.results import BackendInfo, Environment
 from bench._src.shape import Shape
+from jax_attn._tools import BadInput
+
+START_LIMIT_S = 120
 
 
-def identify() -> Finding:
-    """The environment and the contestants."""
-    from bench._src import contestants, environment
-    from bench._src.contestants.contestant import entrants
-    from parity._src import bridge
-    from parity._tools import Case
+def identify(supervisor: Supervisor) -> tuple[Environment, list[BackendInfo]]:
+    finding = supervisor.ask(_identify, START_LIMIT_S)
+    if finding.result != Result.PASSED:
+        raise BadInput(f"the device cannot be used: {gist(finding.detail)}")
+    return finding.value
+
+
+def _identify() -> Finding:
+    from bench._src import backends, environment
+    from bench._src.backends.backend import describe
+    from parity._tools import Case, bridge
 
     found, device = environment.current(), bridge.default_device()
     Case(name="probe", kv_lens=(1,)).inputs(device)  # Raises if torch cannot use the device.
-    return Finding(Result.PASSED, value=(found, entrants(contestants.on(device))))
+    return Finding(Result.PASSED, value=(found, describe(backends.on(device))))
 
 
 def is_hopper() -> Finding:
@@ -25,19 +35,19 @@ def is_hopper() -> Finding:
 
 
 def ceilings() -> Finding:
-    from bench._src.ceilings import measure
-    from parity._src import bridge
+    from bench._src.timing.ceilings import measure
+    from parity._tools import bridge
 
     found = measure(bridge.default_device())
     return Finding(Result.PASSED, f"{found.gb_per_s:,.0f} GB/s, {found.tflop_per_s:,.3g} TFLOP/s", found)
 
 
 def outcomes(case: Shape, *, interpret: bool, without: tuple[str, ...] = ()) -> Finding:
-    from bench._src import contestants
-    from bench._src.measure import measure
-    from parity._src import bridge
+    from bench._src import backends
+    from bench._src.timing.measure import measure
+    from parity._tools import bridge
 
     device = bridge.default_device()
-    able = [each for each in contestants.on(device) if not each.obstacle and each.name not in without]
-    field = [each for each in able if each.interpreted == interpret]
-    return Finding(Result.PASSED, value=measure(case, field, device))
+    able = [each for each in backends.on(device) if not each.obstacle and each.name not in without]
+    chosen = [each for each in able if each.interpreted == interpret]
+    return Finding(Result.PASSED, value=measure(case, chosen, device))

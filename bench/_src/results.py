@@ -40,11 +40,12 @@ class Timing:
     host_us: Spread | None  # Until the call returns. None on a CPU, where torch returns only when done.
     wall_us: Spread  # Until the result is ready.
     calls: int
+    outside_kernels_us: float | None = None  # The part of the latency that is not in jax_attn's kernels.
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """How one contestant did on one case."""
+    """How one backend did on one case."""
 
     status: Status
     reason: str = ""
@@ -67,7 +68,7 @@ class Outcome:
 class Measurement:
     suite: str
     case: Shape  # As it ran.
-    outcomes: dict[str, Outcome]  # By contestant.
+    outcomes: dict[str, Outcome]  # By backend.
     scaled: str = ""  # How the case differs from the one that `list` prints under its name.
     fault: str = ""  # Why there are no outcomes: the process crashed or hung.
 
@@ -79,14 +80,14 @@ class Measurement:
     def timed(self) -> bool:
         return any(outcome.timing for outcome in self.outcomes.values())
 
-    def latency_us(self, contestant: str) -> float | None:
-        outcome = self.outcomes.get(contestant)
+    def latency_us(self, backend: str) -> float | None:
+        outcome = self.outcomes.get(backend)
         return outcome.timing.latency_us.median if outcome and outcome.timing else None
 
 
 @dataclasses.dataclass(frozen=True)
-class Entrant:
-    """What is recorded of a contestant."""
+class BackendInfo:
+    """What is recorded of a backend."""
 
     name: str
     ours: bool
@@ -124,7 +125,7 @@ class Environment:
     date: str
     versions: dict[str, str]
     kernel_hash: str
-    xla_flags: str = ""  # Under which the JAX contestants were compiled.
+    xla_flags: str = ""  # Under which the JAX backends were compiled.
 
     def __post_init__(self) -> None:
         if self.platform not in ("cpu", "gpu"):
@@ -142,17 +143,17 @@ class Environment:
 @dataclasses.dataclass
 class Results:
     environment: Environment
-    contestants: list[Entrant]
+    backends: list[BackendInfo] = dataclasses.field(metadata={records.KEY: "contestants"})
     ceilings: Ceilings | None
     suites: list[Coverage]
     measurements: list[Measurement]
     finished: bool  # False while it runs, and so after an interruption.
 
     def __post_init__(self) -> None:
-        suites, contestants = ({each.name for each in listed} for listed in (self.suites, self.contestants))
+        suites, backends = ({each.name for each in listed} for listed in (self.suites, self.backends))
         for each in self.measurements:
-            if strangers := ({each.suite} - suites) | (each.outcomes.keys() - contestants):
-                raise ValueError(f"a measurement names {min(strangers)!r}, which is no suite or contestant")
+            if strangers := ({each.suite} - suites) | (each.outcomes.keys() - backends):
+                raise ValueError(f"a measurement names {min(strangers)!r}, which is no suite or backend")
 
     def add(self, measurement: Measurement) -> None:
         self.measurements.append(measurement)
@@ -164,26 +165,23 @@ class Results:
     def of(self, suite: str) -> list[Measurement]:
         return [measurement for measurement in self.measurements if measurement.suite == suite]
 
-    def having(self, status: Status) -> list[tuple[Measurement, Entrant, Outcome]]:
+    def having(self, status: Status) -> list[tuple[Measurement, BackendInfo, Outcome]]:
         return [
-            (measurement, entrant, outcome)
+            (measurement, backend, outcome)
             for measurement in self.measurements
-            for entrant in self.contestants
-            if (outcome := measurement.outcomes.get(entrant.name)) and outcome.status == status
+            for backend in self.backends
+            if (outcome := measurement.outcomes.get(backend.name)) and outcome.status == status
         ]
 
     @property
     def faults(self) -> int:
         """Calls of ours that raised an error, and cases that crashed or hung."""
-        errors = sum(entrant.ours for _, entrant, _ in self.having(Status.ERROR))
+        errors = sum(backend.ours for _, backend, _ in self.having(Status.ERROR))
         return errors + sum(bool(measurement.fault) for measurement in self.measurements)
 
 
 def save(results: Results, path: Path) -> None:
-    """A process killed meanwhile leaves the previous file whole."""
-    partial = path.with_suffix(".partial")
-    partial.write_text(cli.to_json({"format": FORMAT, **records.plain(results)}) + "\n", "utf-8")
-    partial.replace(path)
+    cli.save(path, cli.to_json({"format": FORMAT, **records.plain(results)}) + "\n")
 
 
 def load(path: Path) -> Results:

@@ -1,9 +1,9 @@
 """Results with chosen figures."""
 
 from bench._src.results import (
+    BackendInfo,
     Ceilings,
     Coverage,
-    Entrant,
     Environment,
     Measurement,
     Outcome,
@@ -27,11 +27,11 @@ def outcome(us):
 
 
 def results(*rows, cases=None, environment=GPU, suite="suite"):
-    """Each row maps the contestants to their outcomes on one case."""
+    """Each row maps the backends to their outcomes on one case."""
     cases = cases or [uniform(1, 1, 1000 * (i + 1), name=f"case{i}") for i in range(len(rows))]
     return Results(
         environment,
-        [Entrant(name, name in ("pallas", "xla"), False, None) for name in rows[0]],
+        [BackendInfo(name, name in ("pallas", "xla"), False, None) for name in rows[0]],
         CEILINGS,
         [Coverage(suite, "About it.", len(rows), 0, {}, "digest")],
         [

@@ -5,7 +5,7 @@ import os
 import subprocess
 import time
 
-from bench._src.finding import Finding, Result
+from bench._src.process.finding import Finding, Result
 
 
 def passes():

@@ -8,11 +8,12 @@ import sys
 
 import pytest
 
-from bench._src import results, worker
+from bench._src import results
+from bench._src.process import supervisor
 from bench._src.results import Status
 from bench._src.sources import ROOT
 from bench._src.suites import NAMES
-from tests.bench import test_published, test_trace
+from tests.bench.suites import test_published, test_trace
 
 TINY = "--heads=2/1", "--head_dim=64"
 
@@ -66,7 +67,7 @@ def timed(measurement):
     ],
 )
 def test_bad_input_exits_2_with_one_line_before_any_work(refusal, tmp_path, monkeypatch, arguments, cause):
-    monkeypatch.delattr(worker, "Child")
+    monkeypatch.delattr(supervisor, "Child")
     (tmp_path / "file").touch()
     (tmp_path / "taken" / "report.html").mkdir(parents=True)
     assert cause in refusal(*arguments.split())
@@ -134,7 +135,7 @@ def test_the_short_run_times_xla_against_torch_and_only_checks_the_kernels(tmp_p
     assert {each.suite for each in found.measurements} == {*NAMES[:4], "interpreted"}
     for each in found.measurements:
         assert timed(each) == (set() if each.suite == "interpreted" else {"xla", "sdpa", "jax-gather"})
-    checked = [each.case for each, entrant, _ in found.having(Status.OK) if entrant.name == "pallas"]
+    checked = [each.case for each, backend, _ in found.having(Status.OK) if backend.name == "pallas"]
     assert {case.decode for case in checked} == {True, False}
     for text in printed, (tmp_path / "report.html").read_text("utf-8"):
         assert "checked, and not timed" in text

@@ -7,12 +7,10 @@ from typing import Any
 import jax
 
 import jax_attn
-from bench._src import command_buffers
-from bench._src.contestants import compiled
-from bench._src.finding import Finding, Result
+from bench._src.backends import command_buffers, jitted_step
+from bench._src.process.finding import Finding, Result
 from jax_attn._tools import Implementation
-from parity._src import bridge, rule, runner
-from parity._tools import Case, Inputs, Size, all_cases
+from parity._tools import Case, Inputs, Size, all_cases, bridge, rule, runner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +65,7 @@ def repeat(case: Case | BuiltIn, implementation: Implementation, runs: int, torc
 def program(case: Case, implementation: Implementation) -> Finding:
     """The program that is timed must leave the pools where they lie, and its kernels in command buffers."""
     arrays = arguments(case.inputs(bridge.default_device()))
-    _, step = compiled.jitted(jax_attn.paged_attention, implementation=implementation, **case.options)
+    _, step = jitted_step.jitted(jax_attn.paged_attention, implementation=implementation, **case.options)
     try:
         lowered = step.lower(*arrays)
     except NotImplementedError as refusal:

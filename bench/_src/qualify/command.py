@@ -5,20 +5,18 @@ import contextlib
 import dataclasses
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from bench._src import jobs, results
-from bench._src.child import Child
-from bench._src.finding import Result, gist
-from bench._src.qualify import goals, plan, timing
-from bench._src.qualify.record import BesideFa2, Check, Cost, Duel, ModelStep, Record
-from bench._src.qualify.supervisor import dismiss, supervise
+from bench._src.process.finding import Result, gist
+from bench._src.process.supervisor import Supervisor
+from bench._src.qualify import goals, plan, timed_cases
+from bench._src.qualify.record import ABResult, BesideFa2, Check, Cost, ModelStep, Record
 from bench._src.qualify.task import Stage
 from bench._src.report import page, table
 from bench._src.results import Ceilings, Measurement, Status
 from bench._src.suites import Suite
-from bench._src.worker import Worker
 from jax_attn._tools import cli
 
 DEADLINE_S = 450  # Of the 480 promised. The rest is for ending the children and printing.
@@ -28,26 +26,28 @@ def qualify(
     out: Path, started: float, *, rehearsal: bool, published: Suite | None = None, only: Sequence[str] = ()
 ) -> cli.Exit:
     env = {"JAX_PLATFORMS": "cpu"} if rehearsal else {}
-    with contextlib.closing(Worker(env)) as worker:
-        environment, entrants = worker.identify()
-        hopper = not environment.on_gpu or worker.ask(jobs.is_hopper, plan.SMALL_LIMIT_S).value is not False
+    with Supervisor(env) as supervisor:
+        environment, backends = jobs.identify(supervisor)
+        hopper = (
+            not environment.on_gpu or supervisor.ask(jobs.is_hopper, plan.SMALL_LIMIT_S).value is not False
+        )
     if not (environment.on_gpu or rehearsal):
         raise cli.BadInput(
             f"qualify needs a GPU and JAX sees only a {environment.platform}; --rehearse runs it on the CPU"
         )
     name = "rehearsal" if rehearsal else re.sub(r"[^a-z0-9]+", "-", environment.device_kind.lower())
-    suites, memory = timing.suites(published), environment.memory_bytes
+    suites, memory = timed_cases.suites(published), environment.memory_bytes
     stages = plan.stages(plan.REHEARSAL if rehearsal else plan.GPU, suites, memory, hopper=hopper)
     if only:
         stages = _chosen(stages, only)
         name = "-".join([name, *(stage.name for stage in stages)])  # The whole record is kept.
     path, page_path = cli.claim(out, f"{name}.json", f"{name}.html")
-    late = () if rehearsal else timing.SLOW_TO_START
+    late = () if rehearsal else timed_cases.SLOW_TO_START
     record = Record(
         environment=environment,
-        contestants=[
+        backends=[
             dataclasses.replace(each, obstacle="qualify has no time for it") if each.name in late else each
-            for each in entrants
+            for each in backends
         ],
         ceilings=None,
         suites=[suite.coverage(memory) for suite in suites],
@@ -56,11 +56,8 @@ def qualify(
         rehearsal=rehearsal,
         checks=[Check(stage.name, task.name, task.kernel) for stage in stages for task in stage.tasks],
     )
-    idle: list[Child] = []
-    try:
-        conduct(stages, record, env, started + DEADLINE_S, path, idle)
-    finally:
-        dismiss(idle)
+    with supervisor:
+        conduct(stages, record, supervisor, started + DEADLINE_S, path)
     show(record)
     page_path.write_text(page.render(record, None), "utf-8")
     print(f"Wrote {path} and {page_path} after {time.monotonic() - started:.0f} s")
@@ -77,10 +74,9 @@ def _chosen(stages: Sequence[Stage], names: Sequence[str]) -> list[Stage]:
 def conduct(
     stages: Sequence[Stage],
     record: Record,
-    env: Mapping[str, str],
+    supervisor: Supervisor,
     deadline: float,
     path: Path,
-    idle: list[Child],
 ) -> None:
     place = {(check.stage, check.name): i for i, check in enumerate(record.checks)}
     _save(record, path)
@@ -88,7 +84,8 @@ def conduct(
         # A late start shrinks every share alike, and an early finish widens those that follow.
         share = stage.seconds / sum(later.seconds for later in stages[number:])
         now = time.monotonic()
-        with contextlib.closing(supervise(stage, now + share * (deadline - now), env, idle)) as findings:
+        findings = supervisor.each(stage.tasks, stage.children, now + share * (deadline - now))
+        with contextlib.closing(findings):
             for task, finding, seconds in findings:
                 check = Check(stage.name, task.name, task.kernel, finding.result, finding.detail, seconds)
                 record.checks[place[stage.name, task.name]] = check
@@ -97,7 +94,7 @@ def conduct(
                         record.add(finding.value)
                     case Ceilings():
                         record.ceilings = finding.value
-                    case Duel():
+                    case ABResult():
                         record.variants.append(finding.value)
                     case Cost():
                         record.costs.append(finding.value)
@@ -110,6 +107,8 @@ def conduct(
                         record.add(dataclasses.replace(task.blank, fault=fault))
                 _save(record, path)
                 cli.progress(f"{stage.name}: {task.name}: {finding.result} in {seconds:.0f} s")
+        if not stage.hands_over:
+            supervisor.dismiss()
     record.finished = True
     _save(record, path)
 
@@ -151,7 +150,7 @@ def show(record: Record) -> None:
 
 def exit_status(record: Record) -> cli.Exit:
     found = {check.result for check in record.checks}
-    wrong_default = any(duel.default.status == Status.WRONG for duel in record.variants)
+    wrong_default = any(each.default.status == Status.WRONG for each in record.variants)
     if Result.FAILED in found or record.having(Status.WRONG) or wrong_default:
         return cli.Exit.MISMATCH
     if found & {Result.CRASHED, Result.HUNG}:

@@ -11,14 +11,13 @@ from typing import Any
 import jax
 
 import jax_attn
-from bench._src import clock
-from bench._src.contestants import compiled
-from bench._src.finding import Finding, Result
+from bench._src.backends import jitted_step
+from bench._src.process.finding import Finding, Result
 from bench._src.qualify import checks
 from bench._src.qualify.record import PLAIN, Cost
+from bench._src.timing import clock
 from jax_attn._tools import Implementation
-from parity._src import bridge, rule, runner
-from parity._tools import Case
+from parity._tools import Case, bridge, rule, runner
 
 CALLS = (
     Case(name="decode", kv_lens=(8192,) * 8, q_heads=32, kv_heads=8),
@@ -60,7 +59,7 @@ def measure(call: Case, option: str, implementation: Implementation) -> Finding:
         )
     options: dict[str, Any] = runner.static_options(subject) | {"implementation": implementation}
     try:
-        lowered = compiled.jit(functools.partial(jax_attn.paged_attention, **options)).lower(
+        lowered = jitted_step.jit(functools.partial(jax_attn.paged_attention, **options)).lower(
             *arrays, **traced
         )
     except NotImplementedError as refusal:
@@ -70,8 +69,8 @@ def measure(call: Case, option: str, implementation: Implementation) -> Finding:
         verdict = rule.expect(subject, inputs).judge(bridge.to_torch(jax.block_until_ready(attend())))
         if not verdict.passed:
             return Finding(Result.FAILED, checks.describe(verdict))
-        (lap,) = clock.race([clock.Timed(attend, jax.block_until_ready)], device)
-    return Finding(Result.PASSED, checks.describe(verdict), Cost(call.name, option, lap.timing))
+        (timing,) = clock.time_in_turns([clock.Timed(attend, jax.block_until_ready)], device)
+    return Finding(Result.PASSED, checks.describe(verdict), Cost(call.name, option, timing))
 
 
 @contextlib.contextmanager

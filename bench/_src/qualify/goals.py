@@ -93,7 +93,7 @@ def _standing(goal: Goal, results: Results) -> Standing:
     covered = [each for each in results.of(goal.suite) if goal.covers(each.case)]
     if not covered:
         return unmeasured("none of its cases was reached")
-    contest = dataclasses.replace(figures.Contest.of(results), subject=SUBJECT)
+    versus = dataclasses.replace(figures.PeerRatios.of(results), subject=SUBJECT)
     values, peers = {}, set()
     for each in covered:
         ours = each.outcomes.get(SUBJECT)
@@ -102,9 +102,9 @@ def _standing(goal: Goal, results: Results) -> Standing:
             return unmeasured(f"the kernels have no time on {each.case.name} ({why})")
         if goal.unit != Unit.SPEED:
             values[each.case.name] = _figure(goal.unit, each, ours.timing)
-        elif ratio := contest.ratio(each):
+        elif ratio := versus.ratio(each):
             values[each.case.name] = 1 / ratio.value
-            peers |= {peer for peer in contest.peers if each.latency_us(peer)}
+            peers |= {peer for peer in versus.peers if each.latency_us(peer)}
     if not values:
         return unmeasured("no peer has a time on its cases")
 

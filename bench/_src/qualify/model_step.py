@@ -12,13 +12,13 @@ import numpy as np
 from jax import Array
 
 import jax_attn
-from bench._src import clock
-from bench._src.contestants import compiled, gather
-from bench._src.finding import Finding, Result
+from bench._src.backends import gather, jitted_step
+from bench._src.process.finding import Finding, Result
 from bench._src.qualify.record import ModelStep
+from bench._src.timing import clock
 from jax_attn._tools import Config, Decoder
 from jax_attn.cache import PageAllocator, PagedKVCache, Step, StepBuilder
-from parity._src import bridge
+from parity._tools import bridge
 
 OURS = "jax_attn"
 PAGE_SIZE = 64
@@ -72,8 +72,8 @@ def measure(stack: Stack, implementation: Any) -> Finding:
     decoder, step = _decoder(stack), _step(stack)
     pools = [_normal(seed, shape=_pool_shape(decoder, stack), deviation=1) for seed in (-1, -2)]
 
-    def contestant(kind: type[PagedKVCache], **options: Any) -> Callable[[], Array]:
-        program = compiled.jit(functools.partial(Decoder.__call__, **options), donate_argnums=1)
+    def step_with(kind: type[PagedKVCache], **options: Any) -> Callable[[], Array]:
+        program = jitted_step.jit(functools.partial(Decoder.__call__, **options), donate_argnums=1)
 
         def call() -> Array:
             logits, cache = program(decoder, kind(*pools), step)
@@ -82,14 +82,14 @@ def measure(stack: Stack, implementation: Any) -> Finding:
 
         return call
 
-    calls = {OURS: contestant(PagedKVCache, implementation=implementation)}
+    calls = {OURS: step_with(PagedKVCache, implementation=implementation)}
     try:
         ours = np.asarray(calls[OURS]())
     except NotImplementedError as refusal:
         return Finding(Result.UNSUPPORTED, str(refusal))
     notes = []
     for backend in ("xla", "cudnn") if device == "cuda" else ("xla",):
-        name, call = f"gather, {backend} backend", contestant(GatheredCache, backend=backend)
+        name, call = f"gather, {backend} backend", step_with(GatheredCache, backend=backend)
         try:
             theirs = np.asarray(call())
         except (NotImplementedError, ValueError, RuntimeError) as error:
@@ -102,10 +102,10 @@ def measure(stack: Stack, implementation: Any) -> Finding:
         if not difference <= MAX_DIFFERENCE:
             return Finding(Result.FAILED, notes[-1])
         calls[name] = call
-    laps = clock.race([clock.Timed(call, jax.block_until_ready) for call in calls.values()], device)
+    found = clock.time_in_turns([clock.Timed(call, jax.block_until_ready) for call in calls.values()], device)
     lengths = stack.lengths
     about = f"{stack.name}, {len(lengths)} sequences of {min(lengths):,} to {max(lengths):,} tokens"
-    timings = {name: lap.timing for name, lap in zip(calls, laps, strict=True)}
+    timings = dict(zip(calls, found, strict=True))
     return Finding(Result.PASSED, "; ".join(notes), ModelStep(about, timings))
 
 

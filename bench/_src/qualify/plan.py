@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 from bench._src import jobs
-from bench._src.finding import Finding
-from bench._src.qualify import ampere, checks, costs, goals, model_step, sanitizer, timing, variants
+from bench._src.process.finding import Finding
+from bench._src.qualify import ampere, checks, costs, goals, model_step, sanitizer, timed_cases, variants
 from bench._src.qualify.task import Stage, Task
 from bench._src.results import Measurement
-from bench._src.sampling import interleave
 from bench._src.suites import Suite
+from bench._src.suites.sampling import interleave
 from jax_attn import Pallas
 from jax_attn._tools import Implementation
 from parity._tools import SUITES, Case, Size
@@ -31,12 +31,12 @@ SMALLEST = (
     Case(name="prefill-ragged", q_lens=(3, 45, 1), kv_lens=(3, 200, 70), q_heads=10, kv_heads=2, append=True),
     Case(name="decode-ragged", kv_lens=(3, 300, 70), q_heads=10, kv_heads=2, num_splits=2, append=True),
 )
-# Every way in which the kernels share out work, each with an append. They are longer than a ring, so that
-# its slots are reused under the sanitizer's eyes.
+# Every way in which the kernels share out work, each with an append. They are longer than the KV pipeline, so
+# that its buffers are reused under the sanitizer's eyes.
 PATHS = (
-    dataclasses.replace(SMALLEST[2], name="prefill-cut", kv_lens=(2500, 1400, 70)),
+    dataclasses.replace(SMALLEST[2], name="prefill-split-kv", kv_lens=(2500, 1400, 70)),
     dataclasses.replace(SMALLEST[3], name="decode-cluster", kv_lens=(3, 1400, 70), num_splits=None),
-    dataclasses.replace(SMALLEST[3], name="decode-line", kv_lens=(3, 2500, 70), num_splits=None),
+    dataclasses.replace(SMALLEST[3], name="decode-stream-k", kv_lens=(3, 2500, 70), num_splits=None),
 )
 # What the workloads and the field cases leave at one value.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -52,13 +52,13 @@ AMPERE_SETTINGS: dict[str, dict[str, Any]] = {
     "head-dim-80-page-12": {"head_dim": 80, "page_size": 12},
     "fp8": {"kv_dtype": "float8_e4m3fn", "kv_scales": "heads"},
 }
-# Enough blocks to fill the card several times, and enough tiles to go round each ring many times.
+# Enough blocks to fill the card several times, and enough tiles to wrap the KV pipeline many times.
 BUSY = (
     Case(name="prefill", q_lens=(1500, 1, 333, 2049), kv_lens=(1500, 4000, 5000, 2049)),
     Case(name="prefill-window", q_lens=(1500, 700), kv_lens=(3000, 700), window_size=(300, 0), page_size=16),
-    Case(name="prefill-cut", q_lens=(4, 1, 300), kv_lens=(30001, 9000, 700)),
+    Case(name="prefill-split-kv", q_lens=(4, 1, 300), kv_lens=(30001, 9000, 700)),
     Case(name="decode-cluster", kv_lens=(2048, 1, 1025, 1500), q_heads=32, kv_heads=8, append=True),
-    Case(name="decode-line", kv_lens=(30001, 5, 9000), q_heads=32, kv_heads=8, append=True),
+    Case(name="decode-stream-k", kv_lens=(30001, 5, 9000), q_heads=32, kv_heads=8, append=True),
     Case(name="decode-batch", kv_lens=tuple(range(1, 4000, 31)), q_heads=32, kv_heads=8, append=True),
 )
 # A pool far larger than anything else in the call, so that a copy of it would show.
@@ -67,7 +67,7 @@ OUT_OF_BOUNDS = ("field/page-id-is-pool-size-prefill", "field/page-id-is-pool-si
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Scale:
     implementation: Implementation
     size: Size
     device: str
@@ -82,31 +82,31 @@ class Target:
         return self.device == "cuda"
 
 
-GPU = Target("pallas", "full", "cuda", None, children=12, runs=100, timed_per_suite=6, timing_s=250)
-REHEARSAL = Target("interpret", "interpreter", "cpu", 2, children=1, runs=2, timed_per_suite=1, timing_s=70)
+GPU = Scale("pallas", "full", "cuda", None, children=12, runs=100, timed_per_suite=6, timing_s=250)
+REHEARSAL = Scale("interpret", "interpreter", "cpu", 2, children=1, runs=2, timed_per_suite=1, timing_s=70)
 
 
-def stages(target: Target, suites: Sequence[Suite], memory: int, *, hopper: bool = True) -> list[Stage]:
+def stages(scale: Scale, suites: Sequence[Suite], memory: int, *, hopper: bool = True) -> list[Stage]:
     def stage(
         name: str, tasks: Iterable[Task], seconds: float, children: int, hands_over: bool = False
     ) -> Stage:
-        chosen = list(itertools.islice(tasks, target.tasks_per_stage))
-        children = min(children, target.children, math.ceil(children * memory / PLANNED_BYTES))
+        chosen = list(itertools.islice(tasks, scale.tasks_per_stage))
+        children = min(children, scale.children, math.ceil(children * memory / PLANNED_BYTES))
         return Stage(name, chosen, seconds, children, hands_over)
 
     def parity(cases: Iterable[Case], limit_s: float, *, built_in: bool = True) -> Iterator[Task]:
         for case in cases:
-            sent = checks.BuiltIn(target.size, case.name) if built_in else case
-            yield _task(case, partial(checks.parity, sent, target.implementation), limit_s)
+            sent = checks.BuiltIn(scale.size, case.name) if built_in else case
+            yield _task(case, partial(checks.parity, sent, scale.implementation), limit_s)
 
     others = [
         dataclasses.replace(case, name=f"{case.name}-{label}", **fields)
         for label, fields in SETTINGS.items()
         for case in SMALLEST[2:]
     ]
-    field = interleave(SUITES[name](target.size) for name in ("field", "options"))
+    field = interleave(SUITES[name](scale.size) for name in ("field", "options"))
     huge = [case for case in field if "huge-pool" in case.name]
-    workloads = interleave(SUITES[name](target.size) for name in ("steps", "grid", "prefill"))
+    workloads = interleave(SUITES[name](scale.size) for name in ("steps", "grid", "prefill"))
     # The larger a stage's arrays, the fewer children share the card's memory.
     planned = [
         stage(
@@ -116,130 +116,130 @@ def stages(target: Target, suites: Sequence[Suite], memory: int, *, hopper: bool
             children=12,
             hands_over=True,
         ),
-        stage("variants", _variants(target, hopper), 25, children=8, hands_over=True),
+        stage("variants", _variants(scale, hopper), 25, children=8, hands_over=True),
         stage("field", parity((case for case in field if case not in huge), SMALL_LIMIT_S), 90, children=12),
         stage("workloads", parity(workloads, LARGE_LIMIT_S), 70, children=5),
         stage("huge-pool", parity(huge, SMALL_LIMIT_S), 30, children=1),
-        stage("repeat", _repeats(target), 40, children=6, hands_over=True),
-        stage("program", _programs(target), 20, children=3),
-        stage("sanitizer", _sanitized(target, target.implementation), 55, children=12),
-        Stage("timing", _timings(target, suites, memory, hopper), target.timing_s),
-        stage("costs", _costs(target), 70, children=10),
+        stage("repeat", _repeats(scale), 40, children=6, hands_over=True),
+        stage("program", _programs(scale), 20, children=3),
+        stage("sanitizer", _sanitized(scale, scale.implementation), 55, children=12),
+        Stage("timing", _timings(scale, suites, memory, hopper), scale.timing_s),
+        stage("costs", _costs(scale), 70, children=10),
     ]
     if hopper:  # It can run the other cards' kernels too, and may be the only GPU that ever does.
-        planned.append(stage("ampere", _ampere_checks(target), 55, children=12))
-    if target.on_gpu:
-        planned.append(stage("ampere-timing", _ampere_races(hopper), 30, children=1))
-    if memory >= MODEL_BYTES or not target.on_gpu:
-        planned.append(stage("model", [_model_step(target)], 75, children=1))
+        planned.append(stage("ampere", _ampere_checks(scale), 55, children=12))
+    if scale.on_gpu:
+        planned.append(stage("ampere-timing", _ampere_timings(hopper), 30, children=1))
+    if memory >= MODEL_BYTES or not scale.on_gpu:
+        planned.append(stage("model", [_model_step(scale)], 75, children=1))
     return planned
 
 
-def _variants(target: Target, hopper: bool) -> Iterator[Task]:
+def _variants(scale: Scale, hopper: bool) -> Iterator[Task]:
     cases = {"prefill": PATHS[0], "decode": PATHS[1]}
-    for variant in variants.of(hopper) if target.on_gpu else variants.VARIANTS[3:4]:
-        case = cases[variant.kernel] if target.on_gpu else SMALLEST[1]
+    for variant in variants.of(hopper) if scale.on_gpu else variants.VARIANTS[3:4]:
+        case = cases[variant.kernel] if scale.on_gpu else SMALLEST[1]
         yield Task(
-            variant.name, partial(variants.parity, variant, case), SMALL_LIMIT_S, f"paged_{variant.kernel}"
+            partial(variants.parity, variant, case), SMALL_LIMIT_S, variant.name, f"paged_{variant.kernel}"
         )
 
 
-def _programs(target: Target) -> Iterator[Task]:
+def _programs(scale: Scale) -> Iterator[Task]:
     """The interpreter copies the pools, and a CPU has no command buffers, so a rehearsal has none."""
-    for case in PROGRAMS if target.on_gpu else ():
-        yield _task(case, partial(checks.program, case, target.implementation), SMALL_LIMIT_S)
+    for case in PROGRAMS if scale.on_gpu else ():
+        yield _task(case, partial(checks.program, case, scale.implementation), SMALL_LIMIT_S)
 
 
-def _repeats(target: Target) -> Iterator[Task]:
-    for case in BUSY if target.on_gpu else SMALLEST[3:]:
-        check = partial(checks.repeat, case, target.implementation, target.runs, target.device)
+def _repeats(scale: Scale) -> Iterator[Task]:
+    for case in BUSY if scale.on_gpu else SMALLEST[3:]:
+        check = partial(checks.repeat, case, scale.implementation, scale.runs, scale.device)
         yield _task(case, check, SMALL_LIMIT_S)
 
 
-def _sanitized(target: Target, implementation: Implementation) -> Iterator[Task]:
+def _sanitized(scale: Scale, implementation: Implementation) -> Iterator[Task]:
     def task(tool: str, case: Case, sent: Case | checks.BuiltIn) -> Task:
         # torch stays on the CPU, so that every kernel that the sanitizer sees is ours.
         check = pickle.dumps(partial(checks.repeat, sent, implementation, 1, "cpu"))
         run = partial(sanitizer.sanitize, tool, check)
-        return Task(f"{tool}/{case.name}", run, LARGE_LIMIT_S, _kernel(decode=case.q_lens is None))
+        return Task(run, LARGE_LIMIT_S, f"{tool}/{case.name}", _kernel(decode=case.q_lens is None))
 
     for tool, case in itertools.product(sanitizer.TOOLS, PATHS):
         yield task(tool, case, case)
-    field = {case.name: case for case in SUITES["field"](target.size)}
+    field = {case.name: case for case in SUITES["field"](scale.size)}
     for name in OUT_OF_BOUNDS:
-        yield task("memcheck", field[name], checks.BuiltIn(target.size, name))
+        yield task("memcheck", field[name], checks.BuiltIn(scale.size, name))
 
 
-def _timings(target: Target, suites: Sequence[Suite], memory: int, hopper: bool) -> list[Task]:
+def _timings(scale: Scale, suites: Sequence[Suite], memory: int, hopper: bool) -> list[Task]:
     """A case for every goal, the ceilings, the variants, and then more of the suites that goals average."""
 
     def tasks(suite: Suite) -> Iterator[Task]:
-        for case in suite.in_order(memory)[: target.timed_per_suite]:
+        for case in suite.in_order(memory)[: scale.timed_per_suite]:
             check, blank = (
-                partial(timing.check, suite.name, case, on_gpu=target.on_gpu),
+                partial(timed_cases.check, suite.name, case, on_gpu=scale.on_gpu),
                 Measurement(suite.name, case, {}),
             )
-            yield Task(f"{suite.name}/{case.name}", check, LARGE_LIMIT_S, _kernel(decode=case.decode), blank)
+            yield Task(check, LARGE_LIMIT_S, f"{suite.name}/{case.name}", _kernel(decode=case.decode), blank)
 
     waiting = {suite.name: tasks(suite) for suite in suites}
     named = {goal.suite for goal in goals.GOALS}
     sampled = {goal.suite for goal in goals.GOALS if goal.unit == goals.Unit.SPEED}
     first = [task for name in waiting if name in named for task in itertools.islice(waiting[name], 1)]
-    duels = [
-        Task(each.name, partial(variants.duel, each), LARGE_LIMIT_S, f"paged_{each.kernel}")
-        for each in (variants.of(hopper) if target.on_gpu else ())
+    comparisons = [
+        Task(partial(variants.compare, each), LARGE_LIMIT_S, each.name, f"paged_{each.kernel}")
+        for each in (variants.of(hopper) if scale.on_gpu else ())
     ]
     samples = interleave(own for name, own in waiting.items() if name in sampled)
     return [
         *first,
-        Task("ceilings", jobs.ceilings, SMALL_LIMIT_S),
-        *duels,
+        Task(jobs.ceilings, SMALL_LIMIT_S, "ceilings"),
+        *comparisons,
         *samples,
         *interleave(waiting.values()),
     ]
 
 
-def _ampere_checks(target: Target) -> Iterator[Task]:
+def _ampere_checks(scale: Scale) -> Iterator[Task]:
     """They have no kernel's name, because they are no evidence for this card's own kernels."""
-    paths = [case for case in PATHS if "cluster" not in case.name] if target.on_gpu else SMALLEST[:2]
+    paths = [case for case in PATHS if "cluster" not in case.name] if scale.on_gpu else SMALLEST[:2]
     others = (
         dataclasses.replace(case, name=f"{case.name}-{name}", **fields)
         for name, fields in AMPERE_SETTINGS.items()
         for case in paths
     )
     for card, case in [*itertools.product(("A100", "L40S"), paths), *(("L40S", case) for case in others)]:
-        run = partial(checks.parity, case, Pallas(gpu=card, interpret=not target.on_gpu))
-        yield Task(f"{card}/{case.name}", run, SMALL_LIMIT_S)
+        run = partial(checks.parity, case, Pallas(gpu=card, interpret=not scale.on_gpu))
+        yield Task(run, SMALL_LIMIT_S, f"{card}/{case.name}")
     for case in BUSY[0], BUSY[-1]:
-        run = partial(checks.repeat, case, Pallas(gpu="A100"), target.runs, target.device)
-        yield Task(f"repeat/{case.name}", run, SMALL_LIMIT_S)
-    for task in _sanitized(target, Pallas(gpu="A100")):
+        run = partial(checks.repeat, case, Pallas(gpu="A100"), scale.runs, scale.device)
+        yield Task(run, SMALL_LIMIT_S, f"repeat/{case.name}")
+    for task in _sanitized(scale, Pallas(gpu="A100")):
         if "cluster" not in task.name:
             yield dataclasses.replace(task, kernel=None)
 
 
-def _ampere_races(hopper: bool) -> Iterator[Task]:
+def _ampere_timings(hopper: bool) -> Iterator[Task]:
     for case, goal in ampere.GOALS:
-        yield Task(case.name, partial(ampere.race, case, goal, on_hopper=hopper), LARGE_LIMIT_S)
+        yield Task(partial(ampere.compare, case, goal, on_hopper=hopper), LARGE_LIMIT_S, case.name)
 
 
-def _costs(target: Target) -> Iterator[Task]:
+def _costs(scale: Scale) -> Iterator[Task]:
     """A rehearsal times XLA, because the interpreter is never timed."""
-    for option, call in itertools.product(costs.OPTIONS, costs.CALLS if target.on_gpu else SMALLEST[1:2]):
-        run = partial(costs.measure, call, option, target.implementation if target.on_gpu else "xla")
-        kernel = _kernel(decode=call.q_lens is None) if target.on_gpu else None
-        yield Task(f"{call.name}/{option}", run, LARGE_LIMIT_S, kernel)
+    for option, call in itertools.product(costs.OPTIONS, costs.CALLS if scale.on_gpu else SMALLEST[1:2]):
+        run = partial(costs.measure, call, option, scale.implementation if scale.on_gpu else "xla")
+        kernel = _kernel(decode=call.q_lens is None) if scale.on_gpu else None
+        yield Task(run, LARGE_LIMIT_S, f"{call.name}/{option}", kernel)
 
 
-def _model_step(target: Target) -> Task:
-    if not target.on_gpu:
-        return Task("decode-step", partial(model_step.measure, model_step.TINY, "xla"), LARGE_LIMIT_S)
-    run = partial(model_step.measure, model_step.QWEN3_14B, target.implementation)
-    return Task("decode-step", run, LARGE_LIMIT_S, _kernel(decode=True))
+def _model_step(scale: Scale) -> Task:
+    if not scale.on_gpu:
+        return Task(partial(model_step.measure, model_step.TINY, "xla"), LARGE_LIMIT_S, "decode-step")
+    run = partial(model_step.measure, model_step.QWEN3_14B, scale.implementation)
+    return Task(run, LARGE_LIMIT_S, "decode-step", _kernel(decode=True))
 
 
 def _task(case: Case, run: Callable[[], Finding], limit_s: float) -> Task:
-    return Task(case.name, run, limit_s, _kernel(decode=case.q_lens is None))
+    return Task(run, limit_s, case.name, _kernel(decode=case.q_lens is None))
 
 
 def _kernel(*, decode: bool) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from bench._src.finding import Result
+from bench._src.process.finding import Result
 from bench._src.qualify.goals import Standing
 from bench._src.results import Outcome, Results, Timing
 
@@ -20,7 +20,7 @@ class Check:
 
 
 @dataclasses.dataclass(frozen=True)
-class Duel:
+class ABResult:
     """A plain variant beside the default, on the same inputs."""
 
     variant: str
@@ -90,7 +90,7 @@ class BesideFa2:
 class Record(Results):
     rehearsal: bool
     checks: list[Check]
-    variants: list[Duel] = dataclasses.field(default_factory=list)
+    variants: list[ABResult] = dataclasses.field(default_factory=list)
     costs: list[Cost] = dataclasses.field(default_factory=list)
     model_step: ModelStep | None = None
     beside_fa2: list[BesideFa2] = dataclasses.field(default_factory=list)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench._src.finding import Finding, Result
+from bench._src.process.finding import Finding, Result
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
 

@@ -1,17 +1,15 @@
-"""The units of a qualification. Tasks are pickled on their way to a child process."""
+"""The units of a qualification."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from bench._src.finding import Finding
+from bench._src.process.supervisor import Job
 from bench._src.results import Measurement
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class Task(Job):
     name: str
-    run: Callable[[], Finding]
-    limit_s: float  # Beyond this it has hung. It includes compilation, and perhaps a child's start-up.
     kernel: str | None = None  # The kernel that it is evidence for.
     blank: Measurement | None = None  # Of a timed case. It is recorded if the task crashes or hangs.
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from bench._src import candidates
-from bench._src.finding import Finding
-from bench._src.qualify import checks, timing
-from bench._src.qualify.record import Duel
+from bench._src.backends import candidates
+from bench._src.process.finding import Finding
+from bench._src.qualify import checks, timed_cases
+from bench._src.qualify.record import ABResult
 from bench._src.shape import Shape
 from parity._tools import Case
 
@@ -23,11 +23,11 @@ class Variant:
 
 
 VARIANTS = (
-    Variant("prefill", "overlap", False, timing.LONG_PREFILL),
-    Variant("decode", "cluster", 1, timing.LAST_STEP),
-    Variant("prefill", "ping_pong", False, timing.LONG_PREFILL),
-    Variant("decode", "fused_append", False, timing.LAST_STEP),
-    Variant("prefill", "narrow", False, timing.MIXED_STEP),
+    Variant("prefill", "overlap", False, timed_cases.LONG_PREFILL),
+    Variant("decode", "cluster", 1, timed_cases.LAST_STEP),
+    Variant("prefill", "ping_pong", False, timed_cases.LONG_PREFILL),
+    Variant("decode", "fused_append", False, timed_cases.LAST_STEP),
+    Variant("prefill", "narrow", False, timed_cases.MIXED_STEP),
 )
 
 
@@ -43,8 +43,8 @@ def parity(variant: Variant, case: Case) -> Finding:
     )
 
 
-def duel(variant: Variant) -> Finding:
+def compare(variant: Variant) -> Finding:
     case = variant.timed_on
-    default, plain = candidates.race(case, variant.kernel, {}, {variant.field: variant.plain})
-    found = Duel(variant.name, case.name, default, plain)
-    return Finding(timing.RESULTS[plain.status], plain.reason, found)
+    default, plain = candidates.compare(case, variant.kernel, {}, {variant.field: variant.plain})
+    found = ABResult(variant.name, case.name, default, plain)
+    return Finding(timed_cases.RESULTS[plain.status], plain.reason, found)

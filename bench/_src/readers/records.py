@@ -16,6 +16,7 @@ from bench._src.readers import text
 from jax_attn._tools import BadInput
 
 NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # Joining files with `cat` leaves byte order marks between them.
+KEY = "key"  # In a field's metadata: its key in the file, if that is not its name.
 NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -69,7 +70,7 @@ def build(kind: Any, value: Any, place: str) -> Any:
 def plain(value: Any) -> Any:
     """Like `dataclasses.asdict`, which would spend most of its time copying tuples of lengths."""
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {_key(field): plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, list) else value
@@ -79,14 +80,18 @@ def _instance(kind: Any, value: Any, place: str) -> Any:
     _require(isinstance(value, dict), value, place, "an object")
     fields = {}
     for field in dataclasses.fields(kind):
-        if field.name in value:
-            fields[field.name] = build(_hints(kind)[field.name], value[field.name], f"{place}: {field.name}")
-        elif field.default is dataclasses.MISSING:
-            raise BadInput(f"{place}: the key {field.name} is missing")
+        if (key := _key(field)) in value:
+            fields[field.name] = build(_hints(kind)[field.name], value[key], f"{place}: {key}")
+        elif field.default is field.default_factory is dataclasses.MISSING:
+            raise BadInput(f"{place}: the key {key} is missing")
     try:
         return kind(**fields)
     except ValueError as error:
         raise BadInput(f"{place}: {error}") from error
+
+
+def _key(field: dataclasses.Field[object]) -> str:
+    return field.metadata.get(KEY, field.name)
 
 
 def _is_a(kind: type, value: Any) -> bool:

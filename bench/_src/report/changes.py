@@ -15,7 +15,7 @@ THRESHOLD = 1.05
 @dataclasses.dataclass(frozen=True)
 class Change:
     measurement: Measurement  # Of the later run.
-    contestant: str
+    backend: str
     before: Outcome
     after: Outcome
 
@@ -36,14 +36,14 @@ class Change:
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     earlier: Results
-    changes: list[Change]  # Of every contestant on every case that both runs have.
+    changes: list[Change]  # Of every backend on every case that both runs have.
 
     @property
     def regressions(self) -> list[Change]:
         """Ours before the peers'. Within each, lost answers and then the largest slowdowns."""
-        ours = {each.name for each in self.earlier.contestants if each.ours}
+        ours = {each.name for each in self.earlier.backends if each.ours}
         regressed = (change for change in self.changes if change.regressed)
-        return sorted(regressed, key=lambda each: (each.contestant not in ours, -(each.ratio or math.inf)))
+        return sorted(regressed, key=lambda each: (each.backend not in ours, -(each.ratio or math.inf)))
 
     def control(self, change: Change) -> float | None:
         """The geometric mean of later over earlier for those that took turns with it on that case."""
@@ -55,11 +55,11 @@ class Comparison:
 
     @property
     def drift(self) -> dict[str, float]:
-        """Each contestant's geometric mean of later over earlier. If the peers moved, so did the machine."""
+        """Each backend's geometric mean of later over earlier. If the peers moved, so did the machine."""
         ratios = defaultdict(list)
         for change in self.changes:
             if change.ratio:
-                ratios[change.contestant].append(change.ratio)
+                ratios[change.backend].append(change.ratio)
         return {name: statistics.geometric_mean(own) for name, own in ratios.items()}
 
 

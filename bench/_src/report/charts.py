@@ -17,10 +17,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from bench._src.report import figures, summary
-from bench._src.report.figures import Contest, Ratio
+from bench._src.report.figures import PeerRatios, Ratio
 from bench._src.results import Ceilings, Measurement, Outcome, Results, Status
 
-# By place among the contestants, so that each keeps its look from one report to the next.
+# By place among the backends, so that each keeps its look from one report to the next.
 COLOURS = (
     *("#d55e00", "#0072b2", "#9a9a00", "#7f3fbf", "#e69f00", "#56b4e9"),
     *("#8c564b", "#e0218a", "#009e73", "#222222", "#cc79a7"),
@@ -71,7 +71,7 @@ def latency_and_error(results: Results, measurements: Sequence[Measurement], *, 
 
 
 @matplotlib.rc_context(STYLE)
-def heat_map(contest: Contest, ratios: Sequence[Ratio], title: str) -> str:
+def heat_map(versus: PeerRatios, ratios: Sequence[Ratio], title: str) -> str:
     """Each cell is the geometric mean of the cases whose batch and longest sequence round up to it."""
     cells = defaultdict(list)
     for ratio in ratios:
@@ -93,7 +93,7 @@ def heat_map(contest: Contest, ratios: Sequence[Ratio], title: str) -> str:
     axes.set_yticks(np.arange(len(batches)) + 0.5, [_binary(power) for power in batches])
     axes.set(xlabel="KV length, up to", ylabel="Batch, up to")
     axes.set_title(
-        f"{title}: {contest.subject} over the fastest peer (blue: faster; red: slower; grey: no case)"
+        f"{title}: {versus.subject} over the fastest peer (blue: faster; red: slower; grey: no case)"
     )
     bar = figure.colorbar(mesh, ticks=[1 / RATIO_RANGE, 1, RATIO_RANGE], format="{x:g}", pad=0.015, aspect=10)
     bar.minorticks_off()
@@ -129,12 +129,12 @@ def roofline(results: Results, ceilings: Ceilings) -> str:
 def _series(
     results: Results, measurements: Sequence[Measurement], point: Point
 ) -> Iterator[tuple[Sequence[float], Sequence[float], dict[str, Any]]]:
-    """For each contestant with any points: their xs in order, their ys, and its style."""
-    for number, entrant in enumerate(results.contestants):
-        own = (each for each in measurements if entrant.name in each.outcomes)
-        if points := sorted(filter(None, (point(each, each.outcomes[entrant.name]) for each in own))):
+    """For each backend with any points: their xs in order, their ys, and its style."""
+    for number, backend in enumerate(results.backends):
+        own = (each for each in measurements if backend.name in each.outcomes)
+        if points := sorted(filter(None, (point(each, each.outcomes[backend.name]) for each in own))):
             xs, ys = zip(*points, strict=True)
-            style = {"label": summary.label(entrant), "zorder": 30 - number, **_dots(len(points))}
+            style = {"label": summary.label(backend), "zorder": 30 - number, **_dots(len(points))}
             yield (
                 xs,
                 ys,

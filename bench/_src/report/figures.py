@@ -33,21 +33,21 @@ def rates(work: Work, timing: Timing, ceilings: Ceilings | None) -> Rates:
 
 
 @dataclasses.dataclass(frozen=True)
-class Contest:
+class PeerRatios:
     """The implementation that the ratios are about, and those that it is measured against."""
 
     subject: str
     peers: list[str]
 
     @classmethod
-    def of(cls, results: Results) -> "Contest":
+    def of(cls, results: Results) -> "PeerRatios":
         # On a GPU a fault of the kernels must leave a gap in the ratios, and not hand them to XLA.
         subject = (
             "pallas"
             if results.environment.on_gpu and any(map(_tried_pallas, results.measurements))
             else "xla"
         )
-        return cls(subject, [each.name for each in results.contestants if not (each.ours or each.obstacle)])
+        return cls(subject, [each.name for each in results.backends if not (each.ours or each.obstacle)])
 
     def ratio(self, measurement: Measurement, peer: str | None = None) -> Ratio | None:
         """Against that peer, or else the fastest on this case."""

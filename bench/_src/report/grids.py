@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from bench._src.report import figures, summary
 from bench._src.report.changes import Comparison
-from bench._src.report.figures import Contest, Ratio
+from bench._src.report.figures import PeerRatios, Ratio
 from bench._src.results import Measurement, Outcome, Results, Spread, Status
 
 WORST_CASES = 10
@@ -30,59 +30,59 @@ class Grid:
 
 def scoreboard(results: Results) -> Grid:
     """One row for each suite: who is faster, by how much, and how far both are from the ceiling."""
-    contest, rows = Contest.of(results), []
+    versus, rows = PeerRatios.of(results), []
     for suite in results.suites:
-        if ratios := contest.ratios(results.of(suite.name)):
-            ours = _shares(results, [(ratio.measurement, contest.subject) for ratio in ratios])
+        if ratios := versus.ratios(results.of(suite.name)):
+            ours = _shares(results, [(ratio.measurement, versus.subject) for ratio in ratios])
             theirs = _shares(results, [(ratio.measurement, ratio.peer) for ratio in ratios])
             *scores, worst_case = _standing(ratios)
             rows.append([suite.name, *scores, ours, theirs, worst_case])
-    header = ["suite", *STANDING[:-1], f"{contest.subject} of ceiling", "peer of ceiling", STANDING[-1]]
+    header = ["suite", *STANDING[:-1], f"{versus.subject} of ceiling", "peer of ceiling", STANDING[-1]]
     caption = (
-        f"Latency of {contest.subject} over that of each case's fastest peer (below 1, {contest.subject} is "
+        f"Latency of {versus.subject} over that of each case's fastest peer (below 1, {versus.subject} is "
         "faster), and the median share of the ceiling that each reaches, with its best in brackets"
     )
     return Grid(caption, header, rows, 1, 1, ("worst case", "faster in"))
 
 
 def standings(results: Results) -> Grid:
-    contest = Contest.of(results)
+    versus = PeerRatios.of(results)
     rows = [
         [suite.name, peer, *_standing(ratios), _differences(ratios)]
         for suite in results.suites
-        for peer in contest.peers
-        if (ratios := contest.ratios(results.of(suite.name), peer))
+        for peer in versus.peers
+        if (ratios := versus.ratios(results.of(suite.name), peer))
     ]
-    caption = f"Latency of {contest.subject} over each peer's; below 1, {contest.subject} is faster"
+    caption = f"Latency of {versus.subject} over each peer's; below 1, {versus.subject} is faster"
     spare = "worst case", "the peer's work"
     return Grid(caption, ["suite", "against", *STANDING, "the peer's work"], rows, 2, 2, spare)
 
 
 def worst(results: Results) -> Grid:
-    contest = Contest.of(results)
-    ratios = sorted(contest.ratios(results.measurements), key=lambda ratio: -ratio.value)[:WORST_CASES]
+    versus = PeerRatios.of(results)
+    ratios = sorted(versus.ratios(results.measurements), key=lambda ratio: -ratio.value)[:WORST_CASES]
     rows = [
         [
             ratio.measurement.suite,
             summary.title(ratio.measurement),
             ratio.peer,
-            *(_figure(ratio.measurement.latency_us(name)) for name in (contest.subject, ratio.peer)),
+            *(_figure(ratio.measurement.latency_us(name)) for name in (versus.subject, ratio.peer)),
             f"{ratio.value:.2f}",
             _differences([ratio]),
         ]
         for ratio in ratios
     ]
-    header = ["suite", "case", "fastest peer", f"{contest.subject} µs", "peer µs", "ratio", "the peer's work"]
-    return Grid(f"Where {contest.subject} does worst against the fastest peer", header, rows, 3, 1)
+    header = ["suite", "case", "fastest peer", f"{versus.subject} µs", "peer µs", "ratio", "the peer's work"]
+    return Grid(f"Where {versus.subject} does worst against the fastest peer", header, rows, 3, 1)
 
 
 def latencies(
     results: Results, measurements: Sequence[Measurement], *, most_peers: int | None = None
 ) -> Grid:
     """One row for each case. Where peers must be left out, those that are most often the fastest stay."""
-    contest = Contest.of(results)
-    wins = collections.Counter(ratio.peer for ratio in contest.ratios(measurements))
-    present = [each for each in results.contestants if any(each.name in m.outcomes for m in measurements)]
+    versus = PeerRatios.of(results)
+    wins = collections.Counter(ratio.peer for ratio in versus.ratios(measurements))
+    present = [each for each in results.backends if any(each.name in m.outcomes for m in measurements)]
     peers = sorted((each for each in present if not each.ours), key=lambda each: -wins[each.name])
     present = [each for each in present if each.ours or each in peers[:most_peers]]
     published = [each.case.published for each in measurements]
@@ -97,15 +97,15 @@ def latencies(
     header = ["case", *map(summary.label, present), *SPEED, "allowance used", *notes]
     rows = []
     for number, measurement in enumerate(measurements):
-        ratio = contest.ratio(measurement)
-        ours = (measurement.outcomes.get(entrant.name) for entrant in present if entrant.ours)
+        ratio = versus.ratio(measurement)
+        ours = (measurement.outcomes.get(backend.name) for backend in present if backend.ours)
         shares = [each.allowance_used for each in ours if each and each.allowance_used is not None]
         rows.append(
             [
                 measurement.case.name,
-                *(_latency(measurement.outcomes.get(entrant.name)) for entrant in present),
+                *(_latency(measurement.outcomes.get(backend.name)) for backend in present),
                 f"{ratio.value:.2f}" if ratio else "-",
-                *_rates(results, measurement, contest.subject),
+                *_rates(results, measurement, versus.subject),
                 _percent(max(shares, default=None)),
                 *(cells[number] for cells in notes.values()),
             ]
@@ -115,15 +115,15 @@ def latencies(
         header, *rows = ([row[i] for i in kept] for row in (header, *rows))
         return Grid("Nothing here has a time", header, rows, 1, len(notes))
     unit = "GPU time in µs (host time in brackets)" if results.environment.on_gpu else "CPU time in µs"
-    caption = f"{unit}; then {contest.subject} over the fastest peer, and its rates"
+    caption = f"{unit}; then {versus.subject} over the fastest peer, and its rates"
     if len(distinct) == 1:
         caption += f". The published times are of {distinct.pop()}"
     return Grid(caption, header, rows, 1, len(notes), (*SPEED[1:], "allowance used"))
 
 
 def details(results: Results, measurements: Sequence[Measurement]) -> Grid:
-    """One row for each contestant that was timed on each case."""
-    header = ["case", "contestant", "latency µs", "cold L2 µs", "host µs", "GB/s", "TFLOP/s", "of ceiling"]
+    """One row for each backend that was timed on each case."""
+    header = ["case", "backend", "latency µs", "cold L2 µs", "host µs", "GB/s", "TFLOP/s", "of ceiling"]
     header += ["plan µs", "compile s", "peak MiB", "setting"]
     rows = [
         [
@@ -148,13 +148,13 @@ def regressions(comparison: Comparison, most: int) -> Grid:
         [
             change.measurement.suite,
             summary.title(change.measurement),
-            change.contestant,
+            change.backend,
             *map(_latency, (change.before, change.after)),
             *(f"{ratio:.2f}" if ratio else "-" for ratio in (change.ratio, comparison.control(change))),
         ]
         for change in comparison.regressions[:most]
     ]
-    header = ["suite", "case", "contestant", "then µs", "now µs", "ratio", "the others"]
+    header = ["suite", "case", "backend", "then µs", "now µs", "ratio", "the others"]
     caption = "Regressions, ours first. Where the others on a case slowed down too, suspect the machine"
     return Grid(caption, header, rows, 3, 0, ("suite",))
 

@@ -6,9 +6,9 @@ import jinja2
 
 from bench._src.report import charts, grids, summary
 from bench._src.report.changes import Comparison
-from bench._src.report.figures import Contest
+from bench._src.report.figures import PeerRatios
 from bench._src.results import Coverage, Results
-from bench._src.sampling import spread
+from bench._src.suites.sampling import spread
 
 ROWS = 200  # Of cases in one table. The CSV file has them all.
 
@@ -18,10 +18,10 @@ TEMPLATES = jinja2.Environment(
 
 
 def render(results: Results, comparison: Comparison | None = None) -> str:
-    contest = Contest.of(results)
-    ratios = contest.ratios(results.measurements)
+    versus = PeerRatios.of(results)
+    ratios = versus.ratios(results.measurements)
     heat_maps = [
-        charts.heat_map(contest, own, title)
+        charts.heat_map(versus, own, title)
         for title, decode in (("Decode", True), ("Prefill and mixed steps", False))
         if (own := [ratio for ratio in ratios if ratio.measurement.case.decode == decode])
     ]

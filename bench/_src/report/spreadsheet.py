@@ -1,4 +1,4 @@
-"""results.csv: one row for each contestant on each case."""
+"""results.csv: one row for each backend on each case."""
 
 import csv
 import dataclasses
@@ -23,7 +23,7 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write(results: Results, path: Path) -> None:
-    contest = figures.Contest.of(results)
+    versus = figures.PeerRatios.of(results)
     with path.open("w", encoding="utf-8", newline="") as file:
         # Quoted, so that a spreadsheet which splits at semicolons cannot find a formula inside a name.
         writer = csv.DictWriter(file, COLUMNS, quoting=csv.QUOTE_STRINGS)
@@ -37,7 +37,7 @@ def write(results: Results, path: Path) -> None:
                     row |= dataclasses.asdict(
                         figures.rates(measurement.work, outcome.timing, results.ceilings)
                     )
-                if ratio := dataclasses.replace(contest, subject=name).ratio(measurement):
+                if ratio := dataclasses.replace(versus, subject=name).ratio(measurement):
                     row["over_fastest_peer"] = ratio.value
                 writer.writerow({column: _inert(value) for column, value in row.items()})
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from bench._src.report import figures
 from bench._src.report.changes import THRESHOLD, Comparison
-from bench._src.results import Coverage, Entrant, Measurement, Results, Status
+from bench._src.results import BackendInfo, Coverage, Measurement, Results, Status
 
-REASONS = 3  # For one contestant. A broken kernel has another on every case, and would fill the page.
+REASONS = 3  # For one backend. A broken kernel has another on every case, and would fill the page.
 GPU_METHOD = (
     "Latency is the median time for which a call keeps the GPU busy, by CUPTI: all its kernels, copies and "
     "memsets, without the gaps between them. Ratios use a warm L2; GB/s and TFLOP/s a cold one. "
@@ -27,7 +27,7 @@ class Verdict:
 def verdict(results: Results) -> Verdict:
     right, wrong = results.having(Status.OK), results.having(Status.WRONG)
     if wrong:
-        names = ", ".join(dict.fromkeys(label(entrant) for _, entrant, _ in wrong))
+        names = ", ".join(dict.fromkeys(label(backend) for _, backend, _ in wrong))
         headline = (
             f"Wrong: {len(wrong):,} of {len(right) + len(wrong):,} outputs broke the pass rule ({names})."
         )
@@ -73,23 +73,23 @@ def caveats(results: Results) -> list[str]:
     lines = _by_reason("No result", [(each, each.fault) for each in results.measurements if each.fault])
     for status in (Status.WRONG, Status.ERROR, Status.UNSUPPORTED):
         cases = defaultdict(list)
-        for measurement, entrant, outcome in results.having(status):
-            cases[label(entrant)].append((measurement, outcome.reason))
+        for measurement, backend, outcome in results.having(status):
+            cases[label(backend)].append((measurement, outcome.reason))
         for name, own in cases.items():
             lines += _by_reason(f"{name}, {status}", own)
     absent = defaultdict(list)
-    for entrant in results.contestants:
+    for backend in results.backends:
         outcomes = [
-            each.outcomes[entrant.name] for each in results.measurements if entrant.name in each.outcomes
+            each.outcomes[backend.name] for each in results.measurements if backend.name in each.outcomes
         ]
-        if entrant.obstacle:
-            absent[entrant.obstacle].append(entrant.name)
-        elif entrant.interpreted:
+        if backend.obstacle:
+            absent[backend.obstacle].append(backend.name)
+        elif backend.interpreted:
             done = f"was interpreted on {count(len(outcomes), 'small case')}: checked, and not timed"
-            lines.append(f"{entrant.name} needs a GPU, and {done if outcomes else 'took no part'}")
+            lines.append(f"{backend.name} needs a GPU, and {done if outcomes else 'took no part'}")
         if differences := dict.fromkeys(each for outcome in outcomes for each in outcome.differences):
             lines.append(
-                f"{entrant.name}'s work differs from ours, where it applies: {', '.join(differences)}"
+                f"{backend.name}'s work differs from ours, where it applies: {', '.join(differences)}"
             )
     return lines + [f"{', '.join(names)} could not run: {obstacle}" for obstacle, names in absent.items()]
 
@@ -113,8 +113,8 @@ def changed(results: Results, comparison: Comparison) -> list[str]:
     return lines
 
 
-def label(entrant: Entrant) -> str:
-    return f"{entrant.name} (interpreted)" if entrant.interpreted else entrant.name
+def label(backend: BackendInfo) -> str:
+    return f"{backend.name} (interpreted)" if backend.interpreted else backend.name
 
 
 def title(measurement: Measurement) -> str:
@@ -141,15 +141,15 @@ def _by_reason(subject: str, cases: Sequence[tuple[Measurement, str]]) -> list[s
 
 def _speed(results: Results) -> str:
     """Suites are not pooled, because the one with the most cases would decide."""
-    contest = figures.Contest.of(results)
+    versus = figures.PeerRatios.of(results)
     means = sorted(
         (figures.mean(ratios), suite.name)
         for suite in results.suites
-        if (ratios := contest.ratios(results.of(suite.name)))
+        if (ratios := versus.ratios(results.of(suite.name)))
     )
     if not means:
-        return f"No case has a time for both {contest.subject} and a peer."
+        return f"No case has a time for both {versus.subject} and a peer."
     (least, best), (most, worst) = means[0], means[-1]
     where = results.environment.device_kind if results.environment.on_gpu else "the CPU"
     span = f"{least:.2f}" if best == worst else f"from {least:.2f} ({best}) to {most:.2f} ({worst})"
-    return f"On {where}, jax_attn's {contest.subject} path takes {span} times as long as the fastest peer."
+    return f"On {where}, jax_attn's {versus.subject} path takes {span} times as long as the fastest peer."

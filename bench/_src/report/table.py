@@ -10,7 +10,7 @@ from rich.table import Table
 from bench._src.report import grids, summary
 from bench._src.report.changes import Comparison
 from bench._src.results import Results
-from bench._src.sampling import spread
+from bench._src.suites.sampling import spread
 
 ROWS, PEERS = 9, 3
 PIPE_WIDTH = 200

@@ -8,9 +8,9 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from bench._src import sampling, sizing
 from bench._src.results import Coverage
 from bench._src.shape import Shape
+from bench._src.suites import sampling, sizing
 
 MAX_SEQUENCES = 20_000_000  # Over all of a suite's cases.
 MODEL: dict[str, Any] = {"q_heads": 32, "kv_heads": 8}  # Llama 3 8B's, with the defaults of `Shape`.

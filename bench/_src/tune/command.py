@@ -1,6 +1,5 @@
 """Takes the two kernels' searches in turn, and writes the table after every trial."""
 
-import contextlib
 import dataclasses
 import json
 import time
@@ -8,11 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench._src.finding import Finding, Result, gist
+from bench._src import jobs
+from bench._src.process.finding import Finding, Result, gist
+from bench._src.process.supervisor import Supervisor
 from bench._src.results import Environment
 from bench._src.tune import space, trial
 from bench._src.tune.search import Search, Verdict
-from bench._src.worker import Worker
 from jax_attn._tools import cli, tuning
 
 BUDGET_S = 500
@@ -23,9 +23,9 @@ TABLES = Path(tuning.__file__).with_name("tables")
 
 def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.Exit:
     head_dim = head_dim or HEAD_DIM
-    with contextlib.closing(Worker()) as worker:
-        environment, _ = worker.identify()
-        card = _card(environment, worker)
+    with Supervisor() as supervisor:
+        environment, _ = jobs.identify(supervisor)
+        card = _card(environment, supervisor)
         table = tuning.table(card)
         if not (entries := table["head_dim"].get(str(head_dim))):
             known = ", ".join(table["head_dim"])
@@ -36,7 +36,7 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
         def ask(job: Callable[[], Finding]) -> Finding | None:
             if (left_s := deadline - time.monotonic()) <= 0:
                 return None
-            finding = worker.ask(job, min(left_s, TRIAL_LIMIT_S))
+            finding = supervisor.ask(job, min(left_s, TRIAL_LIMIT_S))
             return None if finding.result == Result.HUNG and left_s < TRIAL_LIMIT_S else finding
 
         searches = [
@@ -51,15 +51,15 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
                 turns.append(search)
                 if search.measured:
                     entries[search.kernel] = _entry(search, environment)
-                    _save(table, path)
+                    cli.save(path, json.dumps(table, indent=2) + "\n")
     _show(searches, path)
     return _exit_status(searches, environment)
 
 
-def _card(environment: Environment, worker: Worker) -> str:
+def _card(environment: Environment, supervisor: Supervisor) -> str:
     if not environment.on_gpu:
         raise cli.BadInput(f"tune needs a GPU and JAX sees only a {environment.platform}")
-    finding = worker.ask(trial.table_name, TRIAL_LIMIT_S)
+    finding = supervisor.ask(trial.table_name, TRIAL_LIMIT_S)
     if finding.result != Result.PASSED:
         raise cli.BadInput(f"the device cannot be used: {gist(finding.detail)}")
     # The kernels fall back on another card's table, which this card's times must not replace.
@@ -79,13 +79,6 @@ def _entry(search: Search, environment: Environment) -> dict[str, Any]:
         "trials": [dataclasses.asdict(each) for each in search.trials[1:]],
         "untried": search.untried,
     }
-
-
-def _save(table: dict[str, Any], path: Path) -> None:
-    """A process killed meanwhile leaves the previous file whole."""
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(table, indent=2) + "\n", "utf-8")
-    partial.replace(path)
 
 
 def _show(searches: Sequence[Search], path: Path) -> None:

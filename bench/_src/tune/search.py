@@ -1,4 +1,4 @@
-"""One kernel's search: each candidate differs from the incumbent by one move, and races against it."""
+"""One kernel's search: each candidate differs from the incumbent by one move, and is timed beside it."""
 
 import dataclasses
 import enum
@@ -6,7 +6,7 @@ import functools
 import statistics
 from collections.abc import Callable, Sequence
 
-from bench._src.finding import Finding, Result, gist
+from bench._src.process.finding import Finding, Result, gist
 from bench._src.results import Outcome, Spread, Status
 from bench._src.shape import Shape
 from bench._src.tune import trial

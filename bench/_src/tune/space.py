@@ -13,7 +13,7 @@ def _each(field: str, *values: int) -> list[Values]:
     return [{field: value} for value in values]
 
 
-def _rings(*choices: tuple[int, ...]) -> list[Values]:
+def _pipelines(*choices: tuple[int, ...]) -> list[Values]:
     """These fields share an SM's shared memory, so they move together."""
     return [dict(zip(("keys", "stages", "blocks_per_sm"), each, strict=False)) for each in choices]
 
@@ -24,13 +24,13 @@ MOVES = {
         *_each("overlap", False, True),
         *_each("ping_pong", False, True),
         *_each("narrow", False, True),
-        *_rings((128, 2), (64, 4), (64, 3)),
+        *_pipelines((128, 2), (64, 4), (64, 3)),
         *_each("least_tiles", 4, 2, 8),
     ],
     "decode": [
         *_each("fused_append", False, True),
         *_each("cluster", 1, 8, 4),  # CUDA promises no cluster of more than 8.
-        *_rings((64, 2, 2), (64, 4, 1), (64, 3, 1), (128, 2, 1)),
+        *_pipelines((64, 2, 2), (64, 4, 1), (64, 3, 1), (128, 2, 1)),
         *_each("least_tiles", 4, 2, 8),
     ],
 }

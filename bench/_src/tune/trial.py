@@ -2,24 +2,24 @@
 
 from collections.abc import Sequence
 
-from bench._src.finding import Finding, Result
+from bench._src.process.finding import Finding, Result
 from bench._src.shape import Shape
 from bench._src.tune.space import Values
 
 
 def table_name() -> Finding:
-    from bench._src import candidates
+    from bench._src.backends import candidates
 
     return Finding(Result.PASSED, value=candidates.table_name())
 
 
 def run(kernel: str, cases: Sequence[Shape], entries: Sequence[Values]) -> Finding:
     """By case, each entry's outcome. It stops after the first case on which one of them got no time."""
-    from bench._src import candidates
+    from bench._src.backends import candidates
 
     outcomes = {}
     for case in cases:
-        outcomes[case.name] = candidates.race(case, kernel, *entries)
+        outcomes[case.name] = candidates.compare(case, kernel, *entries)
         if not all(outcome.timing for outcome in outcomes[case.name]):
             break
     return Finding(Result.PASSED, value=outcomes)

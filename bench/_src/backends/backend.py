@@ -1,0 +1,28 @@
+"""One implementation at one setting."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from bench._src.results import BackendInfo
+from torch_ref.peers import Prepared, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: str  # Of those that share a name, the fastest on each case is reported.
+    prepare: Callable[[Problem], Prepared]
+    wait: Callable[[Any], object]
+    setting: str = ""
+    ours: bool = False
+    interpreted: bool = False  # Checked, and never timed.
+    obstacle: str | None = None  # Why it cannot run here at all.
+
+
+def describe(backends: Iterable[Backend]) -> list[BackendInfo]:
+    """One for each name. It has an obstacle only if every setting has one."""
+    by_name: dict[str, BackendInfo] = {}
+    for each in backends:
+        if each.name not in by_name or not each.obstacle:
+            by_name[each.name] = BackendInfo(each.name, each.ours, each.interpreted, each.obstacle)
+    return list(by_name.values())

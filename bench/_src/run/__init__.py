@@ -1,0 +1,1 @@
+"""`attn-bench run`: measures a suite within a budget."""

@@ -1,0 +1,163 @@
+"""One case: every backend gets the same inputs, is checked, and is timed only if it was right."""
+
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Sequence
+
+import torch
+
+from bench._src import environment
+from bench._src.backends import Backend
+from bench._src.results import Outcome, Status, Timing
+from bench._src.shape import Shape
+from bench._src.suites import sizing
+from bench._src.timing import clock
+from parity._tools import Case, rule
+from torch_ref.peers import Prepared, Problem
+
+PLANS = 5
+# Among a backend's settings the first of these is reported, so that a right one never hides a wrong one.
+PRECEDENCE = (Status.WRONG, Status.OK, Status.ERROR, Status.UNSUPPORTED)
+
+
+def measure(shape: Shape, backends: Sequence[Backend], device: str) -> dict[str, Outcome]:
+    torch.cuda.empty_cache()  # JAX cannot use what torch keeps from the last case.
+    problem, expectation = _pose(shape, device)
+    by_name: dict[str, list[Outcome]] = {}
+    size = max(1, sizing.group_size(shape, environment.memory_bytes(device)))
+    for group in itertools.batched(backends, size):
+        for backend, outcome in zip(group, _measure_group(group, problem, expectation, device), strict=True):
+            by_name.setdefault(backend.name, []).append(outcome)
+    return {name: min(outcomes, key=_rank) for name, outcomes in by_name.items()}
+
+
+def _pose(shape: Shape, device: str) -> tuple[Problem, rule.Expectation]:
+    shared = ("q_heads", "kv_heads", "head_dim", "page_size", "dtype", "causal", "window_size")
+    q_lens = None if shape.decode else shape.q_lens
+    case = Case(
+        name=shape.name, q_lens=q_lens, kv_lens=shape.kv_lens, **{f: getattr(shape, f) for f in shared}
+    )
+    case = dataclasses.replace(
+        case,
+        spare_pages=max(0, shape.pool_pages - sum(case.page_counts)),
+        spare_columns=max(0, shape.table_width - max(case.page_counts)),
+    )
+    inputs = case.inputs(device)
+    k_cache, v_cache = inputs.caches
+    arrays = inputs.q, k_cache, v_cache, inputs.page_table
+    problem = Problem(*arrays, shape.q_lens, shape.kv_lens, append=shape.append, **case.options)
+    return problem, rule.expect(case, inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A backend that is ready to be called again."""
+
+    backend: Backend
+    prepared: Prepared
+    first_s: float  # What its first plan and call took.
+    first: Outcome
+
+    @classmethod
+    def start(cls, backend: Backend, problem: Problem, expectation: rule.Expectation) -> "Entry":
+        prepared = backend.prepare(problem)
+        clock.torch_wait(problem.q.device.type)(None)
+        torch.cuda.empty_cache()
+        started = time.perf_counter()
+        if prepared.plan:
+            prepared.plan()
+        result = prepared.call()
+        backend.wait(result)
+        first_s = time.perf_counter() - started
+        return cls(backend, prepared, first_s, _judge(backend, prepared, result, expectation))
+
+    @property
+    def eligible(self) -> bool:
+        return self.first.status == Status.OK and not self.backend.interpreted
+
+    def finish(self, timing: Timing, expectation: rule.Expectation, device: str) -> Outcome:
+        """Checks one more call, because a kernel that keeps state can be right only the first time."""
+        prepared, wait = self.prepared, self.backend.wait
+        result, peak_bytes = _call_watching_memory(prepared, device)
+        wait(result)
+        last = _judge(self.backend, prepared, result, expectation)
+        if last.status != Status.OK:
+            return dataclasses.replace(
+                last, reason=f"right at first, but after the timed calls {last.reason}"
+            )
+        plan_us = None
+        if prepared.plan:
+            planning = clock.Timed(prepared.plan, wait)
+            plan_us = statistics.median(planning.host_and_wall_us()[1] for _ in range(PLANS))
+        compile_s = max(0.0, self.first_s - (timing.wall_us.median + (plan_us or 0)) / 1e6)
+        return dataclasses.replace(
+            last,
+            timing=timing,
+            compile_s=compile_s,
+            plan_us=plan_us or timing.outside_kernels_us,
+            peak_bytes=peak_bytes,
+        )
+
+
+def _measure_group(
+    group: Sequence[Backend], problem: Problem, expectation: rule.Expectation, device: str
+) -> list[Outcome]:
+    outcomes, entries = [], {}
+    for place, backend in enumerate(group):
+        try:
+            entry = Entry.start(backend, problem, expectation)
+        except Exception as error:
+            outcomes.append(_refusal(backend, error))
+            try:
+                clock.torch_wait(device)(None)
+            except RuntimeError:  # After a CUDA error every call fails, and the others would get the blame.
+                raise RuntimeError(f"{backend.name} left the device unusable: {error}") from error
+            continue
+        outcomes.append(entry.first)
+        if entry.eligible:
+            entries[place] = entry
+    timed = [clock.Timed(entry.prepared.call, entry.backend.wait) for entry in entries.values()]
+    for (place, entry), timing in zip(entries.items(), clock.time_in_turns(timed, device), strict=True):
+        outcomes[place] = entry.finish(timing, expectation, device)
+    return outcomes
+
+
+def _call_watching_memory(prepared: Prepared, device: str) -> tuple[object, int | None]:
+    """The result, and the most that the call held beyond its inputs. Torch keeps no count on a CPU."""
+    reserved = prepared.reserved_bytes() if prepared.reserved_bytes else None
+    if device != "cuda":
+        return prepared.call(), reserved
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = prepared.call()
+    return result, torch.cuda.max_memory_allocated() - before + (reserved or 0)
+
+
+def _judge(backend: Backend, prepared: Prepared, result: object, expectation: rule.Expectation) -> Outcome:
+    verdict = expectation.judge(prepared.output(result))
+    worst = verdict.out
+    reason = f"row {worst.row}, head {worst.head} is off by {worst.share:.3g} times the allowance"
+    return Outcome(
+        status=Status.OK if verdict.passed else Status.WRONG,
+        reason="" if verdict.passed else reason,
+        setting=backend.setting,
+        differences=prepared.differences,
+        allowance_used=verdict.share,
+        max_error=verdict.max_error,
+        max_error_ratio=verdict.max_error_ratio,
+    )
+
+
+def _refusal(backend: Backend, error: Exception) -> Outcome:
+    message = " ".join(str(error).split())[:400]
+    if isinstance(error, NotImplementedError):
+        return Outcome(Status.UNSUPPORTED, message, backend.setting)
+    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in message.lower():
+        return Outcome(Status.UNSUPPORTED, "it ran out of memory", backend.setting)
+    return Outcome(Status.ERROR, f"{type(error).__name__}: {message}", backend.setting)
+
+
+def _rank(outcome: Outcome) -> tuple[int, float]:
+    return PRECEDENCE.index(outcome.status), outcome.timing.latency_us.median if outcome.timing else 0

@@ -1,0 +1,55 @@
+import dataclasses
+
+import pytest
+
+from bench._src.qualify import goals, timed_cases
+from bench._src.results import Outcome, Status
+from bench._src.suites.suite import uniform
+from bench._src.work import useful
+from tests.bench import made_up
+
+H100 = dataclasses.replace(made_up.GPU, device_kind="NVIDIA H100 80GB HBM3")
+SMALL = uniform(1, 1, 64)
+
+
+def standings(suite, cases, *rows, environment=H100):
+    """Those of the suite's goals."""
+    found = goals.standings(made_up.results(*rows, cases=cases, environment=environment, suite=suite))
+    return [each for each, goal in zip(found, goals.GOALS, strict=True) if goal.suite == suite]
+
+
+@pytest.mark.parametrize(("us", "words"), [(7.5, "met: 7.5 on"), (10, "missed: by 25.0%, with 10 on")])
+def test_the_step_is_judged_by_its_warm_time_at_1024_tokens(us, words):
+    (found,) = standings("kvcache-steps", [timed_cases.LAST_STEP, SMALL], {"pallas": us}, {"pallas": 99})
+    assert words in str(found) and (found.value, found.cases) == (us, [timed_cases.LAST_STEP.name])
+
+
+@pytest.mark.parametrize(("rate", "words"), [(700, "met: 700 on"), (612, "missed: by 10.0%")])
+def test_prefill_is_judged_by_its_cold_rate(rate, words):
+    cold_us = useful(timed_cases.LONG_PREFILL).flops / rate / 1e6
+    (found,) = standings("prefill-grid", [timed_cases.LONG_PREFILL], {"pallas": cold_us / 2})
+    assert words in str(found)
+
+
+def test_decode_is_judged_against_the_fastest_peer_of_each_case():
+    rows = {"pallas": 200, "xla": 1, "a": 400, "b": 500}, {"pallas": 10, "xla": 1, "a": 30, "b": 8}
+    rate, large, mean, worst = found = standings("decode-grid", [timed_cases.LARGE_DECODE, SMALL], *rows)
+    assert [each.state for each in found] == ["missed", "met", "met", "missed"]
+    assert rate.value == pytest.approx(useful(timed_cases.LARGE_DECODE).bytes / 400e3)
+    assert (large.value, mean.value, worst.value) == pytest.approx((2, 1.6**0.5, 0.8))
+    assert mean.detail.endswith("on 2 cases, against a, b")
+
+
+@pytest.mark.parametrize(
+    ("rows", "changes", "why"),
+    [
+        ([{"pallas": 1, "a": 2}], {"platform": "cpu"}, "this ran on a CPU"),
+        ([{"pallas": 1, "a": 2}], {"device_kind": "NVIDIA H200"}, "it is for an H100; this card gave 2 on"),
+        ([{"pallas": 1, "a": Outcome(Status.ERROR)}], {}, "no peer has a time"),
+        ([{"pallas": 1, "a": 2}, {"pallas": Outcome(Status.WRONG, "off"), "a": 2}], {}, "(wrong: off)"),
+        ([{"pallas": Outcome(Status.UNSUPPORTED), "xla": 1, "a": 2}], {}, "the kernels have no time"),
+    ],
+)
+def test_what_does_not_show_a_goal_leaves_it_unmeasured(rows, changes, why):
+    (found,) = standings("trace", None, *rows, environment=dataclasses.replace(H100, **changes))
+    assert found.state == "unmeasured" and why in found.detail
