@@ -14,6 +14,7 @@ from jax_attn._src.models.config import Config
 from jax_attn._src.models.decoder import Decoder
 from jax_attn._src.models.engine import Request, pages_needed
 from jax_attn._src.observers import observing
+from jax_attn._src.pool import LAYOUTS
 
 if TYPE_CHECKING:
     from jax_attn._src.models.generate import default_dtype
@@ -23,6 +24,7 @@ __all__ = [
     "CARDS",
     "DEFAULT_MODEL",
     "DTYPES",
+    "LAYOUTS",
     "BadInput",
     "Candidate",
     "Config",

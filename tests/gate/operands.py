@@ -1,0 +1,97 @@
+"""Checks that the assembler gave each product the register operands that the PTX gives it.
+
+Every SASS instruction carries the number of the PTX instruction that it came from. For each register of an
+operand, the instructions that may have computed it, on any path and through any moves, must be the same in
+both. Where the assembler has merged a PTX instruction away, the arithmetic that feeds it may stand for it.
+
+It does not check the arithmetic itself, nor the descriptors of operands in shared memory.
+"""
+
+import functools
+
+from tests.gate import ptx_code, sass
+from tests.gate.flow import CONSTANT, UNDEFINED, Flow
+
+_OPAQUE = ("ld", "wgmma", "mma", "shfl", "movmatrix", "ex2")  # Nothing is merged across these.
+
+
+def faults(ptx, code):
+    """`ptx` and `code` are lists of instructions. A wgmma carries no number, so its operands identify it."""
+    comparison = _Comparison(Flow(ptx), Flow(code))
+    asked, found = list(ptx_code.products(ptx)), []
+    unmatched = {product.at for product in asked}
+    for made in sass.products(code):
+        candidates = [
+            each for each in asked if (each.shape, each.inputs.keys()) == (made.shape, made.inputs.keys())
+        ]
+        matches = [each for each in candidates if not any(comparison.differences(each, made))]
+        unmatched -= {each.at for each in matches}
+        if not matches:
+            nearest = min(
+                (list(comparison.differences(each, made)) for each in candidates),
+                key=len,
+                default=["the PTX has no such product"],
+            )
+            found.append(f"{_where(code, made.at)}: {nearest[0]}")
+    return found or [f"no product has the operands of {_cite(ptx[at])}" for at in sorted(unmatched)]
+
+
+def _where(code, at):
+    return f"{16 * at:#06x} {code[at]}"
+
+
+def _cite(instruction):
+    return f"{instruction.opcode} (PTX instruction {instruction.statement})"
+
+
+class _Comparison:
+    def __init__(self, ptx, machine):
+        self.ptx, self.machine = ptx, machine
+        self.expected, self.held = functools.cache(ptx.origins), functools.cache(machine.origins)
+        self.feeding = functools.cache(self._feeding)
+        computing = (
+            each for each in machine.code if not each.copies and not each.opcode.startswith(sass.PRODUCTS)
+        )
+        self.survivors = {each.statement for each in computing}
+
+    def differences(self, asked, made):
+        for role, register in made.inputs.items():
+            expected, held = self.expected(asked.at, asked.inputs[role]), self.held(made.at, register)
+            if UNDEFINED in expected:  # on a path that never runs, where the register may hold anything
+                expected = expected - {UNDEFINED}
+            else:
+                for origin in held:
+                    if not any(self._stands_for(origin, each) for each in expected):
+                        yield f"R{register} ({role}) may hold {self._describe(origin)}"
+            for origin in expected:
+                if not any(self._stands_for(each, origin) for each in held):
+                    name = origin if origin is CONSTANT else _cite(self.ptx.code[origin[0]])
+                    yield f"R{register} ({role}) never holds {name}"
+
+    def _describe(self, origin):
+        return (
+            origin
+            if origin in (CONSTANT, UNDEFINED)
+            else f"the result of {_where(self.machine.code, origin[0])}"
+        )
+
+    def _stands_for(self, held, expected):
+        if held in (CONSTANT, UNDEFINED) or expected is CONSTANT:
+            return held is expected
+        made, asked = self.machine.code[held[0]], self.ptx.code[expected[0]]
+        if made.opcode.startswith(sass.PRODUCTS):
+            return asked.opcode.startswith(("wgmma", "mma")) and held[1] == expected[1]
+        if made.statement == asked.statement:
+            return held[1] == expected[1] or len(made.writes) != len(asked.writes)
+        return asked.statement not in self.survivors and made.statement - 1 in self.feeding(expected[0])
+
+    def _feeding(self, at):
+        """The PTX instructions that this one depends on by way of arithmetic alone."""
+        found, todo = set(), [at]
+        while todo:
+            instruction = self.ptx.code[at := todo.pop()]
+            if not instruction.opcode.startswith(_OPAQUE):
+                writers = {each for name in instruction.reads for each in self.ptx.definitions(at, name)}
+                todo += writers - found - {UNDEFINED}
+                found |= writers
+        return found

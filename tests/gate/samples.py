@@ -1,0 +1,73 @@
+"""The calls that the gate compiles. `test_coverage.py` holds them to the support table."""
+
+import dataclasses
+
+from tests.gate.call import Call
+
+STEPS = Call(total_q=None, batch=4, q_heads=32, kv_heads=8, max_pages=16, append=True)
+DECODE = Call(total_q=None, batch=200, q_heads=32, kv_heads=8, max_pages=2048, append=True, return_lse=True)
+
+EVERY_TRACED = ("scale", "alibi_slopes", "sinks", "layer", "page_starts", "q_offsets")
+# Between them: every option, head_dim, layout and class of page size.
+OPTIONS = [
+    {
+        "traced": EVERY_TRACED,
+        "softcap": 30.0,
+        "layout": "NH2D",
+        "cache_dtype": "float8_e4m3fn",
+        "append": True,
+    },
+    {"softcap": 50.0, "window_size": (4095, 0), "head_dim": 256, "layout": "HND", "return_lse": True},
+    {"traced": ("sinks", "scale", "layer", "page_starts"), "softcap": 50.0, "out_dtype": "float32"},
+    {"traced": ("alibi_slopes",), "causal": False, "head_dim": 80, "page_size": 48, "layout": "HPND"},
+    {"head_dim": 32, "page_size": 8, "max_pages": 512, "batch_invariant": True},
+    {"head_dim": 32, "page_size": 12, "max_pages": 512, "cache_dtype": "float8_e5m2", "dtype": "float16"},
+    {"head_dim": 96, "page_size": 1000, "max_pages": 2, "out_dtype": "float16", "append": True},
+    {"head_dim": 192, "traced": ("q_offsets", "sinks"), "window_size": (3000, 0)},
+    {"head_dim": 256, "cache_dtype": "float8_e4m3fn", "traced": ("alibi_slopes",), "out_dtype": "float32"},
+    {"page_size": 1, "max_pages": 4096, "traced": ("page_starts",), "append": True},
+]
+
+
+def _variants():
+    """Between them, these hold every dtype, head_dim, page size and mask, and the edges of the packing."""
+    common = [
+        {"page_size": 16, "num_splits": 2, "window_size": (100, 7), "causal": False, "return_lse": True},
+        {"page_size": 32, "q_heads": 28, "window_size": (1500, 0), "max_pages": 99, "append": True},
+        {"page_size": 128, "head_dim": 64, "q_heads": 21, "kv_heads": 7, "x64": True, "return_lse": True},
+        {"page_size": 256, "q_heads": 4, "causal": False, "dtype": "float16"},
+        {"page_size": 16, "head_dim": 64, "q_heads": 127, "kv_heads": 1, "dtype": "float16", "append": True},
+    ]
+    yield from (Call(total_q=total_q, **fields) for fields in common for total_q in (1000, None))
+    yield from (Call(total_q=total_q, **fields) for fields in OPTIONS for total_q in (1000, None))
+    yield Call(total_q=None, batch=200, traced=EVERY_TRACED, window_size=(2000, 0), page_size=48)
+    yield Call(total_q=1, batch=1)
+    yield Call(pages=65537)
+    yield Call(total_q=None, batch=77, pages=65537, append=True)
+    yield Call(tuning=(("ping_pong", False), ("narrow", False)))
+    yield dataclasses.replace(STEPS, tuning=(("cluster", 1), ("fused_append", False)))
+
+
+def _on_hopper():
+    yield from _variants()
+    for rows in (1000, None):
+        yield Call(total_q=rows, head_dim=64, q_heads=9, kv_heads=3)  # the default model's
+        yield Call(total_q=rows, head_dim=256, page_size=12, append=True)
+        yield Call(total_q=rows, head_dim=192, page_size=1, max_pages=4096, cache_dtype="float8_e5m2")
+
+
+def _on_mma_cards():
+    """The cards take turns, except where only one can serve the call."""
+    for index, call in enumerate(call for call in _variants() if not call.tuning):
+        gpu = "L40S" if call.cache_dtype else "A100" if call.head_dim == 256 else MMA_CARDS[index // 2 % 3]
+        head_dim = 128 if call.cache_dtype and call.head_dim == 256 else call.head_dim
+        yield dataclasses.replace(call, gpu=gpu, head_dim=head_dim)
+    for rows in (1000, None):
+        yield Call(gpu="A100", total_q=rows, head_dim=256, page_size=12)
+        yield Call(gpu="A100", total_q=rows, head_dim=192, page_size=12, traced=EVERY_TRACED)
+    yield Call(gpu="A10", total_q=None, head_dim=256)
+    yield Call(gpu="L40S", total_q=None, head_dim=192, page_size=12, cache_dtype="float8_e4m3fn")
+
+
+MMA_CARDS = ("A100", "A10", "L40S")
+ON_HOPPER, ON_MMA_CARDS = list(_on_hopper()), list(_on_mma_cards())

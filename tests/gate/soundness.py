@@ -1,0 +1,36 @@
+"""What the gate asks of every kernel, on any card."""
+
+import pytest
+
+from jax_attn._tools import CARDS
+from tests.gate import program
+from tests.gate.assembler import assemble
+
+
+def assemblies(jax, call, assembler):
+    """By the kernel's name. A wide head's passes have one name, so the later ones get a suffix."""
+    found = {}
+    for kernel in program.kernels(jax, call):
+        name = kernel.name if kernel.name not in found else f"{kernel.name}_{len(found)}"
+        found[name] = assemble(kernel.ptx, assembler)
+    return found
+
+
+def assert_sound(jax, call, assembler):
+    lowering, kernels = program.lowering(jax, call), assemblies(jax, call, assembler)
+    assert lowering.transfers_out_of_phase == []
+    assert max(lowering.shared_bytes) <= CARDS[call.card].shared_bytes
+    assert kernels.keys() & {"paged_prefill", "paged_decode"}
+    for name, assembly in kernels.items():
+        where = f"{name} from ptxas {assembler}"
+        assert assembly.operand_faults == [], where
+        assert assembly.spilled_bytes == 0, where
+        assert assembly.warnings == [], where
+        assert name.startswith("paged_combine") or assembly.matmul_loops, where
+    return kernels
+
+
+def sampled(*values, quick):
+    """Parameters that `make test` runs only if they are `quick`."""
+    names = ("+".join(value) if isinstance(value, list | tuple) else str(value) for value in values)
+    return pytest.param(*values, marks=() if quick else pytest.mark.full, id="-".join(names))

@@ -1,0 +1,122 @@
+"""The kernels' machine code for an H100, from each supported JAX and each assembler."""
+
+import dataclasses
+import itertools
+
+import pytest
+
+from tests.gate import program
+from tests.gate.call import Call
+from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
+from tests.gate.samples import DECODE, ON_HOPPER, STEPS
+from tests.gate.sass import count, overlapped_exponentials
+from tests.gate.soundness import assemblies, assert_sound, sampled
+
+pytestmark = needs_linux
+NEWEST_JAX, NEWEST_PTXAS = JAX_VERSIONS[-1], ASSEMBLERS[-1]
+
+
+def assert_sound_on_hopper(jax, call, assembler):
+    kernels = assert_sound(jax, call, assembler)
+    if call.total_q or call.batch_invariant:
+        # With any other count, the warpgroups' trade of registers would hang.
+        assert kernels["paged_prefill"].registers == 168
+    else:
+        assert kernels["paged_decode"].registers <= 255
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("jax", "assembler"),
+    [
+        sampled(jax, assembler, quick=jax == NEWEST_JAX or assembler == "13.0.88")
+        for jax, assembler in itertools.product(JAX_VERSIONS, ASSEMBLERS)
+    ],
+)
+def test_the_prefill_loop(jax, assembler):
+    """bf16, causal, 20/4 heads, head_dim 128, 64-token pages; instructions per 64 x 128 tile of scores."""
+    unmasked, masked = assert_sound_on_hopper(jax, Call(), assembler)["paged_prefill"].matmul_loops
+    assert len(unmasked) <= 473
+    assert len(masked) <= 640
+    for loop in unmasked, masked:
+        assert count(loop, "HGMMA.64x128x16") == 16
+        assert overlapped_exponentials(loop) >= 64
+
+
+@pytest.mark.full
+def test_the_gate_sees_a_lost_overlap():
+    prefill = assemblies(NEWEST_JAX, Call(tuning=(("overlap", False),)), NEWEST_PTXAS)["paged_prefill"]
+    assert [overlapped_exponentials(loop) for loop in prefill.matmul_loops] == [0, 0]
+
+
+ONE, TWO = ["paged_decode"], ["paged_decode", "paged_combine"]
+OTHER_STEPS = [
+    ({"max_pages": 4}, ONE),
+    ({"num_splits": 1}, ONE),
+    ({"batch": 1, "q_heads": 128, "kv_heads": 1}, TWO),
+    ({"batch": 2048, "window_size": (4095, 0)}, TWO),
+]
+
+
+@pytest.mark.parametrize(
+    ("jax", "call", "launches"),
+    [
+        *(sampled(jax, *step, quick=True) for jax in JAX_VERSIONS for step in [(STEPS, ONE), (DECODE, TWO)]),
+        *(
+            sampled(jax, dataclasses.replace(DECODE, **change), launches, quick=False)
+            for jax in JAX_VERSIONS[-2:]
+            for change, launches in OTHER_STEPS
+        ),
+    ],
+)
+def test_a_decode_step_is_one_or_two_launches_and_copies_no_pool(jax, call, launches):
+    for assembler in ASSEMBLERS if jax == NEWEST_JAX else ["13.0.88"]:
+        assert_sound_on_hopper(jax, call, assembler)
+    executable = program.executable(jax, call)
+    assert executable.launches == launches
+    pool_bytes = call.pages * call.page_size * call.kv_heads * call.head_dim * 2
+    assert executable.aliased_bytes == 2 * pool_bytes
+    assert executable.temporary_bytes < 2**25  # The partials, which follow the SMs.
+
+
+def shares(index):
+    """Each call meets every JAX and every assembler. Lowering is the dearest stage, so not every pair."""
+    for place, jax in enumerate(JAX_VERSIONS):
+        yield jax, ASSEMBLERS[(place + index // 2) % len(JAX_VERSIONS) :: len(JAX_VERSIONS)]
+
+
+@pytest.mark.parametrize(
+    ("jax", "call", "assemblers"),
+    [
+        sampled(
+            jax, call, assemblers, quick=index in (0, 1, 10, 11) and jax == JAX_VERSIONS[-1 - index // 10]
+        )
+        for index, call in enumerate(ON_HOPPER)
+        for jax, assemblers in shares(index)
+    ],
+)
+def test_every_option_and_size(jax, call, assemblers):
+    for assembler in assemblers:
+        assert_sound_on_hopper(jax, call, assembler)
+
+
+POOLS = [
+    {},
+    {"page_size": 12},
+    {"cache_dtype": "float8_e4m3fn"},
+    {"page_size": 1, "cache_dtype": "float8_e5m2"},
+]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("total_q", [1000, None])
+@pytest.mark.parametrize("head_dim", [32, 64, 80, 96, 128, 192, 256])
+def test_every_head_dim_lowers_with_every_class_of_pool(head_dim, total_q):
+    """Each takes another route through shared memory. The versions of JAX share the pools between them."""
+    for index, pool in enumerate(POOLS, start=head_dim // 16):
+        tokens = 1024 if pool.get("page_size") and not total_q else 8192  # A cluster, or `paged_combine`.
+        sizes = {"head_dim": head_dim, "max_pages": tokens // pool.get("page_size", 64), "batch": 2}
+        call = Call(total_q=total_q, append=True, **sizes, **pool)
+        assert program.lowering(JAX_VERSIONS[index % len(JAX_VERSIONS)], call).transfers_out_of_phase == [], (
+            call
+        )

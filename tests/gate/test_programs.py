@@ -1,0 +1,28 @@
+"""What XLA makes of the programs round the kernels, for an H100."""
+
+import pytest
+
+from tests.gate import model, program
+from tests.gate.call import Call
+from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
+from tests.gate.soundness import assemblies
+
+pytestmark = [needs_linux, pytest.mark.full, pytest.mark.parametrize("jax", JAX_VERSIONS[-2:])]
+
+
+def test_the_layers_of_a_step_share_one_work_list(jax):
+    one, three = (
+        program.executable(jax, Call(layers=layers, traced=("layer",))).launches for layers in (1, 3)
+    )
+    assert three.count("paged_prefill") == 3
+    assert len(three) <= len(one) + 2 * 3  # Each further layer has its number and two kernels.
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_model_step_copies_and_gathers_no_pool(jax, devices):
+    step = model.ModelStep(devices)
+    kernels, executable = assemblies(jax, step, ASSEMBLERS[-1]), program.executable(jax, step)
+    assert "paged_decode" in kernels and all(kernel.spilled_bytes == 0 for kernel in kernels.values())
+    assert executable.aliased_bytes == 2**33 // devices
+    assert executable.temporary_bytes < executable.aliased_bytes / 2 / model.SIZES["num_hidden_layers"] / 4
+    assert "all-gather" not in executable.text and ("all-reduce" in executable.text) == (devices > 1)
