@@ -7,6 +7,7 @@ from jax_attn._src import cli
 from jax_attn._src.cli import BadInput
 from jax_attn._src.dispatch import Candidate, Implementation, Pallas, parse
 from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.arch.select import architecture
 from jax_attn._src.kernels.target import CARDS, Target
 from jax_attn._src.models import checkpoint
 from jax_attn._src.models.command import DEFAULT_MODEL, DTYPES
@@ -33,6 +34,7 @@ __all__ = [
     "Request",
     "Target",
     "Text",
+    "architecture",
     "checkpoint",
     "cli",
     "default_dtype",

@@ -1,4 +1,4 @@
-"""What each package may import, and what it offers."""
+"""What each package and folder may import, and what the library offers."""
 
 import ast
 import pathlib
@@ -9,15 +9,47 @@ import jax_attn
 
 ROOT = pathlib.Path(__file__).parent.parent
 
+# Under jax_attn/_src, from the bottom up. A module may import from its own folder and from earlier rows.
+LAYERS = [
+    ["core", "observers"],
+    ["scheduler", "checks", "append", "merge_states"],
+    ["call"],
+    ["xla", "kernels.jax_private", "kernels.tuning"],
+    ["kernels.refs", "kernels.target"],
+    ["kernels.arch.base"],
+    ["kernels.common"],
+    ["kernels.prefill", "kernels.decode"],
+    ["kernels.arch.hopper", "kernels.arch.ampere"],
+    ["kernels.arch.select"],
+    ["kernels.entry"],
+    ["dispatch"],
+    ["api"],
+]
+ON_THE_PUBLIC_FUNCTIONS = {"cache", "compat", "models", "sharding", "cli"}
+ROW = {part: row for row, parts in enumerate(LAYERS) for part in parts}
+
 
 def imports(package):
-    """(file, module) for every import in the package, those inside functions too."""
+    """(module, what it imports) for every import that runs, those inside functions too."""
+
+    def walk(node):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            for child in ast.iter_child_nodes(node):
+                yield from walk(child)
+
     for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        yield from ((module, imported) for imported in walk(ast.parse(path.read_text())))
+
+
+def part_of(module):
+    name = module.removeprefix("jax_attn._src.") + "."
+    (part,) = (part for part in [*ROW, *ON_THE_PUBLIC_FUNCTIONS] if name.startswith(part + "."))
+    return part
 
 
 @pytest.mark.parametrize(
@@ -25,28 +57,41 @@ def imports(package):
     [
         ("jax_attn", {"jax"}, {"torch", "torch_ref", "parity", "bench"}),
         ("torch_ref", {"torch"}, {"jax", "jax_attn", "parity", "bench"}),
-        ("parity", {"jax_attn", "torch_ref"}, {"bench"}),
+        ("parity", {"jax_attn", "torch_ref"}, {"bench", "unittest"}),
         ("bench", {"parity"}, {"tests"}),
     ],
 )
 def test_import_rules(package, needed, forbidden):
-    roots = {module.split(".")[0] for _, module in imports(package)}
+    roots = {imported.split(".")[0] for _, imported in imports(package)}
     assert needed <= roots and not forbidden & roots
 
 
-def test_private_jax_names_stay_in_two_modules():
-    assert {file for file, module in imports("jax_attn") if module.startswith("jax._src")} == {
-        "internals.py",
-        "interpreter.py",
+@pytest.mark.parametrize("package", ["parity", "bench"])
+def test_a_tool_reaches_into_no_other_package(package):
+    assert {imported.partition("._src")[0] for _, imported in imports(package) if "._src" in imported} == {
+        package
     }
 
 
-@pytest.mark.parametrize("package", ["cache", "compat", "models"])
-def test_what_sits_on_the_public_functions_reaches_nothing_beneath_them(package):
-    reached = {
-        module.split(".")[2] for _, module in imports(f"jax_attn/_src/{package}") if "._src." in module
+def test_the_library_imports_only_downwards():
+    edges = {
+        (part_of(module), part_of(imported))
+        for module, imported in imports("jax_attn/_src")
+        if imported.startswith("jax_attn._src.")
     }
-    assert package in reached and reached <= {"cache", "compat", "models", "sharding", "cli"}
+    assert ("kernels.prefill", "kernels.common") in edges
+
+    def allowed(source, target):
+        if source in ON_THE_PUBLIC_FUNCTIONS or target in ON_THE_PUBLIC_FUNCTIONS:
+            return {source, target} <= ON_THE_PUBLIC_FUNCTIONS
+        return source == target or ROW[target] < ROW[source]
+
+    assert [edge for edge in edges if not allowed(*edge)] == []
+
+
+def test_private_jax_names_stay_in_one_folder():
+    users = {part_of(module) for module, imported in imports("jax_attn") if imported.startswith("jax._src")}
+    assert users == {"kernels.jax_private"}
 
 
 def test_the_interface_page_covers_what_the_library_offers():

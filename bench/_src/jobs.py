@@ -31,7 +31,7 @@ def is_hopper() -> Finding:
 
     from jax_attn._tools import Target
 
-    return Finding(Result.PASSED, value=Target.of(jax.devices()[0]).is_hopper)
+    return Finding(Result.PASSED, value=Target.of(jax.devices()[0]).capability == (9, 0))
 
 
 def ceilings() -> Finding:

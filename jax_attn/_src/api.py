@@ -7,13 +7,15 @@ import jax
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_attn._src import append, arguments, arrays, combine, dispatch, host_checks, observers
-from jax_attn._src.arguments import AnyArray
+from jax_attn._src import append, dispatch, observers
 from jax_attn._src.call import Call
+from jax_attn._src.checks import arguments, arrays, host_metadata
+from jax_attn._src.checks.arguments import AnyArray
+from jax_attn._src.core.mask import Mask
+from jax_attn._src.core.pool import Cache
+from jax_attn._src.core.scores import ScoreParams
 from jax_attn._src.dispatch import Implementation
-from jax_attn._src.pool import Cache
-from jax_attn._src.scoring import Terms
-from jax_attn._src.semantics import Mask, Semantics
+from jax_attn._src.merge_states import merge
 
 type Integers = AnyArray | Sequence[Any]
 type Reals = AnyArray | Sequence[Any] | float
@@ -69,7 +71,7 @@ def paged_attention(
         page_starts: int [batch]. `page_table` is then flat, and a sequence's pages begin at this index.
         q_offsets: int [batch], the first query's position, in place of `kv_len - n`.
         out_dtype: None is q's. Take float32 for parts that will be merged.
-        num_splits: Into how many parts the kernels cut a query's keys, on average. None chooses.
+        num_splits: The KV splits of each query in the kernels, on average. None chooses.
         batch_invariant: A sequence's bits do not depend on the rest of the batch. Keys are then never split.
         return_lse: Also return the natural log of the softmax's denominator.
         implementation: "xla", "pallas", "interpret" or a `Pallas`. None takes Pallas where it can.
@@ -138,7 +140,7 @@ def append_kv(
     dispatch.parse(implementation)
     given = arrays.given_metadata(page_table, kv_lens, cu_q_lens, page_starts)
     meta = arrays.metadata(given, cache, Mask(0, 0), "k_new", k_new.shape[0])
-    new = append.as_stored((k_new, v_new), Terms(**_scales(k_scale, v_scale, cache)), dtype=cache.dtype)
+    new = append.as_stored((k_new, v_new), ScoreParams(**_scales(k_scale, v_scale, cache)), dtype=cache.dtype)
     return _pair(append.append(cache, new, meta).arrays)
 
 
@@ -176,7 +178,7 @@ def merge_states(
     Returns the output in the dtype of `outs`, and the float32 LSE. A part whose LSE is -inf has no effect.
     """
     outs, lses = arguments.parts(outs, lses)
-    out, lse = combine.merge(outs, lses)
+    out, lse = merge(outs, lses)
     return out.astype(outs.dtype), lse
 
 
@@ -197,7 +199,7 @@ def check_metadata(
     given = arrays.given_metadata(page_table, kv_lens, cu_q_lens, page_starts)
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given)):
         raise TypeError("check_metadata got traced metadata; it needs the values, so call it outside jit")
-    host_checks.check(
+    host_metadata.check(
         *jax.device_get(given),
         num_pages=arguments.positive("num_pages", num_pages),
         page_size=arguments.positive("page_size", page_size),
@@ -234,12 +236,12 @@ def _attend(
     arrays.queries(q, cache)
     total_q, q_heads, head_dim = q.shape
     static_scale, traced_scale = arguments.scale(scale, head_dim)
-    semantics = Semantics(static_scale, arguments.mask(causal, window_size), arguments.softcap(softcap))
+    mask = arguments.mask(causal, window_size)
     given = arrays.given_metadata(*metadata, page_starts, q_offsets)
     if alibi_slopes is not None:
         shapes = [(q_heads,), (len(given[1].kv_len), q_heads)]
         alibi_slopes = arguments.reals("alibi_slopes", alibi_slopes, shapes).reshape(-1, q_heads)
-    terms = Terms(
+    params = ScoreParams(
         scale=traced_scale,
         slopes=alibi_slopes if given[1].kv_len.size else None,
         sinks=None if sinks is None else arguments.reals("sinks", sinks, [(q_heads,)]),
@@ -247,16 +249,20 @@ def _attend(
     )
     if new is not None:
         arrays.new_tokens(*new, cache, rows=total_q)
-        new = append.as_stored(new, Terms(k_scale=terms.k_scale, v_scale=terms.v_scale), dtype=cache.dtype)
+        new = append.as_stored(
+            new, ScoreParams(k_scale=params.k_scale, v_scale=params.v_scale), dtype=cache.dtype
+        )
         if q_offsets is not None:  # The queries may then not see the pages that are appended to.
             arrays.metadata(arrays.given_metadata(*metadata, page_starts), cache, Mask(0, 0), "q", total_q)
     call = Call(
         q,
         cache,
         new,
-        arrays.metadata(given, cache, semantics.mask, "q", total_q),
-        terms,
-        semantics,
+        arrays.metadata(given, cache, mask, "q", total_q),
+        params,
+        static_scale,
+        mask,
+        arguments.softcap(softcap),
         out_dtype=q.dtype if out_dtype is None else arguments.dtype("out_dtype", out_dtype),
         with_lse=arguments.flag("return_lse", return_lse),
         num_splits=None if num_splits is None else arguments.positive("num_splits", num_splits),

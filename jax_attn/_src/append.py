@@ -5,15 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._src.integers import owner
-from jax_attn._src.metadata import Metadata
-from jax_attn._src.pool import FP8, Cache
-from jax_attn._src.scoring import Terms
-from jax_attn._src.transforms import inference_only
+from jax_attn._src.core.integers import owner
+from jax_attn._src.core.metadata import Metadata
+from jax_attn._src.core.pool import FP8, Cache
+from jax_attn._src.core.scores import ScoreParams
+from jax_attn._src.core.transforms import inference_only
 
 
 @inference_only
-def as_stored(new: tuple[Array, Array], terms: Terms, *, dtype: Any) -> tuple[Array, Array]:
+def as_stored(new: tuple[Array, Array], params: ScoreParams, *, dtype: Any) -> tuple[Array, Array]:
     def stored(tokens: Array, scale: Array | None) -> Array:
         if scale is not None:
             tokens = tokens.astype(jnp.float32) / _opaque(jnp.broadcast_to(scale[:, None], tokens.shape))
@@ -22,7 +22,7 @@ def as_stored(new: tuple[Array, Array], terms: Terms, *, dtype: Any) -> tuple[Ar
             tokens = jnp.clip(tokens.astype(jnp.float32), -largest, largest)
         return tokens.astype(dtype)
 
-    return stored(new[0], terms.k_scale), stored(new[1], terms.v_scale)
+    return stored(new[0], params.k_scale), stored(new[1], params.v_scale)
 
 
 @inference_only

@@ -6,21 +6,23 @@ from typing import Any
 import jax
 
 from jax_attn._src import append
-from jax_attn._src.metadata import Metadata
-from jax_attn._src.pool import Cache
-from jax_attn._src.scoring import Terms
-from jax_attn._src.semantics import Semantics
+from jax_attn._src.core.mask import Mask
+from jax_attn._src.core.metadata import Metadata
+from jax_attn._src.core.pool import Cache
+from jax_attn._src.core.scores import ScoreParams
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Call:
-    q: Any
+    q: Any  # [total_q, q_heads, head_dim]. Inside a kernel, every array of a call is a ref.
     cache: Cache
     new: tuple[Any, Any] | None  # to append first, as the pool stores them
     meta: Metadata
-    terms: Terms
-    semantics: Semantics = dataclasses.field(metadata={"static": True})
+    params: ScoreParams
+    scale: float = dataclasses.field(metadata={"static": True})  # times `params.scale`
+    mask: Mask = dataclasses.field(metadata={"static": True})
+    softcap: float | None = dataclasses.field(metadata={"static": True})
     out_dtype: Any = dataclasses.field(metadata={"static": True})
     with_lse: bool = dataclasses.field(metadata={"static": True})
     num_splits: int | None = dataclasses.field(metadata={"static": True})
@@ -29,6 +31,9 @@ class Call:
     @property
     def group(self) -> int:
         return self.q.shape[1] // self.cache.kv_heads
+
+    def with_pools(self, arrays: tuple[Any, ...]) -> "Call":
+        return dataclasses.replace(self, cache=dataclasses.replace(self.cache, arrays=arrays))
 
     def appended(self) -> "Call":
         if self.new is None:

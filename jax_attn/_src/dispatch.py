@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._src import arguments, xla
+from jax_attn._src import xla
 from jax_attn._src.call import Call
+from jax_attn._src.checks import arguments
+from jax_attn._src.core.pool import Cache
+from jax_attn._src.core.transforms import inference_only, vary_like
 from jax_attn._src.kernels import entry
 from jax_attn._src.kernels.target import CARDS, Target
 from jax_attn._src.kernels.tuning import Tuning
-from jax_attn._src.pool import Cache
-from jax_attn._src.transforms import inference_only, vary_like
 
 # Enough to share out work unevenly; every further block costs the interpreter time.
 _INTERPRETED_SMS = 3

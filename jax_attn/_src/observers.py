@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# Gets `paged_attention`'s arguments by name, with the pools as they are after any append, and `out` and `lse`.
+# Gets `paged_attention`'s arguments by name (the pools as they are after any append), `out` and `lse`.
 type Observer = Callable[[dict[str, Any]], None]
 
 _OBSERVERS: list[Observer] = []

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._src import schedule
 from jax_attn._src.call import Call
-from jax_attn._src.integers import cdiv
-from jax_attn._src.schedule import QueryTile
-from jax_attn._src.scoring import Scoring, with_sinks
-from jax_attn._src.softmax import Softmax, by_row
+from jax_attn._src.core.integers import cdiv
+from jax_attn._src.core.scores import ScoreMod, with_sinks
+from jax_attn._src.core.softmax import Softmax, by_row
+from jax_attn._src.scheduler.tiles import QueryTile, max_query_tiles, query_tiles
 
 _MAX_TOKENS = 128
 _MAX_KEYS = 256
@@ -37,15 +36,15 @@ class _Step:
         keys = min(call.meta.capacity(call.cache), _MAX_KEYS)
         per_lane = keys * max(call.cache.kv_heads * head_dim, tokens * q_heads) + tokens * q_heads * head_dim
         budget = _CPU_STEP if jax.default_backend() == "cpu" else _ACCELERATOR_STEP
-        lanes = min(max(budget // per_lane, 1), schedule.max_query_tiles(total_q, batch, tokens))
+        lanes = min(max(budget // per_lane, 1), max_query_tiles(total_q, batch, tokens))
         return cls(lanes, tokens, keys)
 
 
 def attend(call: Call) -> tuple[Array, Array]:
     """The float32 output and LSE."""
-    q, mask, step = call.q, call.semantics.mask, _Step.fitting(call)
+    q, mask, step = call.q, call.mask, _Step.fitting(call)
     total_q = q.shape[0]
-    tiles, count = schedule.query_tiles(call.meta, call.cache, mask, total_q, step.tokens)
+    tiles, count = query_tiles(call.meta, call.cache, mask, total_q, step.tokens)
     first, end = tiles.key_range(mask)
     longest_first = jnp.argsort(jnp.where(tiles.tokens > 0, -jnp.maximum(end - first, 0), 1), stable=True)
     tiles = jax.tree.map(lambda field: field[longest_first], tiles)  # The lanes of a step end together.
@@ -65,7 +64,7 @@ def attend(call: Call) -> tuple[Array, Array]:
 def _attend_tiles(q: Array, tiles: QueryTile, call: Call, width: int) -> tuple[Array, Array]:
     """Attends [lanes, tokens, q_heads, head_dim] queries to their keys, `width` at a time."""
     lanes, tokens, q_heads, head_dim = q.shape
-    cache, terms, mask = call.cache, call.terms, call.semantics.mask
+    cache, params, mask = call.cache, call.params, call.mask
     keys, values = cache.pools()
     # The axes are lane, KV head, token, head of the group, and then key or element.
     q = q.reshape(lanes, tokens, cache.kv_heads, -1, head_dim).transpose(0, 2, 1, 3, 4)
@@ -75,8 +74,8 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, width: int) -> tuple[A
     position = row.position + jnp.arange(tokens, dtype=jnp.int32)[:, None, None]
     row_first, row_end = mask.first_key(position), mask.end_key(position, row.end_key)
     first, end = tiles.key_range(mask)
-    slopes = None if terms.slopes is None else terms.slope(row.seq[..., 0], head)
-    scoring = Scoring(terms.gain(call.semantics.scale, kv_head), call.semantics.softcap, slopes)
+    slopes = None if params.slopes is None else params.slope(row.seq[..., 0], head)
+    score_mod = ScoreMod(params.gain(call.scale, kv_head), call.softcap, slopes)
 
     def attend_keys(turn: Array, carry: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
         softmax, acc = carry
@@ -86,20 +85,20 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, width: int) -> tuple[A
         page = call.meta.page(tiles.table_start[:, None], column)
         key = key[:, None, None, None, :]
         products = _product("lhtgd,lkhd->lhtgk", q, keys.read(page, slot), call)
-        scores, factor = scoring.apply(products, lambda: (position - key).astype(jnp.float32))
+        scores, factor = score_mod.apply(products, lambda: (position - key).astype(jnp.float32))
         scores = jnp.where((key >= row_first) & (key < row_end), scores * factor, -jnp.inf)
-        softmax, weights, shrink = softmax.update(scores, 1.0)
+        softmax, weights, alpha = softmax.update(scores, 1.0)
         weighted = _product("lhtgk,lkhd->lhtgd", weights, values.read(page, slot), call)
-        return softmax, acc * by_row(shrink, acc) + weighted
+        return softmax, acc * by_row(alpha, acc) + weighted
 
     acc = jnp.zeros_like(q, jnp.float32)
     turns = cdiv(jnp.max(end - first, initial=0), width)
     softmax, acc = lax.fori_loop(jnp.int32(0), turns, attend_keys, (Softmax.empty(acc[..., 0]), acc))
     # A lane without keys has read some other sequence's.
-    acc = jnp.where(row_first < row_end, terms.real_values(acc, kv_head), 0)
-    out, lse = softmax.finish(acc, (row.broken[..., 0] != 0) | cache.lacks_layer())
-    if terms.sinks is not None:
-        out, lse = with_sinks(out, lse, terms.sinks[head])
+    acc = jnp.where(row_first < row_end, params.real_values(acc, kv_head), 0)
+    out, lse = softmax.finish(acc, (row.invalid[..., 0] != 0) | cache.lacks_layer())
+    if params.sinks is not None:
+        out, lse = with_sinks(out, lse, params.sinks[head])
     out, lse = out.swapaxes(1, 2), lse.swapaxes(1, 2)
     return out.reshape(lanes, tokens, q_heads, head_dim), lse.reshape(lanes, tokens, q_heads)
 

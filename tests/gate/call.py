@@ -6,7 +6,7 @@ import functools
 import jax
 
 import jax_attn
-from jax_attn._tools import CARDS, LAYOUTS, Candidate, tuning
+from jax_attn._tools import CARDS, LAYOUTS, Candidate, architecture, tuning
 from tests.gate import devices
 
 _STATIC = (
@@ -100,7 +100,7 @@ class Call:
 
         implementation = jax_attn.Pallas(gpu=self.gpu)
         if self.tuning:
-            table = tuning.look_up(CARDS[self.gpu].table, self.head_dim)
+            table = tuning.look_up(architecture(CARDS[self.gpu]).table, self.head_dim)
             kernel = "prefill" if self.total_q else "decode"
             entry = dataclasses.replace(getattr(table, kernel), **dict(self.tuning))
             implementation = Candidate(gpu=self.gpu, tuning=dataclasses.replace(table, **{kernel: entry}))

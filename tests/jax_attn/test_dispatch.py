@@ -11,6 +11,8 @@ import pytest
 import jax_attn
 from jax_attn import Pallas
 from jax_attn._src import dispatch
+from jax_attn._src.kernels.arch.ampere import Ampere
+from jax_attn._src.kernels.arch.select import architecture
 from tests.jax_attn.calls import DECODE, arrays, assert_passes, either_kernel
 
 
@@ -94,7 +96,7 @@ def test_the_default_is_the_kernel_on_a_hopper_gpu_and_xla_on_its_host(case, mon
 def test_an_unnamed_card_is_served_by_what_it_has(name, capability, shared_kib, table, monkeypatch):
     pretend_gpu(monkeypatch, name, capability, shared_kib)
     target = dispatch._target(Pallas())
-    assert (target.table, target.num_sms, target.is_hopper) == (table, 114, False)
+    assert (architecture(target).table, target.num_sms, type(architecture(target))) == (table, 114, Ampere)
 
 
 @pytest.mark.filterwarnings("error")

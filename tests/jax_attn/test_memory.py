@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_attn
-from jax_attn._src.pool import LAYOUTS
+from jax_attn._src.core.pool import LAYOUTS
 
 dtypes = pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 

@@ -9,7 +9,7 @@ import pytest
 
 import jax_attn
 from jax_attn._src import dispatch
-from jax_attn._src.kernels.ring import needs_staging
+from jax_attn._src.kernels.common.convert import needs_conversion
 from parity._src import runner
 from tests.jax_attn.calls import DECODE, PREFILL
 
@@ -78,7 +78,7 @@ def test_every_row_has_examples_and_every_option_a_row():
 @pytest.mark.parametrize("row", EXAMPLES)
 def test_the_row_is_true(row, monkeypatch):
     def stop(call, *, target):
-        raise Dispatched("staged" if target and needs_staging(call.cache, call.q.dtype) else "yes")
+        raise Dispatched("converted" if target and needs_conversion(call.cache, call.q.dtype) else "yes")
 
     monkeypatch.setattr(dispatch, "attend", stop)
     jax.clear_caches()  # A call that another test traced would not be dispatched again.

@@ -15,7 +15,7 @@ def _each(field: str, *values: int) -> list[Values]:
 
 def _pipelines(*choices: tuple[int, ...]) -> list[Values]:
     """These fields share an SM's shared memory, so they move together."""
-    return [dict(zip(("keys", "stages", "blocks_per_sm"), each, strict=False)) for each in choices]
+    return [dict(zip(("block_kv", "stages", "blocks_per_sm"), each, strict=False)) for each in choices]
 
 
 # Each is applied to the best entry so far. The variants come first, so that a short budget judges them.
@@ -25,13 +25,13 @@ MOVES = {
         *_each("ping_pong", False, True),
         *_each("narrow", False, True),
         *_pipelines((128, 2), (64, 4), (64, 3)),
-        *_each("least_tiles", 4, 2, 8),
+        *_each("min_tiles_per_split", 4, 2, 8),
     ],
     "decode": [
         *_each("fused_append", False, True),
         *_each("cluster", 1, 8, 4),  # CUDA promises no cluster of more than 8.
         *_pipelines((64, 2, 2), (64, 4, 1), (64, 3, 1), (128, 2, 1)),
-        *_each("least_tiles", 4, 2, 8),
+        *_each("min_tiles_per_split", 4, 2, 8),
     ],
 }
 

@@ -1,1 +1,1 @@
-"""What the kernels of every GPU share."""
+"""The Pallas kernels. `entry` picks `prefill` or `decode`, and `arch` fits them to a generation of GPUs."""

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._src.call import Call
-from jax_attn._src.kernels import architecture, buffers, decode, prefill
-from jax_attn._src.kernels.ampere import Ampere, InterpretedAmpere
-from jax_attn._src.kernels.hopper import Hopper
+from jax_attn._src.core.pool import FP8, Cache
+from jax_attn._src.kernels.arch.select import architecture
+from jax_attn._src.kernels.decode import launch as decode
+from jax_attn._src.kernels.prefill import launch as prefill
 from jax_attn._src.kernels.target import Target
-from jax_attn._src.pool import FP8, Cache
 
 _HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256)
 _MAX_GROUP = 128
@@ -22,14 +22,11 @@ _MAX_HEADS = 2**31
 
 def check_support(call: Call, target: Target) -> None:
     """Raises NotImplementedError with the reason if the kernels cannot serve this call."""
-    q, head_dim, softcap = call.q, call.cache.head_dim, call.semantics.softcap
+    arch, q, head_dim, softcap = architecture(target), call.q, call.cache.head_dim, call.softcap
     heads = max(q.size, call.cache.arrays[0].size) // head_dim
     limits = {
-        f"compute capability 8.0 to 9.0, and the {target.name} has {target.compute_capability}": (
-            (8, 0) <= target.capability <= (9, 0)
-        ),
         f"compute capability 8.9 to convert FP8, and the {target.name} has {target.compute_capability}": (
-            call.cache.dtype not in FP8 or target.capability >= (8, 9)
+            call.cache.dtype not in FP8 or arch.converts_fp8
         ),
         f"JAX 0.12.1 or later to be interpreted, and this is {jax.__version__}": (
             not target.interpret or jax.__version_info__ >= (0, 12, 1)
@@ -44,7 +41,8 @@ def check_support(call: Call, target: Target) -> None:
     for need, met in limits.items():
         if not met:
             raise NotImplementedError(f"the Pallas kernels need {need}")
-    if not target.is_hopper and (needed := _shared_bytes(call, target)) > target.shared_bytes:
+    needed = (prefill if _takes_prefill(call) else decode).shared_bytes(call, arch)
+    if needed > target.shared_bytes:
         raise NotImplementedError(
             f"the Pallas kernels need {needed:,} bytes of shared memory for this pool at head_dim "
             f"{head_dim}, and the {target.name} has {target.shared_bytes:,}"
@@ -53,34 +51,17 @@ def check_support(call: Call, target: Target) -> None:
 
 def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
     """The output, in q's dtype or float32; the LSE if it is wanted; and the cache after the append."""
-    with architecture.using(_architecture(target)):
-        return _attend(call, target)
-
-
-def _architecture(target: Target) -> architecture.Architecture:
-    if target.is_hopper:
-        return Hopper(target.interpret)
-    return InterpretedAmpere() if target.interpret else Ampere()
-
-
-def _shared_bytes(call: Call, target: Target) -> int:
-    with architecture.using(_architecture(target)):
-        if _takes_prefill(call):
-            return buffers.size(prefill.scratch(call, target))
-        return buffers.size(decode.scratch(call, target)) + 1024  # for its sum across warps
-
-
-def _takes_prefill(call: Call) -> bool:
-    """The two kernels round differently, and so does a merge."""
-    return call.batch_invariant or call.meta.cu_q_lens is not None
-
-
-def _attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
+    arch = architecture(target)
     if call.out_dtype != call.q.dtype:
         call = dataclasses.replace(call, out_dtype=jnp.dtype(jnp.float32))
     if _takes_prefill(call):
         call = dataclasses.replace(call.appended(), num_splits=1 if call.batch_invariant else call.num_splits)
-        return *prefill.attend(call, target), call.cache
+        return *prefill.attend(call, arch), call.cache
     # The block that reads a token appends it, and with offsets there may be none.
-    fused = target.tuning(call.cache.head_dim).decode.fused_append and call.meta.entries.q_offset is None
-    return decode.attend(call if fused else call.appended(), target)
+    fused = arch.tuning(call.cache.head_dim).decode.fused_append and call.meta.entries.q_offset is None
+    return decode.attend(call if fused else call.appended(), arch)
+
+
+def _takes_prefill(call: Call) -> bool:
+    """The two kernels round differently, and so does a combine."""
+    return call.batch_invariant or call.meta.cu_q_lens is not None

@@ -36,8 +36,8 @@ from bench._src.shape import Published
 from bench._src.suites import NAMES, Suite
 from bench._src.suites.suite import uniform
 from jax_attn._src import cli
-from jax_attn._src.balance import WHOLE
 from jax_attn._src.kernels.target import Target
+from jax_attn._src.scheduler.stream_k import UNSPLIT
 from parity._tools import Case, all_cases, runner
 from tests.bench import made_up, stand_ins
 from tests.jax_attn.kernels import walks
@@ -302,7 +302,7 @@ def test_a_stage_reaches_every_way_of_sharing_out_the_work(gpu_stages, monkeypat
     case = cases["prefill-split-kv"]
     at = walks.Setting(case.kv_heads, case.q_heads // case.kv_heads, capacity=max(case.page_counts) * 64)
     walk = walks.prefill(at, case.q_lens, case.kv_lens, sum(case.q_lens))
-    narrow_when_cut = {len(piece.rows) * at.group <= 64 for piece in walk.pieces if piece.slot != WHOLE}
+    narrow_when_cut = {len(split.rows) * at.group <= 64 for split in walk.splits if split.partial != UNSPLIT}
     assert narrow_when_cut == {True, False}
 
 

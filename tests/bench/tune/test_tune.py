@@ -69,12 +69,12 @@ def with_overlap(answer):
 
 def test_gains_add_up_and_other_head_dims_are_left_alone(tune):
     def card(entry):
-        return 100 - 10 * (entry.get("cluster") == 4) - 20 * (entry["least_tiles"] == 8)
+        return 100 - 10 * (entry.get("cluster") == 4) - 20 * (entry["min_tiles_per_split"] == 8)
 
     status, _, table = tune(card)
     decode = table["128"]["decode"]
     assert (status, table["80"]) == (0, TABLE["head_dim"]["80"])
-    assert decode["values"] == START["decode"]["values"] | {"cluster": 4, "least_tiles": 8}
+    assert decode["values"] == START["decode"]["values"] | {"cluster": 4, "min_tiles_per_split": 8}
     assert (decode["basis"], decode["device"], decode["untried"]) == ("measured", "NVIDIA H100", [])
     assert decode["latency_us"] == {case.name: 70 for case in space.cases("decode", 128)}
 
@@ -144,5 +144,5 @@ def test_every_move_reaches_the_kernels_tuning():
 def test_on_a_cpu_a_candidate_is_checked_and_never_timed():
     assert backends.ours("", candidates.changed("decode", {}, 64)).interpreted
     case = uniform(1, 1, 3, q_heads=1, kv_heads=1, head_dim=64)
-    (found,) = candidates.compare(case, "decode", {"keys": 128})
+    (found,) = candidates.compare(case, "decode", {"block_kv": 128})
     assert (found.status, found.timing) == (Status.OK, None)

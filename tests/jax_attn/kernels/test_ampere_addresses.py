@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental.mosaic import gpu as mgpu
 
-from jax_attn._src.kernels.ampere import copies
+from jax_attn._src.kernels.arch.ampere import copies
 
 
 @pytest.mark.parametrize(

@@ -60,10 +60,10 @@ CASES = {
     "no-overlap": full(MIXED, varied("prefill", overlap=False)),
     "no-ping-pong": full(MIXED, varied("prefill", ping_pong=False)),
     "no-narrow-tiles": full(MIXED, varied("prefill", narrow=False)),
-    "other-prefill-tiles": full(MIXED, varied("prefill", keys=64, stages=3, least_tiles=2)),
+    "other-prefill-tiles": full(MIXED, varied("prefill", block_kv=64, stages=3, min_tiles_per_split=2)),
     "no-cluster": full(case((600,)), varied("decode", cluster=1)),
     "no-fused-append": full(case((200, 7)), varied("decode", fused_append=False)),
-    "other-decode-tiles": full(case((900, 7)), varied("decode", keys=128, stages=3, blocks_per_sm=1)),
+    "other-decode-tiles": full(case((900, 7)), varied("decode", block_kv=128, stages=3, blocks_per_sm=1)),
 }
 
 
@@ -75,8 +75,11 @@ def test_matches_the_reference(case, implementation):
 
 PLANTED = """
 import jax.numpy as jnp, jax_attn
-from jax_attn._src.kernels import fragments, group_stage, ring, shared_ring
-from jax_attn._src.kernels.hopper import cluster
+from jax_attn._src.kernels.arch.hopper import Hopper
+from jax_attn._src.kernels.common import fragments
+from jax_attn._src.kernels.common.pipeline import KVPipeline
+from jax_attn._src.kernels.decode.epilogue import QLoader
+from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerPipeline
 {fault}
 q, pool = jnp.ones((1, 2, 64), jnp.bfloat16), jnp.ones((8, 64, 1, 64), jnp.bfloat16)
 own = jax_attn.Pallas(gpu={gpu!r}, interpret=True)
@@ -87,10 +90,10 @@ jax_attn.paged_attention(q, pool, pool, [range(8)], [500], {cu_q_lens}, implemen
 @pytest.mark.parametrize(
     ("gpu", "cu_q_lens", "fault"),
     [
-        ("H100", None, "group_stage.GroupStage.take = lambda stage: fragments.load(stage.smem.at[0])"),
-        full("H100", None, "cluster.meet = lambda *_, **__: None"),
-        ("A100", None, "ring.Ring.wait = lambda *_: None"),
-        full("A100", [0, 1], "shared_ring.SharedRing.wait = lambda *_: None"),
+        ("H100", None, "QLoader.wait = lambda q: fragments.load(q.arch, q.scratch.rows.at[0])"),
+        full("H100", None, "Hopper.cluster_sync = lambda *_, **__: None"),
+        ("A100", None, "KVPipeline.wait = lambda *_: None"),
+        full("A100", [0, 1], "ProducerConsumerPipeline.wait = lambda *_: None"),
     ],
     ids=["queries", "cluster", "a100-decode", "a100-prefill"],
 )

@@ -1,0 +1,145 @@
+"""Checks of ranks, dtypes and static options. They run at trace time and name what is wrong."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_attn._src.core.mask import MAX_POSITION, Mask
+
+type AnyArray = jax.Array | np.ndarray
+
+FLOATS: tuple[Any, ...] = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+def floats(name: str, x: Any, axes: tuple[str, ...], dtypes: tuple[Any, ...] = FLOATS) -> None:
+    if not isinstance(x, jax.Array | np.ndarray):
+        raise TypeError(f"{name} is a {type(x).__name__}; it must be a JAX or NumPy array")
+    _rank(name, x, axes)
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be {_names(dtypes)}")
+
+
+def integers(name: str, x: Any, axes: tuple[str, ...]) -> AnyArray:
+    x = _array(name, x, f"[{', '.join(axes)}]; pad short rows with -1")
+    _rank(name, x, axes)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {x.dtype}; it must hold integers")
+    return x
+
+
+def parts(outs: Any, lses: Any) -> tuple[AnyArray, AnyArray]:
+    outs, lses = _stacked("outs", outs), _stacked("lses", lses)
+    floats("outs", outs, ("parts", "total_q", "heads", "head_dim"))
+    floats("lses", lses, ("parts", "total_q", "heads"))
+    if lses.shape != outs.shape[:3]:
+        raise ValueError(f"lses has shape {lses.shape}; outs needs it to be {outs.shape[:3]}")
+    if outs.shape[0] == 0:
+        raise ValueError(f"outs has shape {outs.shape}; it must hold at least one part")
+    return outs, lses
+
+
+def mask(causal: Any, window_size: Any) -> Mask:
+    sides = tuple(window_size) if isinstance(window_size, tuple | list) else ()
+    if len(sides) != 2 or not all(_is_int(side) for side in sides):
+        raise TypeError(f"window_size is {window_size!r}; it must be two static ints, (left, right)")
+    if min(sides) < -1:
+        raise ValueError(f"window_size is {window_size!r}; each side must be 0 or more, or -1 for unbounded")
+    left, right = (int(side) if 0 <= side < 2 * MAX_POSITION else None for side in sides)
+    return Mask(left, 0 if flag("causal", causal) else right)
+
+
+def scale(value: Any, head_dim: int) -> tuple[float, AnyArray | None]:
+    """The static factor and the traced one."""
+    if value is None:
+        return head_dim**-0.5, None
+    if isinstance(value, jax.Array):
+        return 1.0, reals("scale", value, [()]).reshape(1)
+    return _finite("scale", value), None
+
+
+def softcap(value: Any) -> float | None:
+    if value is not None and _finite("softcap", value) <= 0:
+        raise ValueError(f"softcap is {value}; it must be positive, or None for no cap")
+    return None if value is None else float(value)
+
+
+def reals(name: str, x: Any, shapes: list[tuple[int, ...]]) -> AnyArray:
+    """Numbers of one of `shapes`, as float32."""
+    x = _array(name, x, "of numbers")
+    if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+        raise TypeError(f"{name} has dtype {x.dtype}; it must hold real numbers")
+    if x.shape not in shapes:
+        raise ValueError(f"{name} has shape {x.shape}; it must be {' or '.join(map(str, shapes))}")
+    return x.astype(np.float32)
+
+
+def dtype(name: str, value: Any) -> np.dtype:
+    if not any(value == jnp.dtype(known) for known in FLOATS):
+        raise TypeError(f"{name} is {value!r}; it must be {_names(FLOATS)}")
+    return jnp.dtype(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}; it must be a static True or False")
+    return bool(value)
+
+
+def positive(name: str, value: Any) -> int:
+    if not _is_int(value):
+        raise TypeError(f"{name} is {value!r}; it must be a static int")
+    if value < 1:
+        raise ValueError(f"{name} is {value}; it must be at least 1")
+    return int(value)
+
+
+def _array(name: str, x: Any, need: str) -> AnyArray:
+    """Lists and numbers become NumPy arrays, which can be checked; what is on the device stays there."""
+    if isinstance(x, jax.Array | np.ndarray):
+        return x
+    on_device = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+    try:
+        x = jnp.asarray(x) if on_device else np.asarray(x)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{name} must be a rectangular array {need}") from error
+    return x if x.size else x.astype(np.int32)
+
+
+def _finite(name: str, value: Any) -> float:
+    if isinstance(value, np.ndarray | np.generic) and value.shape == ():
+        value = value.item()
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be a static number or None")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} is {value}; it must be finite")
+    return float(value)
+
+
+def _names(dtypes: tuple[Any, ...]) -> str:
+    *others, last = (jnp.dtype(dtype).name for dtype in dtypes)
+    return f"{', '.join(others)} or {last}"
+
+
+def _stacked(name: str, parts: Any) -> Any:
+    if not isinstance(parts, list | tuple):
+        return parts
+    if not parts:
+        raise ValueError(f"{name} holds no part; it must hold at least one")
+    if len(shapes := {np.shape(part) for part in parts}) > 1:
+        raise ValueError(f"{name} holds parts of shapes {sorted(shapes)}; they must match")
+    return jnp.stack(parts)
+
+
+def _is_int(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _rank(name: str, x: AnyArray, axes: tuple[str, ...]) -> None:
+    if x.ndim != len(axes):
+        raise ValueError(
+            f"{name} has shape {x.shape}; it must be {f'[{", ".join(axes)}]' if axes else 'a scalar'}"
+        )

@@ -1,0 +1,158 @@
+"""The pool view: the only code that knows the order of a cache's axes."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_attn._src.core.transforms import vary_like
+
+KV = "2"  # The axis of a layout that holds K and then V in one array.
+LAYOUTS = {
+    "NHD": ("pages", "page_size", "kv_heads", "head_dim"),
+    "HND": ("pages", "kv_heads", "page_size", "head_dim"),
+    "HPND": ("kv_heads", "pages", "page_size", "head_dim"),
+    "NH2D": ("pages", "page_size", "kv_heads", KV, "head_dim"),
+}
+FP8 = (jnp.float8_e4m3fn, jnp.float8_e5m2)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """The user's pools as they lie: arrays, or inside a kernel their refs."""
+
+    arrays: tuple[Any, ...]  # K and V, or the one array that holds both
+    layer: Any = None  # int32 [1], if the arrays have a leading axis of layers
+    layout: str = dataclasses.field(default="NHD", metadata={"static": True})
+
+    def size(self, axis: str) -> int:
+        axes = LAYOUTS[self.layout]
+        return self.arrays[0].shape[axes.index(axis) - len(axes)]
+
+    @property
+    def num_pages(self) -> int:
+        return self.size("pages")
+
+    @property
+    def page_size(self) -> int:
+        return self.size("page_size")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.size("kv_heads")
+
+    @property
+    def head_dim(self) -> int:
+        return self.size("head_dim")
+
+    @property
+    def dtype(self) -> Any:
+        return self.arrays[0].dtype
+
+    def holds(self, page: Array) -> Array:
+        return (page >= 0) & (page < self.num_pages)
+
+    def lacks_layer(self) -> Array:
+        if self.layer is None:
+            return jnp.bool_(False)
+        return (self.layer[0] < 0) | (self.layer[0] >= self.arrays[0].shape[0])
+
+    def pools(self) -> tuple["Pool", "Pool"]:
+        """The keys and the values. A layer outside the cache is replaced by the nearest."""
+        layer = () if self.layer is None else (jnp.clip(self.layer[0], 0, self.arrays[0].shape[0] - 1),)
+        columns = slice(0, self.head_dim)
+        return Pool(self, 0, layer, columns), Pool(self, 1, layer, columns)
+
+    def write(self, pages: Array, slots: Array, new: tuple[Array, Array]) -> "Cache":
+        """Scatters K's and V's [..., kv_heads, head_dim]. A token with a page outside the pool is dropped."""
+        cache = self
+        for half, tokens in enumerate(new):
+            pool, arrays = cache.pools()[half], list(cache.arrays)
+            arrays[half % len(arrays)] = pool.written(pages, slots, tokens)
+            cache = dataclasses.replace(cache, arrays=tuple(arrays))
+        return cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """The keys or the values of one layer."""
+
+    cache: Cache
+    half: int
+    layer: tuple[Array, ...]
+    columns: slice  # of a head, in a kernel
+
+    @property
+    def array(self) -> Any:
+        return self.cache.arrays[self.half % len(self.cache.arrays)]
+
+    @property
+    def width(self) -> int:
+        return self.columns.stop - self.columns.start
+
+    def read(self, pages: Array, slots: Array) -> Array:
+        """Gathers [..., kv_heads, head_dim]. A page outside the pool reads the nearest one."""
+        array = self.array
+        if array.dtype in FP8:  # On a CPU, XLA would widen the whole pool ahead of the caller's loop.
+            array, pages = lax.optimization_barrier((array, pages))
+        return array.at[self._all_heads(pages, slots)].get(mode="clip", wrap_negative_indices=False)
+
+    def written(self, pages: Array, slots: Array, tokens: Array) -> Array:
+        """The array with [count, kv_heads, head_dim] tokens put in, except those with a page outside it."""
+        if self.array.dtype in FP8:  # On a CPU, XLA's updates widen the whole pool.
+            return lax.platform_dependent(
+                pages, slots, tokens, cpu=self._page_by_page, default=self._scattered
+            )
+        return self._scattered(pages, slots, tokens)
+
+    def rows(self, page: Array, slots: Any, head: Array) -> Any:
+        """The ref of [slots, columns] within one page."""
+        return self.array.at[*self._index(page, slots, head), self.columns]
+
+    def _scattered(self, pages: Array, slots: Array, tokens: Array) -> Array:
+        places = self.array.at[self._all_heads(pages, slots)]
+        return places.set(tokens, mode="drop", wrap_negative_indices=False)
+
+    def _page_by_page(self, pages: Array, slots: Array, tokens: Array) -> Array:
+        """As selections of bytes, which XLA makes in place and which leave a NaN's bits alone."""
+        size, end, axes = self.cache.page_size, self.cache.num_pages, LAYOUTS[self.cache.layout]
+        shape = self.array.shape
+
+        def along(axis: int) -> Array:
+            return jnp.arange(shape[axis]).reshape(-1, *[1] * (-axis - 1))
+
+        def put(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            page, array = state
+            rows = (
+                jnp.full(size, -1)
+                .at[jnp.where(pages == page, slots, size)]
+                .set(jnp.arange(len(pages)), mode="drop")
+            )
+            slot, head, column = (along(axes.index(axis) - len(axes)) for axis in LAYOUTS["NHD"][1:])
+            chosen = rows[slot] >= 0
+            for axis, index in enumerate(self._index(page, None, None), -len(shape)):
+                if index is not None:
+                    chosen &= along(axis) == index
+            new = tokens.view(jnp.uint8)[rows[slot], head, column]
+            return after(page), jnp.where(chosen, new, array.view(jnp.uint8)).view(array.dtype)
+
+        def after(page: Array | int) -> Array:
+            return jnp.min(pages, where=pages > page, initial=end)
+
+        if not len(pages):
+            return self.array
+        start = after(-1), vary_like(self.array, (pages, tokens))
+        return lax.while_loop(lambda state: state[0] < end, put, start)[1]
+
+    def _all_heads(self, pages: Array, slots: Array) -> tuple[Any, ...]:
+        if self.cache.layout == "NHD":
+            return *self.layer, pages, slots
+        # With a slice among the indexed axes, XLA would transpose the pool.
+        return self._index(pages[..., None], slots[..., None], lax.iota(jnp.int32, self.cache.kv_heads))
+
+    def _index(self, page: Any, slot: Any, head: Any) -> tuple[Any, ...]:
+        by_axis = {"pages": page, "page_size": slot, "kv_heads": head, KV: self.half}
+        return *self.layer, *(by_axis[axis] for axis in LAYOUTS[self.cache.layout][:-1])

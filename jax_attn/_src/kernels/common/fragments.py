@@ -1,0 +1,52 @@
+"""Arrays in the registers of a warpgroup, in the layout of the accumulators of `wgmma` and `mma`."""
+
+import math
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_attn._src.core.softmax import Softmax
+from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.refs import Fragment, Index, PerRow, SmemRef
+
+ROWS = 64  # of one wgmma
+MATRIX = plgpu.Layout.WGMMA
+COLUMN = MATRIX.reduce(1)
+
+
+def few_rows(shape: tuple[int, int]):  # type: ignore[no-untyped-def]  # JAX does not export the type.
+    """A layout for 8 rows: two a warp, and 16 threads a row, each with up to 4 adjacent elements."""
+    run = math.gcd(shape[1] // 16, 4)
+    tiling = plgpu.Tiling(((8, 16 * run), (2, 16 * run), (run,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def zeros(columns: int) -> Fragment:
+    return plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), MATRIX)
+
+
+def row_numbers() -> PerRow:
+    return plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=COLUMN)
+
+
+def empty_softmax() -> Softmax:
+    return Softmax.empty(plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), COLUMN))
+
+
+def load(arch: Architecture, smem: SmemRef) -> Fragment:
+    """With a fence, after which TMA may overwrite what was read."""
+    value = plgpu.load(smem, layout=MATRIX, optimized=False)
+    arch.fence()
+    return value
+
+
+def store(arch: Architecture, smem: SmemRef, value: Fragment) -> None:
+    """The only way into shared memory, because TMA and `wgmma` need the fence."""
+    smem[...] = value.astype(smem.dtype)
+    arch.fence()
+
+
+def rows_of(smem: SmemRef, warpgroup: Index) -> SmemRef:
+    """A warpgroup's rows of a tile that several share."""
+    return smem.at[pl.ds(warpgroup * ROWS, ROWS)]

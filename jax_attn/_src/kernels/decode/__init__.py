@@ -1,0 +1,1 @@
+"""The decode kernel, for one query a sequence. Start at `kernel.py`."""

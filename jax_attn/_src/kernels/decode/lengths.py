@@ -1,0 +1,39 @@
+"""Every sequence's entry of the metadata, in the registers of a warpgroup."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_attn._src.core.metadata import Entry
+from jax_attn._src.kernels.refs import GmemRef
+
+_THREADS = 128
+MAX_BATCH = 32 * _THREADS
+# Up to here, each thread adding up all the lengths costs less than a sum across the threads.
+_MAX_SCALAR_BATCH = 24
+
+
+def load(entries: Entry) -> Iterator[tuple[Array, Entry]]:
+    """Sequence numbers and entries: one a thread, or scalars if they are few. Numbers may pass the batch."""
+    (batch,) = entries.kv_len.shape
+    if batch <= _MAX_SCALAR_BATCH:
+        yield from ((jnp.int32(seq), entries[seq]) for seq in range(batch))
+        return
+    layout = plgpu.Layout.WG_STRIDED((_THREADS,), vec_size=1)
+    thread = plgpu.broadcasted_iota(jnp.int32, (_THREADS,), 0, layout=layout)
+
+    def vector(first: int, ref: GmemRef) -> Array:
+        if first + _THREADS <= batch:
+            return plgpu.load(ref.at[pl.ds(first, _THREADS)], layout=layout, optimized=False)
+        values = thread
+        for seq in range(first, batch):  # A vector load would read past the end.
+            values = jnp.where(thread == seq - first, ref[seq], values)
+        return values
+
+    for first in range(0, batch, _THREADS):
+        yield thread + first, jax.tree.map(functools.partial(vector, first), entries)

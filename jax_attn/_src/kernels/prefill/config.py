@@ -1,0 +1,73 @@
+"""The static choices for one prefill call: its tiles, its GQA packing and its shared memory."""
+
+import dataclasses
+from typing import NamedTuple
+
+from jax_attn._src.call import Call
+from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.common import fragments, smem
+from jax_attn._src.kernels.common.convert import needs_conversion
+from jax_attn._src.kernels.common.pack_gqa import PackGQA
+from jax_attn._src.kernels.prefill.epilogue import EpilogueScratch
+from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerScratch
+from jax_attn._src.kernels.prefill.q_loader import QScratch
+from jax_attn._src.kernels.refs import Barrier
+
+CONSUMERS = 2  # warpgroups
+BLOCK_Q = CONSUMERS * fragments.ROWS
+_MIN_BLOCK_KV = 16  # the depth of one product
+
+
+class Scratch(NamedTuple):
+    ping_pong: Barrier | None
+    epilogue: EpilogueScratch
+    q: QScratch
+    k: ProducerConsumerScratch
+    v: ProducerConsumerScratch
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    tuned: tuning.Prefill
+    pack: PackGQA
+    v_columns: int  # in one pass
+    scratch: Scratch
+
+    @classmethod
+    def of(cls, call: Call, arch: Architecture) -> "Config":
+        cache, dtype, tuned = call.cache, call.q.dtype, _tuning(call, arch)
+        pack = PackGQA(BLOCK_Q, fragments.ROWS if tuned.narrow else BLOCK_Q, call.group, call.q.shape[0])
+        v_columns = arch.value_columns(cache.head_dim)
+        k, v = (
+            ProducerConsumerScratch.declare(
+                arch, cache, (tuned.stages, tuned.block_kv, width), dtype, CONSUMERS
+            )
+            for width in (cache.head_dim, v_columns)
+        )
+        scratch = Scratch(
+            smem.barrier(count=2) if tuned.ping_pong else None,
+            EpilogueScratch.declare(arch, padded(v_columns), call.out_dtype, v_columns, pack),
+            QScratch.declare(padded(cache.head_dim), dtype, pack),
+            k,
+            v,
+        )
+        return cls(tuned, pack, v_columns, scratch)
+
+
+def padded(columns: int) -> int:
+    """A ragged copy may start at any row, so rows of queries and outputs must be whole aligned lines."""
+    line = smem.COPY_ALIGNMENT // 2
+    return -(-columns // line) * line
+
+
+def _tuning(call: Call, arch: Architecture) -> tuning.Prefill:
+    """The table's entry, with tiles of half the keys where an option needs the shared memory or registers."""
+    tuned = arch.tuning(call.cache.head_dim).prefill
+    if needs_conversion(call.cache, call.q.dtype) or (
+        arch.window_halves_tiles and call.mask.left is not None
+    ):
+        return dataclasses.replace(tuned, block_kv=max(tuned.block_kv // 2, _MIN_BLOCK_KV))
+    if (call.params.slopes is not None or call.softcap) and tuned.block_kv > 32:
+        return dataclasses.replace(tuned, block_kv=tuned.block_kv // 2)
+    return tuned

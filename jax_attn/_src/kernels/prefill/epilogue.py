@@ -1,0 +1,124 @@
+"""Prefill's epilogue: a ragged, GQA-packed tile of outputs on its way out through shared memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.common import fragments, smem
+from jax_attn._src.kernels.common.pack_gqa import PackGQA
+from jax_attn._src.kernels.common.partials import Partials
+from jax_attn._src.kernels.common.smem import Panels
+from jax_attn._src.kernels.prefill.tile_scheduler import WorkTile
+from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, Index, PerRow, Predicate, SmemRef
+from jax_attn._src.scheduler.stream_k import UNSPLIT
+
+
+class EpilogueScratch(NamedTuple):
+    out: SmemRef  # [panels, rows, columns]; a wider output goes through in several passes
+    partial: SmemRef
+    full: Barrier
+    empty: Barrier
+
+    @classmethod
+    def declare(
+        cls, arch: Architecture, columns: int, dtype: DTypeLike, width: int, pack: PackGQA
+    ) -> "EpilogueScratch":
+        return cls(
+            smem.panel_buffer(pack.rows, columns, dtype, at_most=arch.output_panels),
+            smem.panel_buffer(pack.rows, width, jnp.float32, at_most=arch.output_panels),
+            smem.barrier(arrivals=pack.rows // fragments.ROWS),
+            smem.barrier(),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """Every consumer stores its rows here. The last, which runs behind the others, sends them."""
+
+    arch: Architecture
+    out_ref: GmemRef  # [total_q, q_heads, head_dim]
+    lse_ref: GmemRef | None  # [query tiles, kv_heads, rows]
+    partials: Partials | None
+    pack: PackGQA
+    scratch: EpilogueScratch
+
+    def prepare(self, warpgroup: Index) -> None:
+        """Once before each `store`. Called early, it lets the consumer in front store its rows and go on."""
+
+        @pl.when(self._sends(warpgroup))
+        def _() -> None:
+            self.arch.wait_for_copies_out(read_only=True)
+            plgpu.barrier_arrive(self.scratch.empty)
+
+    def store(self, warpgroup: Index, out: Fragment, lse: PerRow, work: WorkTile) -> None:
+        rows = pl.ds(warpgroup * fragments.ROWS, fragments.ROWS)
+
+        def to_output() -> None:
+            if self.lse_ref is not None:
+                self.lse_ref[work.index, work.head, rows] = lse
+            self._pass_through(self.scratch.out, warpgroup, out, functools.partial(self._send_ragged, work))
+
+        def to_partial(partials: Partials) -> None:
+            def send(panels: Panels) -> None:
+                for panel, columns in panels:
+                    self.arch.copy_out(panel, partials.outs.at[work.partial, :, columns], commit=False)
+
+            partials.lses[work.partial, rows] = lse
+            self._pass_through(self.scratch.partial, warpgroup, out, send)
+
+        if (partials := self.partials) is None:
+            to_output()
+        else:
+            lax.cond(work.partial == UNSPLIT, to_output, lambda: to_partial(partials))
+
+    def flush(self) -> None:
+        self.arch.wait_for_copies_out()
+
+    def _sends(self, warpgroup: Index) -> Predicate:
+        return warpgroup == self.pack.rows // fragments.ROWS - 1
+
+    def _pass_through(
+        self, buffer: SmemRef, warpgroup: Index, out: Fragment, send: Callable[[Panels], None]
+    ) -> None:
+        if padding := -out.shape[1] % buffer.shape[-1]:
+            out = jnp.concatenate([out, fragments.zeros(padding)], axis=1)
+        for number, panels in enumerate(smem.passes(buffer, out.shape[1])):
+            if number:
+                self.prepare(warpgroup)
+            self._pass(panels, warpgroup, out, send)
+
+    def _pass(self, panels: Panels, warpgroup: Index, out: Fragment, send: Callable[[Panels], None]) -> None:
+        plgpu.barrier_wait(self.scratch.empty)
+        for panel, columns in panels:
+            fragments.store(self.arch, fragments.rows_of(panel, warpgroup), out[:, columns])
+        plgpu.barrier_arrive(self.scratch.full)
+
+        @pl.when(self._sends(warpgroup))
+        def _() -> None:
+            plgpu.barrier_wait(self.scratch.full)
+            send(panels)
+            self.arch.commit_copies_out()
+
+    def _send_ragged(self, work: WorkTile, panels: Panels) -> None:
+        """Copy sizes are static, so a ragged number of tokens goes out as a sum of powers of two."""
+        queries, group, place = work.queries, self.pack.group, self.pack.place(work.queries)
+
+        def send(size: int, head: Index) -> None:
+            done = queries.tokens & (size - 1)
+            rows = pl.ds(head * place.stride + place.lead + done, size)
+            q_rows = pl.ds(queries.first_row + done, size)
+            for panel, columns in panels:
+                target = self.out_ref.at[q_rows, work.head * group + head, columns]
+                self.arch.copy_out(panel.at[rows], target, commit=False)
+
+        for bit in range(self.pack.tokens.bit_length()):
+            heads = jnp.where(queries.tokens & (1 << bit) != 0, jnp.int32(group), jnp.int32(0))
+            pl.loop(0, heads)(functools.partial(send, 1 << bit))
