@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jax_attn._src import cli
 from jax_attn._src.cli import BadInput
+from jax_attn._src.core.pool import LAYOUTS
 from jax_attn._src.dispatch import Candidate, Implementation, Pallas, parse
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.arch.select import architecture
@@ -15,7 +16,6 @@ from jax_attn._src.models.config import Config
 from jax_attn._src.models.decoder import Decoder
 from jax_attn._src.models.engine import Request, pages_needed
 from jax_attn._src.observers import observing
-from jax_attn._src.pool import LAYOUTS
 
 if TYPE_CHECKING:
     from jax_attn._src.models.generate import default_dtype
