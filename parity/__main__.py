@@ -99,23 +99,23 @@ OPTIONS = [
 def _run() -> cli.Exit:
     if KERNEL.value is None:
         _takes_only("run without --kernel", SUITE, IMPLEMENTATION, SEED)
-        from parity._src.commands import run as run_command
+        from parity._src.commands import run as command
 
-        return run_command.run(SUITE.value or (), IMPLEMENTATION.value or (), SEED.value, JSON.value)
+        return command.run(SUITE.value or (), IMPLEMENTATION.value or (), SEED.value, JSON.value)
 
     _takes_only("run --kernel", SUITE, SEED, KERNEL, FRAMEWORK, OUT)
     from parity._src import user_kernel
-    from parity._src.commands import run_kernel as kernel_command
+    from parity._src.commands import run_kernel
 
     subject = user_kernel.Kernel.load(KERNEL.value, FRAMEWORK.value)
-    return kernel_command.run(subject, SUITE.value or (), SEED.value, JSON.value, Path(OUT.value or "out"))
+    return run_kernel.run(subject, SUITE.value or (), SEED.value, JSON.value, Path(OUT.value or "out"))
 
 
 def _check(*names: str) -> cli.Exit:
     _takes_only("check", IMPLEMENTATION, OUT, SAMPLE, *OPTIONS)
-    from parity._src.commands import check as check_command
+    from parity._src.commands import check
 
-    return check_command.check(
+    return check.check(
         names,
         {option.name: option.value for option in OPTIONS if option.value is not None},
         IMPLEMENTATION.value or (),
@@ -127,9 +127,9 @@ def _check(*names: str) -> cli.Exit:
 
 def _diff(*names: str) -> cli.Exit:
     _takes_only("diff")
-    from parity._src.commands import diff as diff_command
+    from parity._src.commands import diff
 
-    return diff_command.diff(names, JSON.value)
+    return diff.diff(names, JSON.value)
 
 
 def _model() -> cli.Exit:
@@ -139,9 +139,9 @@ def _model() -> cli.Exit:
         raise cli.BadInput("model takes one --implementation")
     if DTYPE.value not in (None, *DTYPES):
         raise cli.BadInput(f"--dtype is {DTYPE.value!r}; choose from: {', '.join(DTYPES)}")
-    from parity._src.commands import model as model_command
+    from parity._src.commands import model
 
-    return model_command.run(MODEL.value, PROMPT.value, STEPS.value, DTYPE.value, implementation, JSON.value)
+    return model.run(MODEL.value, PROMPT.value, STEPS.value, DTYPE.value, implementation, JSON.value)
 
 
 def _takes_only(command: str, *taken: flags.FlagHolder) -> None:

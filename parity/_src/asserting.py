@@ -1,23 +1,21 @@
 """`parity.assert_matches`."""
 
-from typing import Any
-
 from jax_attn._tools import BadInput
 from parity._src.diagnosis import finding
 from parity._src.dumps import conventions, values
 
 
 def assert_matches(
-    out: Any,
-    q: Any,
-    k_cache: Any,
-    v_cache: Any,
-    page_table: Any = None,
-    kv_lens: Any = None,
-    cu_q_lens: Any = None,
+    out: object,
+    q: object,
+    k_cache: object,
+    v_cache: object,
+    page_table: object = None,
+    kv_lens: object = None,
+    cu_q_lens: object = None,
     *,
-    lse: Any = None,
-    **options: Any,
+    lse: object = None,
+    **options: object,
 ) -> None:
     """Asserts that `out` is the attention of these arguments, to within rounding. It judges every row.
 

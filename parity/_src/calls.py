@@ -1,4 +1,7 @@
-"""Views and measures of a call whose shapes and metadata are valid."""
+"""Views and measures of a call whose shapes and metadata are valid.
+
+A canonical call has NHD pools of one layer, and a row of the table for each sequence.
+"""
 
 import dataclasses
 from typing import Any
@@ -9,9 +12,12 @@ from torch import Tensor
 from torch_ref import pool
 from torch_ref.reference import Call
 
+# A call's arguments by name. Each name has a type of its own.
+type Arguments = dict[str, Any]
+
 
 @dataclasses.dataclass(frozen=True)
-class Spans:
+class KeyRanges:
     """For each row of q. A row past the last sequence has sequence -1 and sees nothing."""
 
     sequence: Tensor
@@ -25,7 +31,7 @@ class Spans:
         return self.stop - self.start
 
 
-def keywords(call: Call) -> dict[str, Any]:
+def keywords(call: Call) -> Arguments:
     """The call's arguments, less the options that are at their defaults."""
     given = ((field, getattr(call, field.name)) for field in dataclasses.fields(call))
     return {
@@ -39,20 +45,20 @@ def pools(call: Call) -> tuple[Tensor, Tensor]:
     return views
 
 
-def edges(call: Call) -> Tensor:
+def cu_q_lens(call: Call) -> Tensor:
     return torch.arange(len(call.q) + 1) if call.cu_q_lens is None else call.cu_q_lens.long()
 
 
 def first_positions(call: Call) -> Tensor:
-    return (call.kv_lens - edges(call).diff() if call.q_offsets is None else call.q_offsets).long()
+    return (call.kv_lens - cu_q_lens(call).diff() if call.q_offsets is None else call.q_offsets).long()
 
 
 def page_counts(call: Call) -> Tensor:
     return -(-call.kv_lens.long() // pools(call)[0].shape[1])
 
 
-def spans(call: Call) -> Spans:
-    row, bounds = torch.arange(len(call.q)), edges(call)
+def key_ranges(call: Call) -> KeyRanges:
+    row, bounds = torch.arange(len(call.q)), cu_q_lens(call)
     live = row < bounds[-1]
     sequence = torch.where(live, torch.searchsorted(bounds, row, right=True) - 1, -1)
     token = row - bounds[sequence]
@@ -60,13 +66,13 @@ def spans(call: Call) -> Spans:
     left, right = (int(min(side, 2**40)) for side in call.reach)
     start = (position - left).clamp(min=0)
     stop = torch.minimum(position + right + 1, call.kv_lens[sequence] * live)
-    return Spans(sequence, token, position, start, torch.maximum(start, stop))
+    return KeyRanges(sequence, token, position, start, torch.maximum(start, stop))
 
 
-def plain(call: Call) -> Call:
-    """The same call on NHD views of one layer, with a row of the table for each sequence."""
+def canonical(call: Call) -> Call:
+    """It copies no pool."""
     (k, v), table = pools(call), call.page_table
-    kv_lens = call.kv_lens * (edges(call).diff() > 0)  # A sequence with no queries may have any length.
+    kv_lens = call.kv_lens * (cu_q_lens(call).diff() > 0)  # A sequence with no queries may have any length.
     call = dataclasses.replace(call, k_cache=k, v_cache=v, kv_lens=kv_lens, layout="NHD", layer=None)
     if call.page_starts is not None:
         index = call.page_starts[:, None] + torch.arange(int(page_counts(call).max()) + 1)
@@ -75,9 +81,9 @@ def plain(call: Call) -> Call:
 
 
 def of_heads(call: Call, q_heads: Tensor | slice, kv_heads: slice) -> Call:
-    """Some heads of a plain call."""
+    """Some heads of a canonical call."""
 
-    def some(option: Any, heads: Tensor | slice) -> Any:
+    def some[T](option: T | Tensor, heads: Tensor | slice) -> T | Tensor:
         return option[..., heads] if isinstance(option, Tensor) and option.ndim else option
 
     k, v = pools(call)

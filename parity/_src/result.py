@@ -1,7 +1,7 @@
 """What came of one case on one implementation."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 from parity._src.cases.case import Case
 from parity._src.rule import Verdict
@@ -40,9 +40,9 @@ class Result:
         shares = [step.verdict.share for step in self.steps]
         return failed[0] if failed else shares.index(max(shares))
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, object]:
         """The result as plain values, for `cli.to_json`."""
-        record: dict[str, Any] = {
+        record: dict[str, object] = {
             "case": self.case.name,
             "implementation": self.implementation,
             "device": self.device,

@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS, Case, Inputs
 from torch_ref import reference
 
@@ -79,7 +79,7 @@ def expect(case: Case, inputs: Inputs) -> Expectation:
 
 def call_of(case: Case, inputs: Inputs) -> reference.Call:
     """The step's attention. If the step appends, this first does so to `inputs`, in place."""
-    options: dict[str, Any] = {**case.options, **inputs.arrays}
+    options: Arguments = {**case.options, **inputs.arrays}
     if inputs.k_new is not None and inputs.v_new is not None:
         storage = {name: options[name] for name in APPEND_OPTIONS if name in options}
         reference.append_kv(

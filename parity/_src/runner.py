@@ -12,6 +12,7 @@ from torch import Tensor
 
 import jax_attn
 from parity._src import bridge, rule
+from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS, Case, Inputs
 from parity._src.result import Result, Step
 
@@ -22,8 +23,8 @@ Caches = tuple[Array, Array | None]
 class Subject:
     """The functions under test. They take jax_attn's arguments, and are traced under `jit`."""
 
-    paged_attention: Callable[..., Any]
-    append_kv: Callable[..., Any]
+    paged_attention: Callable[..., tuple[Array, Array]]
+    append_kv: Callable[..., Caches]
     append_and_attend: Callable[..., Any] | None = None  # If given, it serves the steps that append.
 
 
@@ -36,7 +37,7 @@ def device_for(implementation: str) -> str:
     return "cpu" if interpreted else bridge.default_device()
 
 
-def static_options(case: Case) -> dict[str, Any]:
+def static_options(case: Case) -> Arguments:
     """With `Inputs.arrays`, these are the library's keywords for the case."""
     invariance = {"batch_invariant": True} if case.batch_invariant else {}
     return case.options | {"num_splits": case.num_splits} | invariance
@@ -67,7 +68,7 @@ def run_case(case: Case, implementation: str, subject: Subject = LIBRARY) -> Res
 def _append_and_attend(
     subject: Subject,
     implementation: str,
-    options: tuple[tuple[str, Any], ...],
+    options: tuple[tuple[str, object], ...],
     caches: Caches,
     q: Array,
     new: tuple[Array, ...],

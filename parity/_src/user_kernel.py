@@ -5,12 +5,12 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import Tensor
 
 from jax_attn._tools import cli
 from parity._src import bridge, calls, rule
+from parity._src.calls import Arguments
 from parity._src.cases.case import Case
 from parity._src.dumps import validity, values
 from parity._src.dumps.dump import Dump
@@ -26,7 +26,7 @@ class Crash(Exception):
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., object]
     framework: str  # Whose arrays it takes: "jax" or "torch".
 
     @classmethod
@@ -46,7 +46,7 @@ class Kernel:
         imported = {each.__name__.partition(".")[0] for each in modules} & {"jax", "jax_attn", "torch"}
         return cls(name, function, framework or ("torch" if imported == {"torch"} else "jax"))
 
-    def __call__(self, call: Call, **hints: Any) -> Dump:
+    def __call__(self, call: Call, **hints: object) -> Dump:
         """Raises NotImplementedError if it refuses the call or lacks a parameter that the call needs."""
         args, kwargs = self._arguments(call, hints)
         try:
@@ -66,7 +66,7 @@ class Kernel:
                 )
         return Dump(call, out, lse)
 
-    def _arguments(self, call: Call, hints: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def _arguments(self, call: Call, hints: Arguments) -> tuple[list[object], Arguments]:
         signature = inspect.signature(self.function)
         parameters = signature.parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -88,7 +88,7 @@ class Kernel:
                 return args[:count], kwargs
         raise NotImplementedError(f"its signature does not fit: {reasons[0]}")
 
-    def _converted(self, value: Any) -> Any:
+    def _converted(self, value: object) -> object:
         if not isinstance(value, Tensor):
             is_dtype = value in values.FLOATS and self.framework == "jax"
             return str(value).removeprefix("torch.") if is_dtype else value

@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from parity._src.calls import Arguments
 from parity._src.cases import storage
 
 APPEND_OPTIONS = ("k_scale", "v_scale", "layer", "layout", "page_starts")
@@ -83,9 +84,9 @@ class Case:
         return tuple(-(-length // self.page_size) for length in self.kv_lens)
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Arguments:
         """The static keywords that jax_attn and torch_ref share. The rare ones are left out when off."""
-        options: dict[str, Any] = {"causal": self.causal, "window_size": self.window_size}
+        options: Arguments = {"causal": self.causal, "window_size": self.window_size}
         if not self.traced_scale:
             options["scale"] = self.scale
         rare = {"softcap": None, "layout": "NHD", "out_dtype": None}
@@ -101,7 +102,7 @@ class Case:
             values = torch.randn(*shape, self.head_dim, generator=generator, device=device)
             return values.to(getattr(torch, self.dtype))
 
-        def integers(values: Sequence[Any]) -> Tensor:
+        def integers(values: Sequence[object]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
         pages = max(1, sum(self.page_counts) + self.spare_pages)

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from parity._src.calls import Arguments
 from parity._src.cases import edits
 from parity._src.cases.case import Case
 from parity._src.cases.workloads import Size
@@ -17,7 +18,7 @@ COMBINATIONS = 12
 HEAD_DIMS = (32, 80, 96, 192, 256)
 PAGE_SIZES = (1, 8, 12, 48, 1000)
 
-ALONE: dict[str, dict[str, Any]] = {
+ALONE: dict[str, Arguments] = {
     "softcap": {"softcap": 1.5},
     "alibi": {"alibi": "heads"},
     "alibi-by-sequence": {"alibi": "batch", "causal": False},
@@ -58,7 +59,7 @@ def cases(size: Size) -> tuple[Case, ...]:
 def with_random_options(case: Case, rng: random.Random) -> Case:
     """Turns each option on about half the time."""
 
-    def maybe(*values: Any) -> Any:
+    def maybe[T](*values: T) -> T | None:
         return rng.choice(values) if rng.random() < 0.5 else None
 
     layers, scale = maybe(1, 3), maybe(0.05, -0.1)

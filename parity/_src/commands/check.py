@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from jax_attn._tools import cli
 from parity._src.commands import check_backends, check_result
@@ -19,7 +18,7 @@ QUIET_SECONDS = 2
 
 def check(
     names: Sequence[str],
-    options: Mapping[str, Any],
+    options: Mapping[str, object],
     implementations: Sequence[str],
     *,
     sample: bool,
@@ -55,7 +54,9 @@ def check(
     return cli.Exit.SUCCESS if all(result.decisive.passed for result in results) else cli.Exit.MISMATCH
 
 
-def _check(path: Path, options: Mapping[str, Any], implementations: Sequence[str], sample: bool) -> Checked:
+def _check(
+    path: Path, options: Mapping[str, object], implementations: Sequence[str], sample: bool
+) -> Checked:
     dumps = conventions.readings(files.read(path), options)
     dump = dumps[0]
     if dump.out is None:
@@ -81,15 +82,15 @@ def _check_implementations(path: Path, dump: Dump, implementations: Sequence[str
 
 
 def _progress(label: str) -> Progress:
-    """Speaks now and then, and when a pass of several pieces ends."""
-    last, pieces = time.monotonic(), 0
+    """Speaks now and then, and when a pass of several chunks ends."""
+    last, chunks = time.monotonic(), 0
 
     def show(done: float) -> None:
-        nonlocal last, pieces
-        pieces += 1
-        if time.monotonic() - last > QUIET_SECONDS or (done == 1 and pieces > 8):
+        nonlocal last, chunks
+        chunks += 1
+        if time.monotonic() - last > QUIET_SECONDS or (done == 1 and chunks > 8):
             cli.progress(f"{label}: comparing, {done:.0%}")
             last = time.monotonic()
-        pieces *= done < 1
+        chunks *= done < 1
 
     return show

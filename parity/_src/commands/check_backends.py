@@ -23,7 +23,7 @@ Run = Callable[[], tuple[Tensor, Tensor | None]]  # Raises NotImplementedError f
 
 def available(call: Call, implementations: Sequence[str]) -> Iterator[tuple[str, Run]]:
     device = bridge.default_device()
-    small = int(calls.spans(call).keys.sum()) * call.q.shape[1] <= MAX_INTERPRETED_SCORES
+    small = int(calls.key_ranges(call).keys.sum()) * call.q.shape[1] <= MAX_INTERPRETED_SCORES
     default = ("pallas", "xla") if device == "cuda" else ("xla", "interpret")[: 1 + small]
     for implementation in implementations or default:
         yield implementation, functools.partial(_ours, call, implementation)
@@ -52,8 +52,8 @@ def _ours(call: Call, implementation: Any) -> tuple[Tensor, Tensor]:
 
 
 def _peer(call: Call, peer: Peer, device: str) -> tuple[Tensor, None]:
-    call = calls.plain(call)
-    q_lens, (k, v) = calls.edges(call).diff(), calls.pools(call)
+    call = calls.canonical(call)
+    q_lens, (k, v) = calls.cu_q_lens(call).diff(), calls.pools(call)
     if extra := sorted(calls.keywords(call).keys() - PEER_OPTIONS):
         raise NotImplementedError(f"its adapter does not pass {', '.join(extra)}")
     if {k.dtype, v.dtype, call.out_dtype or k.dtype} != {call.q.dtype} or q_lens.sum() != len(call.q):

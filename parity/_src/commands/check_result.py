@@ -2,7 +2,6 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from parity._src.diagnosis.finding import Finding
 from parity._src.result import FORMAT_VERSION
@@ -34,7 +33,7 @@ class Checked:
             [*lines, *(f"{self.title} on {name}: not run: {why}" for name, why in self.skipped.items())]
         )
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, object]:
         record = {
             "format_version": FORMAT_VERSION,
             "file": str(self.path),

@@ -14,7 +14,7 @@ from parity._src.result import FORMAT_VERSION
 
 
 @dataclasses.dataclass(frozen=True)
-class Parting:
+class Divergence:
     call: int
     path: Path
     dump: Dump
@@ -25,20 +25,20 @@ def diff(names: Sequence[str], as_json: bool) -> cli.Exit:
     if len(names) != 2:
         raise cli.BadInput(f"diff needs two recordings, and got {len(names)}")
     a, b = (files.listed(Path(name)) for name in names)
-    parting = _first_parting(a, b)
+    divergence = _first_divergence(a, b)
     if as_json:
-        print(cli.to_json(_record(parting, len(a))))
-    elif parting is None:
+        print(cli.to_json(_record(divergence, len(a))))
+    elif divergence is None:
         print(f"The recordings agree to within rounding in all {len(a)} call(s).")
     else:
-        title = check_result.titled(parting.path, parting.dump.step, parting.dump.layer)
-        print(f"The recordings part at call {parting.call}, {title}.\n{parting.difference.explanation}")
-        for side, finding in parting.difference.findings.items():
+        title = check_result.titled(divergence.path, divergence.dump.step, divergence.dump.layer)
+        print(f"The recordings part at call {divergence.call}, {title}.\n{divergence.difference.explanation}")
+        for side, finding in divergence.difference.findings.items():
             print(f"{side}: {finding}")
-    return cli.Exit.SUCCESS if parting is None else cli.Exit.MISMATCH
+    return cli.Exit.SUCCESS if divergence is None else cli.Exit.MISMATCH
 
 
-def _first_parting(a: list[Path], b: list[Path]) -> Parting | None:
+def _first_divergence(a: list[Path], b: list[Path]) -> Divergence | None:
     for call, paths in enumerate(zip(a, b, strict=False)):
         if call and call % 100 == 0:
             cli.progress(f"Compared {call} of {min(len(a), len(b))} calls")
@@ -48,12 +48,12 @@ def _first_parting(a: list[Path], b: list[Path]) -> Parting | None:
         except cli.BadInput as error:
             raise cli.BadInput(f"{paths[0]} and {paths[1]}: {error}") from error
         if difference:
-            return Parting(call, paths[0], first, difference)
+            return Divergence(call, paths[0], first, difference)
     if len(a) == len(b):
         return None
     call = min(len(a), len(b))
     path = max(a, b, key=len)[call]
-    return Parting(
+    return Divergence(
         call, path, _read(path), Difference("length", f"A has {len(a)} call(s) and B has {len(b)}.")
     )
 
@@ -68,17 +68,17 @@ def _read(path: Path) -> Dump:
     return dump
 
 
-def _record(parting: Parting | None, calls: int) -> dict[str, object]:
-    if parting is None:
+def _record(divergence: Divergence | None, calls: int) -> dict[str, object]:
+    if divergence is None:
         return {"format_version": FORMAT_VERSION, "passed": True, "calls": calls}
     return {
         "format_version": FORMAT_VERSION,
         "passed": False,
-        "call": parting.call,
-        "file": str(parting.path),
-        "step": parting.dump.step,
-        "layer": parting.dump.layer,
-        "differs": parting.difference.kind,
-        "explanation": parting.difference.explanation,
-        **{side: finding.record() for side, finding in parting.difference.findings.items()},
+        "call": divergence.call,
+        "file": str(divergence.path),
+        "step": divergence.dump.step,
+        "layer": divergence.dump.layer,
+        "differs": divergence.difference.kind,
+        "explanation": divergence.difference.explanation,
+        **{side: finding.record() for side, finding in divergence.difference.findings.items()},
     }

@@ -8,8 +8,7 @@ import rich.table
 from jax_attn._tools import Request, Text, checkpoint, cli, default_dtype, pages_needed
 from parity._src.commands import model_errors
 from parity._src.commands.model_errors import Errors
-
-FORMAT_VERSION = 1
+from parity._src.result import FORMAT_VERSION
 
 
 def run(

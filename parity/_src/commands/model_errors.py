@@ -22,6 +22,7 @@ FLOAT32_ALLOWANCE = 1e-4
 
 # Each layer's output and then the logits, for every token: a list of [tokens, width].
 type States = list[np.ndarray]
+type Model = Any  # transformers' annotations hide a causal model's layers and its `generate`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,9 @@ class Errors:
         return [(int(step), int(layer)) for step, layer in np.argwhere(~(self.ours <= self.allowance))]
 
 
-def compare(model: str, decoder: Decoder, prompt: Sequence[int], steps: int, implementation: Any) -> Errors:
+def compare(
+    model: str, decoder: Decoder, prompt: Sequence[int], steps: int, implementation: str | None
+) -> Errors:
     """Both sides are fed the greedy tokens of transformers in float32, so that a flipped tie stays local."""
     dtype = str(decoder.outer["model.norm.weight"].dtype)
     tokens, exact = _continued(_transformers(model, "float32"), list(prompt), steps)
@@ -51,14 +54,14 @@ def compare(model: str, decoder: Decoder, prompt: Sequence[int], steps: int, imp
     return Errors(_errors(ours, exact, len(prompt)), allowance, ours[-1].argmax(-1) == exact[-1].argmax(-1))
 
 
-def _transformers(model: str, dtype: str) -> Any:
+def _transformers(model: str, dtype: str) -> Model:
     transformers.logging.disable_progress_bar()
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+    loaded: Model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
     return loaded.to(bridge.default_device())
 
 
 @torch.no_grad()
-def _continued(model: Any, prompt: list[int], steps: int) -> tuple[list[int], States]:
+def _continued(model: Model, prompt: list[int], steps: int) -> tuple[list[int], States]:
     ids = torch.tensor([prompt], device=model.device)
     # In place of the checkpoint's own settings, which may sample, penalise repeats or stop early.
     model.generation_config = transformers.GenerationConfig(max_new_tokens=steps)
@@ -67,7 +70,7 @@ def _continued(model: Any, prompt: list[int], steps: int) -> tuple[list[int], St
 
 
 @torch.no_grad()
-def _their_states(model: Any, tokens: list[int], prompt: int) -> States:
+def _their_states(model: Model, tokens: list[int], prompt: int) -> States:
     """In one pass with no cache. By hooks, because the last of `hidden_states` has been normalised."""
     states: list[torch.Tensor] = []
     for layer in model.model.layers:
@@ -77,7 +80,9 @@ def _their_states(model: Any, tokens: list[int], prompt: int) -> States:
     return [each[0].float().cpu().numpy() for each in (*states, logits)]
 
 
-def _our_steps(decoder: Decoder, tokens: list[int], prompt: int, implementation: Any) -> Iterator[States]:
+def _our_steps(
+    decoder: Decoder, tokens: list[int], prompt: int, implementation: str | None
+) -> Iterator[States]:
     pages = -(-len(tokens) // PAGE_SIZE)
     allocator, cache = PageAllocator(pages, PAGE_SIZE), decoder.new_cache(pages, PAGE_SIZE)
     builder = StepBuilder(pages, batch_sizes=(1,), token_counts=(prompt,))

@@ -6,9 +6,9 @@ import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from jax_attn._tools import cli
+from parity._src.calls import Arguments
 from parity._src.cases.case import Case
 from parity._src.cases.suites import SUITES
 from parity._src.diagnosis import shrink
@@ -33,7 +33,7 @@ def run(kernel: Kernel, suites: Sequence[str], seed: int, as_json: bool, folder:
         for case in SUITES[suite]("cpu")
     ]
     cli.progress(f"Running {len(cases)} case(s) on {kernel.name}, with {kernel.framework} arrays")
-    records: list[dict[str, Any]] = []
+    records: list[dict[str, object]] = []
     saved: set[str | None] = set()
     for case in cases:
         records.append({"case": case.name, "seed": seed, "scaled": case.scaled or None})
@@ -72,7 +72,7 @@ def run(kernel: Kernel, suites: Sequence[str], seed: int, as_json: bool, folder:
     return cli.Exit.SUCCESS if passed else cli.Exit.MISMATCH
 
 
-def _hints(case: Case) -> dict[str, Any]:
+def _hints(case: Case) -> Arguments:
     return {name: value for name in ("num_splits", "batch_invariant") if (value := getattr(case, name))}
 
 

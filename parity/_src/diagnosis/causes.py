@@ -73,7 +73,7 @@ def _fits(shares: Shares, part: str) -> bool:
 
 def _probe(claim: Claim, shares: Shares) -> Tensor:
     """The worst row and a few more, which dispose of most wrong guesses at little cost."""
-    keys = calls.spans(claim.call).keys[shares.rows]
+    keys = calls.key_ranges(claim.call).keys[shares.rows]
     worst = shares.either.amax(1)
     telling = torch.stack([worst.argmax(), (worst.clamp(max=1e30) * (keys > 1)).argmax()])
     return torch.cat([shares.rows[telling], judging.some_of(shares.rows[keys > 1], PROBE_ROWS)]).unique()
@@ -88,7 +88,7 @@ def _garbage_leaks(claim: Claim, shares: Shares) -> bool:
     if claim.out[shares.rows[rows]].isfinite().all(-1)[wrong[rows]].any():
         return False
     counts = calls.page_counts(call)
-    for sequence in calls.spans(call).sequence[shares.rows[rows]].unique().tolist():
+    for sequence in calls.key_ranges(call).sequence[shares.rows[rows]].unique().tolist():
         pages = call.page_table[sequence, : counts[sequence]]
         pages = pages[(pages >= 0) & (pages < len(call.k_cache))]
         if sequence < 0 or all(cache[pages].float().isfinite().all() for cache in calls.pools(call)):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ def compare(a: Dump, b: Dump) -> Difference | None:
 
 
 def _live(call: Call) -> Tensor:
-    return calls.spans(call).keys.nonzero().flatten()
+    return calls.key_ranges(call).keys.nonzero().flatten()
 
 
 def _outputs_differ(a: Claim, b: Claim) -> bool:
@@ -75,9 +75,9 @@ def _different_inputs(a: Call, b: Call) -> Iterator[str]:
                 yield f"{name} in sequence {sequence} {gap}"
 
 
-def _shape(call: Call) -> dict[str, Any]:
-    spans = calls.spans(call)
-    counts = spans.sequence[spans.keys > 0].unique_consecutive(return_counts=True)[1]
+def _shape(call: Call) -> dict[str, object]:
+    ranges = calls.key_ranges(call)
+    counts = ranges.sequence[ranges.keys > 0].unique_consecutive(return_counts=True)[1]
     return {
         "(q_heads, kv_heads, head_dim)": (call.q.shape[1], *call.k_cache.shape[2:]),
         "sequences": len(counts),
@@ -85,19 +85,19 @@ def _shape(call: Call) -> dict[str, Any]:
     }
 
 
-def _sequences(call: Call) -> Iterator[tuple[int, dict[str, Any]]]:
+def _sequences(call: Call) -> Iterator[tuple[int, dict[str, Tensor | None]]]:
     """What each sequence's answer depends on. Keys are counted from the first one that it sees."""
-    spans, page_size = calls.spans(call), call.k_cache.shape[1]
-    for sequence in spans.sequence[spans.keys > 0].unique().tolist():
-        rows = (spans.sequence == sequence) & (spans.keys > 0)
-        key = torch.arange(int(spans.start[rows].min()), int(spans.stop[rows].max()))
+    ranges, page_size = calls.key_ranges(call), call.k_cache.shape[1]
+    for sequence in ranges.sequence[ranges.keys > 0].unique().tolist():
+        rows = (ranges.sequence == sequence) & (ranges.keys > 0)
+        key = torch.arange(int(ranges.start[rows].min()), int(ranges.stop[rows].max()))
         slots = call.page_table[sequence, key // page_size], key % page_size
         k, v = calls.pools(call)
         slopes = call.alibi_slopes
         yield (
             sequence,
             {
-                "the mask": torch.stack([spans.start[rows], spans.stop[rows]], 1) - key[0],
+                "the mask": torch.stack([ranges.start[rows], ranges.stop[rows]], 1) - key[0],
                 "scale": torch.tensor(call.softmax_scale),
                 "softcap": None if call.softcap is None else torch.tensor(call.softcap),
                 "alibi_slopes": None if slopes is None else slopes.expand(len(call.kv_lens), -1)[sequence],

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,7 +84,7 @@ class Finding:
     def __str__(self) -> str:
         return "\n".join([self.headline, *(f"  {label + ':':<7}{text}" for label, text in self.details)])
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, object]:
         return {
             "passed": self.passed,
             "cause": self.cause,
@@ -110,7 +109,7 @@ def percent(share: float) -> str:
 
 def claim_of(dump: Dump) -> Claim:
     assert dump.out is not None
-    return Claim(calls.plain(dump.call), dump.out, dump.lse)
+    return Claim(calls.canonical(dump.call), dump.out, dump.lse)
 
 
 def examine(dump: Dump, *, sample: bool = True, progress: Progress | None = None) -> Finding:
@@ -152,10 +151,10 @@ def examine_readings(
 
 
 def _place(claim: Claim, row: int, head: int) -> Place:
-    spans = calls.spans(claim.call)
-    if spans.sequence[row] < 0:
+    ranges = calls.key_ranges(claim.call)
+    if ranges.sequence[row] < 0:
         return Place(None, None, None, row, head)
-    return Place(int(spans.sequence[row]), int(spans.token[row]), int(spans.position[row]), row, head)
+    return Place(int(ranges.sequence[row]), int(ranges.token[row]), int(ranges.position[row]), row, head)
 
 
 def _widened(claim: Claim) -> list[str]:

@@ -11,15 +11,15 @@ from parity._src import calls, rule
 from torch_ref.reference import Call
 
 SAMPLE_ABOVE = 2**28  # Scores: (query, head, key) triples.
-PIECE = 2**23  # The scores, and the elements of q, worked on at a time.
-PIECE_OF_KEYS = 2**22  # The elements of one sequence's K, unless a single head has more.
+CHUNK = 2**23  # The scores, and the elements of q, worked on at a time.
+CHUNK_OF_KEYS = 2**22  # The elements of one sequence's K, unless a single head has more.
 
 Progress = Callable[[float], None]  # Takes the fraction done.
 
 
 @dataclasses.dataclass(frozen=True)
 class Claim:
-    """That this plain call gives this output."""
+    """That this canonical call gives this output."""
 
     call: Call
     out: Tensor
@@ -61,9 +61,9 @@ def judge(
     plain: bool = False,
     give_up: bool = False,
 ) -> Shares:
-    """With `give_up`, it stops at the first piece whose output fails, and leaves the rest undefined."""
+    """With `give_up`, it stops at the first chunk whose output fails, and leaves the rest undefined."""
     columns = torch.zeros(8, len(rows), claim.out.shape[1], dtype=torch.float64)
-    work = list(pieces(claim.call, rows))
+    work = list(chunks(claim.call, rows))
     for done, (call, index, heads) in enumerate(work, 1):
         expected, own = (
             rule.expect_call(call, rows[index], plain=plain),
@@ -93,17 +93,17 @@ def judge(
 
 def require_defined(call: Call, shares: Shares) -> None:
     if not shares.defined.all():
-        sequence = int(calls.spans(call).sequence[shares.rows[shares.defined.amin(1) == 0][0]])
+        sequence = int(calls.key_ranges(call).sequence[shares.rows[shares.defined.amin(1) == 0][0]])
         raise BadInput(f"sequence {sequence} has NaN or Inf in q or in keys or values that it sees")
 
 
-def pieces(call: Call, rows: Tensor) -> Iterator[tuple[Call, slice, slice]]:
+def chunks(call: Call, rows: Tensor) -> Iterator[tuple[Call, slice, slice]]:
     """Cuts the work by heads and rows: (those heads' call, a slice of `rows`, a slice of q's heads)."""
     (_, q_heads, head_dim), kv_heads = call.q.shape, call.k_cache.shape[2]
     group = q_heads // kv_heads
-    step = min(kv_heads, max(1, PIECE_OF_KEYS // (head_dim * max(1, int(call.kv_lens.max())))))
+    step = min(kv_heads, max(1, CHUNK_OF_KEYS // (head_dim * max(1, int(call.kv_lens.max())))))
     cost = (_keys_held(call)[rows] + head_dim) * step * group
-    counts = (cost.cumsum(0) // PIECE).unique_consecutive(return_counts=True)[1]
+    counts = (cost.cumsum(0) // CHUNK).unique_consecutive(return_counts=True)[1]
     for head in range(0, kv_heads, step):
         heads = slice(head * group, (head + step) * group)
         part = calls.of_heads(call, heads, slice(head, head + step))
@@ -114,11 +114,11 @@ def pieces(call: Call, rows: Tensor) -> Iterator[tuple[Call, slice, slice]]:
 def rows_to_judge(claim: Claim) -> Tensor:
     """Every row, or where that is too much work, a sample that leans to where kernels go wrong."""
     total_q, q_heads, _ = claim.out.shape
-    scores = int(calls.spans(claim.call).keys.sum()) * q_heads
+    scores = int(calls.key_ranges(claim.call).keys.sum()) * q_heads
     if scores <= SAMPLE_ABOVE:
         return torch.arange(total_q)
     count = max(8, total_q * SAMPLE_ABOVE // scores // 2)
-    bounds = calls.edges(claim.call)
+    bounds = calls.cu_q_lens(claim.call)
     ends = torch.cat([bounds[:-1], bounds[:-1] + 1, bounds[1:] - 1]).clamp(0, total_q - 1)
     norms = torch.cat([part.float().norm(dim=(1, 2)) for part in claim.out.split(256)])
     odd = torch.stack([norms.nan_to_num(nan=torch.inf).argmax(), norms.argmin()])
@@ -132,5 +132,5 @@ def some_of(rows: Tensor, count: int) -> Tensor:
 
 def _keys_held(call: Call) -> Tensor:
     """For each row, how many keys a block that includes it may hold."""
-    spans = calls.spans(call)
-    return (call.kv_lens[spans.sequence] * (spans.keys > 0)).long()
+    ranges = calls.key_ranges(call)
+    return (call.kv_lens[ranges.sequence] * (ranges.keys > 0)).long()

@@ -83,7 +83,7 @@ def _length(claim: Claim, _: Tensor) -> Guesses:
     if page_size > 1:
         wrong["rounded up to whole pages"] = calls.page_counts(call) * page_size
         wrong["rounded down to whole pages"] = lengths // page_size * page_size
-    wrong["that leave out the queries' own tokens"] = lengths - calls.edges(call).diff()
+    wrong["that leave out the queries' own tokens"] = lengths - calls.cu_q_lens(call).diff()
     for name, kv_lens in wrong.items():
         # Padding may or may not be spared, and the causal edge may or may not move with the length.
         for spared, q_offsets in itertools.product(

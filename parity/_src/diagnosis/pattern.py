@@ -29,14 +29,14 @@ def _parts(claim: Claim, shares: Shares) -> Iterator[str]:
 
 
 def _rows(claim: Claim, rows: Tensor, wrong: Tensor) -> Iterator[str]:
-    call, spans = claim.call, calls.spans(claim.call)
-    sequence, token, page_size = spans.sequence[rows], spans.token[rows], call.k_cache.shape[1]
-    if (spans.keys[rows][wrong] == 0).all():
+    call, ranges = claim.call, calls.key_ranges(claim.call)
+    sequence, token, page_size = ranges.sequence[rows], ranges.token[rows], call.k_cache.shape[1]
+    if (ranges.keys[rows][wrong] == 0).all():
         yield "only queries that see no key"
         return
     length = call.kv_lens[sequence]
     affected = torch.isin(sequence, sequence[wrong])
-    live = spans.keys[rows] > 0
+    live = ranges.keys[rows] > 0
     if not affected[live].all():
         partial = page_size > 1 and torch.equal(affected[live], (length % page_size != 0)[live])
         yield (
@@ -44,8 +44,8 @@ def _rows(claim: Claim, rows: Tensor, wrong: Tensor) -> Iterator[str]:
             + partial * ", whose last page is partly filled"
         )
 
-    from_end = calls.edges(call).diff()[sequence] - token
-    in_last_page = spans.stop[rows] > (length - 1) // page_size * page_size
+    from_end = calls.cu_q_lens(call).diff()[sequence] - token
+    in_last_page = ranges.stop[rows] > (length - 1) // page_size * page_size
 
     def holds_them_all(region: Tensor) -> bool:
         """The region is mostly wrong, and the rest of those sequences is right."""

@@ -60,7 +60,7 @@ def explains(claim: Claim, shares: Shares) -> bool:
 
 def _sensitivities(claim: Claim, rows: Tensor) -> Tensor:
     result = torch.zeros(7, len(rows), claim.out.shape[1], dtype=torch.float64)
-    for call, index, heads in judging.pieces(claim.call, rows):
+    for call, index, heads in judging.chunks(claim.call, rows):
         for block in reference.blocks(call, torch.float64, rows[index]):
             result[:, torch.searchsorted(rows, block.rows), heads] = _of_block(block)
     return result

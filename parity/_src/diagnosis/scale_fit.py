@@ -16,7 +16,7 @@ STARTS = [2.0**power for power in range(-10, 11)]
 
 def estimates(claim: Claim, rows: Tensor) -> Iterator[float]:
     """From the LSE, which pins it closer, if there is one; then from the output."""
-    call, _, heads = next(judging.pieces(claim.call, rows))
+    call, _, heads = next(judging.chunks(claim.call, rows))
     blocks = list(reference.blocks(call, torch.float64, rows))
     if not blocks:
         return

@@ -29,9 +29,9 @@ def shrink(dump: Dump, finding: Finding, attempt: Attempt) -> tuple[Dump, Findin
 
 def _smaller(call: Call, finding: Finding) -> Iterator[Call]:
     """Larger cuts come first. A fault of one layout or table form survives none of them."""
-    call = calls.plain(call)
+    call = calls.canonical(call)
     batch, q_heads, kv_heads = len(call.kv_lens), call.q.shape[1], call.k_cache.shape[2]
-    q_lens, group, worst = calls.edges(call).diff(), q_heads // kv_heads, finding.worst
+    q_lens, group, worst = calls.cu_q_lens(call).diff(), q_heads // kv_heads, finding.worst
     sequence, head = worst.sequence or 0, worst.head // group
 
     def cut(sequences: slice, q_lens: torch.Tensor = q_lens, kv_lens: torch.Tensor = call.kv_lens) -> Call:
@@ -56,7 +56,7 @@ def _smaller(call: Call, finding: Finding) -> Iterator[Call]:
 
 def _cut(call: Call, sequences: torch.Tensor, q_lens: torch.Tensor, kv_lens: torch.Tensor) -> Call:
     """Keeps those sequences' last queries and first keys, and only the pages that they name."""
-    ends, counts = calls.edges(call)[1:][sequences], q_lens[sequences]
+    ends, counts = calls.cu_q_lens(call)[1:][sequences], q_lens[sequences]
     rows = torch.cat(
         [torch.arange(end - count, end) for end, count in zip(ends.tolist(), counts.tolist(), strict=True)]
     )

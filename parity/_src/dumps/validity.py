@@ -30,7 +30,7 @@ def check(call: Call) -> None:
     if reference.query_rows(call.cu_q_lens, len(call.q)) is None:
         raise BadInput(f"cu_q_lens must start at 0, never decrease, and end within q's {len(call.q)} rows")
     _lengths(call)
-    _pages(calls.plain(call))
+    _pages(calls.canonical(call))
 
 
 def _shapes(call: Call) -> None:
@@ -75,7 +75,7 @@ def _shapes(call: Call) -> None:
 
 
 def _lengths(call: Call) -> None:
-    live, pages = calls.edges(call).diff() > 0, calls.page_counts(call)
+    live, pages = calls.cu_q_lens(call).diff() > 0, calls.page_counts(call)
     room = torch.tensor(call.page_table.shape[-1])
     if call.page_starts is not None:
         room = torch.where(call.page_starts < 0, 0, room - call.page_starts).clamp(min=0)
@@ -91,14 +91,14 @@ def _lengths(call: Call) -> None:
 
 
 def _pages(call: Call) -> None:
-    (pages, page_size), spans, table = call.k_cache.shape[:2], calls.spans(call), call.page_table
+    (pages, page_size), ranges, table = call.k_cache.shape[:2], calls.key_ranges(call), call.page_table
     outside = (table < 0) | (table >= pages)
     before = torch.nn.functional.pad(outside.cumsum(1, dtype=torch.int32), (1, 0))
-    sees = spans.keys > 0
+    sees = ranges.keys > 0
     sequence, first, last = (
-        spans.sequence[sees],
-        spans.start[sees] // page_size,
-        (spans.stop[sees] - 1) // page_size,
+        ranges.sequence[sees],
+        ranges.start[sees] // page_size,
+        (ranges.stop[sees] - 1) // page_size,
     )
     if (row := _first(before[sequence, last + 1] > before[sequence, first])) is not None:
         seen = sequence[row], slice(int(first[row]), None)

@@ -12,7 +12,7 @@ from typing import Any
 from jax_attn._tools import BadInput
 from parity._src import calls
 from parity._src.dumps import conventions, files
-from parity._src.recording import jax_hook, torch_hooks
+from parity._src.recording import jax_hooks, torch_hooks
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def record(directory: str | os.PathLike[str], *, layers: int | None = None) -> I
     if any(folder.glob("*.safetensors")):
         raise FileExistsError(f"{folder} already holds a recording; remove it or name another folder")
     recorder = _Recorder(folder, layers)
-    with jax_hook.installed(recorder.save), torch_hooks.installed(recorder.save):
+    with jax_hooks.installed(recorder.save), torch_hooks.installed(recorder.save):
         yield
     if recorder.count == 0:
         warnings.warn("parity.record saw no attention call", stacklevel=3)
@@ -60,7 +60,7 @@ class _Recorder:
             except BadInput as error:
                 warnings.warn(f"parity.record did not save call {number}: {error}", stacklevel=1)
                 return
-            lengths = dump.call.kv_lens.tolist(), calls.edges(dump.call).tolist()
+            lengths = dump.call.kv_lens.tolist(), calls.cu_q_lens(dump.call).tolist()
             step, layer = self._place(number, dump.layer, lengths)
             dump = dataclasses.replace(dump, call=calls.compacted(dump.call), step=step, layer=layer)
             files.write(self.folder / f"{number:06}-step{step}-layer{layer}.safetensors", dump)

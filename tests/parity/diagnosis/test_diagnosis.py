@@ -177,15 +177,15 @@ def test_the_worst_place_is_named():
     assert str(examine(named, out).worst) == "sequence 1, token 2 (position 26), head 3"
 
 
-def test_working_in_pieces_changes_nothing(monkeypatch):
+def test_working_in_chunks_changes_nothing(monkeypatch):
     named = ports.arguments(dataclasses.replace(ports.PREFILL, alibi="heads", sinks=True, **FP8))
     out, lse = ports.attend(**named, mistake="heads interleaved")
     whole = examine(named, out, lse)
-    monkeypatch.setattr(judging, "PIECE", 3000)
-    monkeypatch.setattr(judging, "PIECE_OF_KEYS", 1)
-    in_pieces = examine(named, out, lse)
-    torch.testing.assert_close(in_pieces.shares, whole.shares)
-    assert in_pieces.cause == "gqa_order"
+    monkeypatch.setattr(judging, "CHUNK", 3000)
+    monkeypatch.setattr(judging, "CHUNK_OF_KEYS", 1)
+    in_chunks = examine(named, out, lse)
+    torch.testing.assert_close(in_chunks.shares, whole.shares)
+    assert in_chunks.cause == "gqa_order"
 
 
 def test_a_sample_is_declared_and_includes_a_row_of_nan(monkeypatch):
