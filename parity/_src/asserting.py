@@ -3,6 +3,7 @@
 from jax_attn._tools import BadInput
 from parity._src.diagnosis import finding
 from parity._src.dumps import conventions, values
+from parity._src.dumps.shapes import take
 
 
 def assert_matches(
@@ -39,11 +40,16 @@ def assert_matches(
         known, unknown = values.typed(options)
         if unknown or out is None:
             raise TypeError(
-                f"assert_matches got an unexpected keyword {unknown[0]!r}" if unknown else "out is None"
+                f"assert_matches got an unexpected keyword {next(iter(unknown))!r}"
+                if unknown
+                else "out is None"
             )
         dense = page_table is None and not known.keys() & {"page_table", "kv_indptr", "cache_seqlens"}
         named |= {"k": k_cache, "v": v_cache} if dense else {"k_cache": k_cache, "v_cache": v_cache}
-        found = finding.examine_readings(conventions.readings(named | options), sample=False)
+        given, _ = values.typed(named | options)
+        if given.get("convention") != "transformers":  # Only there may its shape differ from q's.
+            take(given, "out", *take(given, "q").shape)
+        found = finding.examine_readings(conventions.readings_of(given, {}), sample=False)
     except BadInput as error:
         raise ValueError(str(error)) from None
     if not found.passed:

@@ -57,7 +57,7 @@ class Kernel:
             out, lse = values.tensor(out), None if lse is None else values.tensor(lse)
         except NotImplementedError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise Crash(f"{type(error).__name__}: {str(error).partition('\n')[0]}") from error
         for name, array, shape in (("output", out, call.q.shape), ("LSE", lse, call.q.shape[:2])):
             if array is not None and (array.shape != shape or array.dtype not in values.FLOATS):

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jax_attn._tools import cli
-from parity._src.commands import check_backends, check_result
+from parity._src.commands import check_backends, check_result, interruption
 from parity._src.commands.check_result import Checked
 from parity._src.diagnosis import finding
 from parity._src.diagnosis.judging import Progress
-from parity._src.dumps import conventions, files, values
+from parity._src.dumps import files, outputs, values
 from parity._src.dumps.dump import Dump
 
 QUIET_SECONDS = 2
@@ -36,19 +36,23 @@ def check(
         (page,) = cli.claim(folder, "report.html")
 
     results, bad = [], False
-    for path in paths:
+    with interruption.as_exit() as stop_if_asked:
         try:
-            results.append(_check(path, options, implementations, sample))
-        except cli.BadInput as error:
-            bad = True
-            cli.progress(" ".join(f"attn-parity: {path}: {error}".split()))
-        else:
-            print(cli.to_json(results[-1].record()) if as_json else results[-1], flush=True)
-    if len(results) > 1:
-        (cli.progress if as_json else print)(f"\n{check_result.summary(results)}")
-    if folder and results:
-        page.write_text(check_report.render(results), encoding="utf-8", errors="replace")
-        cli.progress(f"Wrote {page}")
+            for path in paths:
+                try:
+                    results.append(_check(path, options, implementations, sample))
+                except cli.BadInput as error:
+                    bad = True
+                    cli.progress(" ".join(f"attn-parity: {path}: {error}".split()))
+                else:
+                    print(cli.to_json(results[-1].record()) if as_json else results[-1], flush=True)
+                stop_if_asked()
+        finally:
+            if len(results) > 1:
+                (cli.progress if as_json else print)(f"\n{check_result.summary(results)}")
+            if folder and results:
+                cli.save(page, check_report.render(results).encode(errors="replace").decode())
+                cli.progress(f"Wrote {page}")
     if bad:
         return cli.Exit.BAD_INPUT
     return cli.Exit.SUCCESS if all(result.decisive.passed for result in results) else cli.Exit.MISMATCH
@@ -57,15 +61,20 @@ def check(
 def _check(
     path: Path, options: Mapping[str, object], implementations: Sequence[str], sample: bool
 ) -> Checked:
-    dumps = conventions.readings(files.read(path), options)
-    dump = dumps[0]
+    readings = outputs.readings(files.read(path), options)
+    dump = next(iter(readings.values()))[0]
     if dump.out is None:
         return _check_implementations(path, dump, implementations, sample)
-    found = finding.examine_readings(dumps, sample=sample, progress=_progress(str(path)))
-    return Checked(path, dump.step, dump.layer, {check_result.SAVED: found}, {})
+    findings = {
+        name: finding.examine_readings(dumps, sample=sample, progress=_progress(str(path)))
+        for name, dumps in readings.items()
+    }
+    return Checked(path, dump.step, dump.layer, findings)
 
 
 def _check_implementations(path: Path, dump: Dump, implementations: Sequence[str], sample: bool) -> Checked:
+    if not len(dump.call.q):
+        raise cli.BadInput("it has no out and q has no rows, so there is nothing to judge")
     findings, skipped = {}, {}
     for name, run in check_backends.available(dump.call, implementations):
         cli.progress(f"{path}: running {name}")
@@ -74,7 +83,7 @@ def _check_implementations(path: Path, dump: Dump, implementations: Sequence[str
         except NotImplementedError as refusal:
             skipped[name] = str(refusal)
         else:
-            result = dataclasses.replace(dump, out=out, lse=lse)
+            result = dataclasses.replace(dump, out=out, lse=lse, unknown={})
             findings[name] = finding.examine(result, sample=sample, progress=_progress(f"{path} on {name}"))
     if not findings:
         raise cli.BadInput(f"it has no out, and nothing here can run it: {next(iter(skipped.values()))}")

@@ -27,12 +27,9 @@ TEMPLATES = jinja2.Environment(
 
 
 def render(results: list[Checked]) -> str:
-    outputs = [
-        (result.title + ("" if name == check_result.SAVED else f" on {name}"), finding)
-        for result in results
-        for name, finding in result.findings.items()
-    ]
-    shown = sorted(outputs, key=lambda output: output[1].passed)[:HEAT_MAPS]
+    outputs = [output for result in results for output in result.titled_findings]
+    drawn = [output for output in outputs if len(output[1].rows)]
+    shown = sorted(drawn, key=lambda output: output[1].passed)[:HEAT_MAPS]
     return TEMPLATES.get_template("check_report.html.jinja").render(
         passed=all(finding.passed for _, finding in outputs),
         summary=check_result.summary(results),

@@ -6,16 +6,16 @@ from pathlib import Path
 from parity._src.diagnosis.finding import Finding
 from parity._src.result import FORMAT_VERSION
 
-SAVED = "out"  # Stands for the file's own output, beside the names of implementations.
-
 
 @dataclasses.dataclass(frozen=True)
 class Checked:
     path: Path
     step: int | None
     layer: int | None
-    findings: dict[str, Finding]  # By whose output it is. Never empty.
-    skipped: dict[str, str]  # Why each of the others could not run.
+    findings: dict[str, Finding]  # By the output's name, or by the implementation's. Never empty.
+    skipped: dict[str, str] | None = (
+        None  # Why the other implementations did not run. None if the file has outputs.
+    )
 
     @property
     def decisive(self) -> Finding:
@@ -25,25 +25,31 @@ class Checked:
     def title(self) -> str:
         return titled(self.path, self.step, self.layer)
 
+    @property
+    def titled_findings(self) -> list[tuple[str, Finding]]:
+        if self.skipped is None and len(self.findings) == 1:
+            return [(self.title, self.decisive)]
+        word = "," if self.skipped is None else " on"
+        return [(f"{self.title}{word} {name}", finding) for name, finding in self.findings.items()]
+
     def __str__(self) -> str:
-        lines = [
-            f"{self.title}{'' if name == SAVED else f' on {name}'}: {x}" for name, x in self.findings.items()
-        ]
-        return "\n".join(
-            [*lines, *(f"{self.title} on {name}: not run: {why}" for name, why in self.skipped.items())]
-        )
+        lines = [f"{title}: {finding}" for title, finding in self.titled_findings]
+        lines += [f"{self.title} on {name}: not run: {why}" for name, why in (self.skipped or {}).items()]
+        return "\n".join(lines)
 
     def record(self) -> dict[str, object]:
-        record = {
+        record: dict[str, object] = {
             "format_version": FORMAT_VERSION,
             "file": str(self.path),
             "step": self.step,
             "layer": self.layer,
         }
         record |= self.decisive.record()
-        if SAVED not in self.findings:
-            record["implementations"] = {name: finding.record() for name, finding in self.findings.items()}
-            record["skipped"] = self.skipped
+        each = {name: finding.record() for name, finding in self.findings.items()}
+        if self.skipped is not None:
+            record |= {"implementations": each, "skipped": self.skipped}
+        elif len(each) > 1:
+            record["outputs"] = each
         return record
 
 

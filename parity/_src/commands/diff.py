@@ -6,9 +6,9 @@ from pathlib import Path
 
 from jax_attn._tools import cli
 from parity._src.commands import check_result
-from parity._src.diagnosis import comparing
+from parity._src.diagnosis import comparing, finding
 from parity._src.diagnosis.comparing import Difference
-from parity._src.dumps import conventions, files
+from parity._src.dumps import files, outputs
 from parity._src.dumps.dump import Dump
 from parity._src.result import FORMAT_VERSION
 
@@ -33,8 +33,8 @@ def diff(names: Sequence[str], as_json: bool) -> cli.Exit:
     else:
         title = check_result.titled(divergence.path, divergence.dump.step, divergence.dump.layer)
         print(f"The recordings part at call {divergence.call}, {title}.\n{divergence.difference.explanation}")
-        for side, finding in divergence.difference.findings.items():
-            print(f"{side}: {finding}")
+        for side, found in divergence.difference.findings.items():
+            print(f"{side}: {found}")
     return cli.Exit.SUCCESS if divergence is None else cli.Exit.MISMATCH
 
 
@@ -60,12 +60,15 @@ def _first_divergence(a: list[Path], b: list[Path]) -> Divergence | None:
 
 def _read(path: Path) -> Dump:
     try:
-        dump = conventions.readings(files.read(path))[0]
-        if dump.out is None:
+        readings = outputs.readings(files.read(path), {})
+        if len(readings) > 1:
+            raise cli.BadInput(f"any of {', '.join(readings)} could be the output; keep one")
+        (dumps,) = readings.values()
+        if dumps[0].out is None:
             raise cli.BadInput("the tensor out is missing")
     except cli.BadInput as error:
         raise cli.BadInput(f"{path}: {error}") from error
-    return dump
+    return finding.likeliest_first(dumps)[0]
 
 
 def _record(divergence: Divergence | None, calls: int) -> dict[str, object]:
@@ -80,5 +83,5 @@ def _record(divergence: Divergence | None, calls: int) -> dict[str, object]:
         "layer": divergence.dump.layer,
         "differs": divergence.difference.kind,
         "explanation": divergence.difference.explanation,
-        **{side: finding.record() for side, finding in divergence.difference.findings.items()},
+        **{side: found.record() for side, found in divergence.difference.findings.items()},
     }

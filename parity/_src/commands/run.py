@@ -1,6 +1,7 @@
 """`attn-parity run`: chooses the cases, runs them and reports."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -11,8 +12,8 @@ from parity._src import bridge, runner
 from parity._src.cases.case import Case
 from parity._src.cases.suites import SUITES
 from parity._src.cases.workloads import Size
-from parity._src.commands import run_table
-from parity._src.result import FORMAT_VERSION, Result
+from parity._src.commands import run_json, run_table
+from parity._src.result import Result
 
 SAMPLED_OPTIONS = {"cpu": 6, "interpreter": 2}  # The suite ends with its combinations.
 
@@ -32,25 +33,20 @@ def run(suites: Sequence[str], implementations: Sequence[str], seed: int, as_jso
     torch.set_num_threads(1)  # The reference's operations are too small to gain from more.
 
     def show(text: str) -> None:
-        if not as_json:
-            print(text, flush=True)
+        print(text, file=sys.stderr if as_json else sys.stdout, flush=True)
 
     results: list[Result] = []
-    for group in plan(suites, implementations):
-        cli.progress(f"Running {len(group.cases)} case(s) of {group.title}")
-        show(f"\n{group.title}\n{run_table.HEADER}")
-        for case in group.cases:
-            results.append(runner.run_case(dataclasses.replace(case, seed=seed), group.implementation))
-            show(run_table.row(results[-1]))
-
-    statuses = {result.status for result in results}
-    if statuses == {"unsupported"}:
-        raise cli.BadInput(f"no case could run: {results[0].reason}")
-    passed = "mismatch" not in statuses
+    records: list[run_json.Record] = []
+    with run_json.collecting({"environment": _environment()}, records, printed=as_json) as add:
+        for group in plan(suites, implementations):
+            cli.progress(f"Running {len(group.cases)} case(s) of {group.title}")
+            show(f"\n{group.title}\n{run_table.HEADER}")
+            for case in group.cases:
+                results.append(runner.run_case(dataclasses.replace(case, seed=seed), group.implementation))
+                add(results[-1].record())
+                show(run_table.row(results[-1]))
     show(f"\n{run_table.LEGEND}\n\n{run_table.summary(results)}")
-    if as_json:
-        print(cli.to_json(_report(results, passed)))
-    return cli.Exit.SUCCESS if passed else cli.Exit.MISMATCH
+    return cli.Exit.SUCCESS if run_json.passed(records) else cli.Exit.MISMATCH
 
 
 def plan(suites: Sequence[str], implementations: Sequence[str]) -> Iterator[Group]:
@@ -73,16 +69,11 @@ def plan(suites: Sequence[str], implementations: Sequence[str]) -> Iterator[Grou
                 yield Group(f"{suite}: {where}", implementation, cases)
 
 
-def _report(results: Sequence[Result], passed: bool) -> dict[str, object]:
+def _environment() -> dict[str, str]:
     device = jax.devices()[0]
     return {
-        "format_version": FORMAT_VERSION,
-        "environment": {
-            "platform": device.platform,
-            "device_kind": device.device_kind,
-            "jax": jax.__version__,
-            "torch": torch.__version__,
-        },
-        "passed": passed,
-        "results": [result.record() for result in results],
+        "platform": device.platform,
+        "device_kind": device.device_kind,
+        "jax": jax.__version__,
+        "torch": torch.__version__,
     }

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from jax_attn._tools import cli
 from parity._src.calls import Arguments
 from parity._src.cases.case import Case
 from parity._src.cases.suites import SUITES
+from parity._src.commands import run_json
 from parity._src.diagnosis import shrink
 from parity._src.diagnosis.finding import Finding, examine
 from parity._src.dumps import files, validity
 from parity._src.dumps.dump import Dump
-from parity._src.result import FORMAT_VERSION
 from parity._src.user_kernel import Crash, Kernel, calls_of
 from torch_ref.reference import Call
 
@@ -24,7 +25,7 @@ DEFAULT_SUITES = ("field", "steps", "grid", "prefill")
 
 def run(kernel: Kernel, suites: Sequence[str], seed: int, as_json: bool, folder: Path) -> cli.Exit:
     def show(text: str) -> None:
-        (cli.progress if as_json else print)(text)
+        print(text, file=sys.stderr if as_json else sys.stdout, flush=True)
 
     # The reference runs on the CPU here, so a GPU too gets the cases at a CPU's size.
     cases = [
@@ -33,43 +34,32 @@ def run(kernel: Kernel, suites: Sequence[str], seed: int, as_json: bool, folder:
         for case in SUITES[suite]("cpu")
     ]
     cli.progress(f"Running {len(cases)} case(s) on {kernel.name}, with {kernel.framework} arrays")
-    records: list[dict[str, object]] = []
+    records: list[run_json.Record] = []
     saved: set[str | None] = set()
-    for case in cases:
-        records.append({"case": case.name, "seed": seed, "scaled": case.scaled or None})
-        try:
-            dump, finding = _decisive(kernel, case)
-        except (NotImplementedError, Crash) as error:
-            status = "crashed" if isinstance(error, Crash) else "unsupported"
-            records[-1] |= {"status": status, "reason": str(error)}
-            show(f"{case.name:<42} {status}: {error}")
-            continue
-        records[-1] |= {"status": "passed" if finding.passed else "mismatch", **finding.record()}
-        show(f"{case.name:<42} {finding}")
-        if not finding.passed and finding.cause not in saved:
-            saved.add(finding.cause)
-            path, small = _save_shrunk(kernel, case, dump, finding, folder)
-            records[-1]["saved"] = str(path)
-            show(f"  saved: {path}, with q {list(small.q.shape)} and kv_lens {small.kv_lens.tolist()[:8]}")
+    with run_json.collecting({"kernel": kernel.name}, records, printed=as_json) as add:
+        for case in cases:
+            record = {"case": case.name, "seed": seed, "scaled": case.scaled or None}
+            try:
+                dump, finding = _decisive(kernel, case)
+            except (NotImplementedError, Crash) as error:
+                status = "crashed" if isinstance(error, Crash) else "unsupported"
+                add(record | {"status": status, "reason": str(error)})
+                show(f"{case.name:<42} {status}: {error}")
+                continue
+            add(record | {"status": "passed" if finding.passed else "mismatch", **finding.record()})
+            show(f"{case.name:<42} {finding}")
+            if not finding.passed and finding.cause not in saved:
+                saved.add(finding.cause)
+                path, small = _save_shrunk(kernel, case, dump, finding, folder)
+                records[-1]["saved"] = str(path)
+                show(
+                    f"  saved: {path}, with q {list(small.q.shape)} and kv_lens {small.kv_lens.tolist()[:8]}"
+                )
 
     counts = collections.Counter(record["status"] for record in records)
-    if counts.keys() == {"unsupported"}:
-        raise cli.BadInput(f"no case could run: {records[0]['reason']}")
-    passed = not counts["mismatch"] and not counts["crashed"]
     words = {"passed": "passed", "mismatch": "mismatched", "crashed": "crashed", "unsupported": "unsupported"}
     show("\n" + ", ".join(f"{counts[status]} {word}" for status, word in words.items()))
-    if as_json:
-        print(
-            cli.to_json(
-                {
-                    "format_version": FORMAT_VERSION,
-                    "kernel": kernel.name,
-                    "passed": passed,
-                    "results": records,
-                }
-            )
-        )
-    return cli.Exit.SUCCESS if passed else cli.Exit.MISMATCH
+    return cli.Exit.SUCCESS if run_json.passed(records) else cli.Exit.MISMATCH
 
 
 def _hints(case: Case) -> Arguments:

@@ -1,13 +1,13 @@
 """Tries the usual mistakes on an output that fails, and keeps those that reproduce it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from parity._src import calls
-from parity._src.diagnosis import judging, rounding
+from parity._src.diagnosis import judging, rounding, unknown_names
 from parity._src.diagnosis.judging import Claim, Progress, Shares
 from parity._src.diagnosis.mistakes import MISTAKES
 
@@ -20,13 +20,21 @@ class Cause:
     explanation: str
 
 
-def find(claim: Claim, shares: Shares, progress: Progress | None = None) -> list[Cause]:
-    """In the order of precedence."""
+def find(
+    claim: Claim, shares: Shares, unknown: Mapping[str, object], progress: Progress | None = None
+) -> list[Cause]:
+    """In the order of precedence. `unknown` holds the arguments that were ignored."""
     if _garbage_leaks(claim, shares):
         return [
             Cause("unseen_garbage", "NaN or Inf in cache slots that no query sees has reached the output")
         ]
+    out = claim.out[calls.key_ranges(claim.call).keys > 0]
+    constant = _constant(out) if (shares.out > 1).any() else []
+    if constant and not out.nan_to_num(0, 0, 0).any():  # Any mistake that hides every key would match zeros.
+        return constant
     probe = _probe(claim, shares)
+    named = sorted(_fitting("", unknown_names.guesses(claim, unknown), probe, shares, progress))[-1:]
+    first = [Cause("unknown_name", f"the output matches attention with {phrase}") for _, phrase in named]
     whole, in_part = [], []
     for name, guesses in MISTAKES.items():
         for fits_lse, phrase in sorted(_fitting(name, guesses(claim, probe), probe, shares, progress))[-1:]:
@@ -36,10 +44,29 @@ def find(claim: Claim, shares: Shares, progress: Progress | None = None) -> list
                 in_part.append(
                     Cause(name, f"the output, though not the LSE, matches attention with {phrase}")
                 )
-    if not whole and not in_part and rounding.explains(claim, shares):
+    if not (first or whole or in_part) and rounding.explains(claim, shares):
         size = "the error has the size and spread of scores or sums held in 16 bits"
         return [Cause("precision", f"{size}: rounding, not a wrong formula")]
-    return whole or in_part
+    return first + (whole or in_part) or constant
+
+
+def _constant(out: Tensor) -> list[Cause]:
+    """Of the rows that see a key."""
+
+    def repeats(part: Tensor) -> bool:
+        return part.numel() < out.numel() and bool(((out == part) | (out.isnan() & part.isnan())).all())
+
+    if not out.numel():
+        return []
+    if not out.any():
+        what = "all zeros"
+    elif repeats(out[0, 0, 0]):
+        what = f"constant, {float(out[0, 0, 0]):.5g} everywhere"
+    elif repeats(out[0, 0]) or repeats(out[0]):
+        what = "constant from row to row"
+    else:
+        return []
+    return [Cause("constant", f"the output is {what}: it was never written, or was saved too early")]
 
 
 def _fitting(

@@ -36,10 +36,11 @@ class Finding:
     lse_share: float | None
     max_error: float
     max_error_ratio: float | None
-    worst: Place
+    worst: Place | None  # None if q has no rows.
     pattern: list[str]
     causes: list[Cause]
     notes: tuple[str, ...]
+    ignored: tuple[str, ...] = ()  # The names that were not understood.
 
     @property
     def share(self) -> float:
@@ -60,9 +61,12 @@ class Finding:
     @property
     def headline(self) -> str:
         verdict = "passed" if self.passed else "MISMATCH"
+        doubt = ""
+        if self.ignored and not self.passed and self.cause != "constant":
+            doubt = f", which an unknown name could explain ({', '.join(self.ignored)})"
         sample = f" on a sample of {len(self.rows):,} of {self.total_rows:,} rows" if self.sampled else ""
         lse = "" if self.lse_share is None else f" and the LSE {percent(self.lse_share)}"
-        return f"{verdict}{sample}; the output uses {percent(self.out_share)} of its allowance{lse}"
+        return f"{verdict}{sample}{doubt}; the output uses {percent(self.out_share)} of its allowance{lse}"
 
     @property
     def details(self) -> list[tuple[str, str]]:
@@ -94,12 +98,13 @@ class Finding:
                 name: getattr(self, name)
                 for name in ("out_share", "lse_share", "max_error", "max_error_ratio")
             },
-            "worst": dataclasses.asdict(self.worst),
+            "worst": self.worst and dataclasses.asdict(self.worst),
             "pattern": self.pattern,
             "sampled": self.sampled,
             "rows_judged": len(self.rows),
             "rows": self.total_rows,
             "notes": list(self.notes),
+            "ignored": list(self.ignored),
         }
 
 
@@ -114,6 +119,8 @@ def claim_of(dump: Dump) -> Claim:
 
 def examine(dump: Dump, *, sample: bool = True, progress: Progress | None = None) -> Finding:
     claim = claim_of(dump)
+    if not len(claim.out):
+        return Finding(torch.arange(0), torch.zeros(0, 1), 0, 0.0, None, 0.0, None, None, [], [], dump.notes)
     rows = judging.rows_to_judge(claim) if sample else torch.arange(len(claim.out))
     whole = len(rows) == len(claim.out)  # flash-attn's ratio pools all rows.
     shares = judging.judge(claim, rows, progress, plain=whole)
@@ -132,22 +139,33 @@ def examine(dump: Dump, *, sample: bool = True, progress: Progress | None = None
         else None,
         worst=_place(claim, int(rows[index]), head),
         pattern=pattern.describe(claim, shares),
-        causes=[] if shares.passed else causes.find(claim, shares, progress),
+        causes=[] if shares.passed else causes.find(claim, shares, dump.unknown, progress),
         notes=dump.notes if shares.passed else (*dump.notes, *_widened(claim)),
+        ignored=tuple(dump.unknown),
     )
 
 
 def examine_readings(
     dumps: Sequence[Dump], *, sample: bool = True, progress: Progress | None = None
 ) -> Finding:
-    """The first reading that passes or has a cause; failing that, the first."""
+    """The first reading that passes; failing that, the first that has a cause; failing that, the first."""
     unexplained = []
-    for dump in dumps:
+    for dump in likeliest_first(dumps):
         finding = examine(dump, sample=sample, progress=progress)
         if finding.passed or finding.cause:
             return finding
         unexplained.append(finding)
     return unexplained[0]
+
+
+def likeliest_first(dumps: Sequence[Dump]) -> Sequence[Dump]:
+    return sorted(dumps, key=_fails_a_few_rows) if len(dumps) > 1 else dumps
+
+
+def _fails_a_few_rows(dump: Dump) -> bool:
+    claim = claim_of(dump)
+    rows = judging.some_of(torch.arange(len(claim.out)), 32).sort().values
+    return not judging.judge(claim, rows, give_up=True).passed
 
 
 def _place(claim: Claim, row: int, head: int) -> Place:

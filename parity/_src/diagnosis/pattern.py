@@ -26,6 +26,8 @@ def _parts(claim: Claim, shares: Shares) -> Iterator[str]:
         yield "only the LSE"
     elif not claim.out[shares.rows[shares.out.isinf().any(1)]].isfinite().all():
         yield "the output holds NaN or Inf"
+    elif not claim.out[shares.rows][shares.out > 1].any():
+        yield "the output is zero there, as if never written"
 
 
 def _rows(claim: Claim, rows: Tensor, wrong: Tensor) -> Iterator[str]:

@@ -32,6 +32,7 @@ def _smaller(call: Call, finding: Finding) -> Iterator[Call]:
     call = calls.canonical(call)
     batch, q_heads, kv_heads = len(call.kv_lens), call.q.shape[1], call.k_cache.shape[2]
     q_lens, group, worst = calls.cu_q_lens(call).diff(), q_heads // kv_heads, finding.worst
+    assert worst is not None
     sequence, head = worst.sequence or 0, worst.head // group
 
     def cut(sequences: slice, q_lens: torch.Tensor = q_lens, kv_lens: torch.Tensor = call.kv_lens) -> Call:

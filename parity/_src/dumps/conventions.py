@@ -1,39 +1,43 @@
-"""Restates flash-attn's, FlashInfer's and dense arguments as those of `paged_attention`."""
+"""Restates other libraries' arguments as those of `paged_attention`."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from jax_attn._tools import BadInput
 from parity._src import calls
+from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS
-from parity._src.dumps import masks, validity, values
+from parity._src.dumps import empty, masks, padding, validity, values
 from parity._src.dumps.dump import Dump
-from parity._src.dumps.shapes import require, take
+from parity._src.dumps.shapes import packed_output, require, take
 from torch_ref import pool, reference
 
-Arguments = dict[str, Any]
 CALL_FIELDS = [field.name for field in dataclasses.fields(reference.Call)]
 
 
-def readings(named: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> list[Dump]:
-    """The valid call that these arguments make. Dense 4-D arrays with no `layout` may make two."""
-    given, unknown = values.typed(named)
-    given |= values.typed(overrides or {})[0]
+def readings(named: Mapping[str, object]) -> list[Dump]:
+    return readings_of(*values.typed(named))
+
+
+def readings_of(given: Arguments, unknown: Mapping[str, object]) -> list[Dump]:
+    """The valid calls that these arguments make. Only the order of dense axes can leave more than one."""
+    given, unknown = dict(given), dict(unknown)
     if "page_table" in given and _is_dense(given):  # flash-attn's varlen function calls its pools k and v.
         given |= {f"{name}_cache": given.pop(name) for name in "kv" if name in given}
+    if "attention_mask" in given and not _is_dense(given):  # A tokenizer's, saved beside a paged call.
+        unknown["attention_mask"] = given.pop("attention_mask")
     notes = [f"ignored: {', '.join(unknown)}"] if unknown else []
-    if "layout" in given or not _is_dense(given) or take(given, "q").ndim != 4:
-        return [_read(given, notes)]
+    if not take(given, "q").numel():
+        return [empty.without_queries(given, notes)]
+    empty.make_room_for_keys(given)
     dumps, errors = [], []
-    for layout, axes in (("NHD", "tokens, heads"), ("HND", "heads, tokens")):
-        note = f"no layout was given; read as {layout}, [batch, {axes}, head_dim]"
+    for order, assumed in _axis_orders(given):
         try:
-            dumps.append(_read(given | {"layout": layout}, [*notes, note]))
+            dumps.append(dataclasses.replace(_read(given | order, [*notes, *assumed]), unknown=unknown))
         except BadInput as error:
             errors.append(error)
     if not dumps:
@@ -41,17 +45,41 @@ def readings(named: Mapping[str, Any], overrides: Mapping[str, Any] | None = Non
     return dumps
 
 
+def _axis_orders(given: Arguments) -> Iterator[tuple[Arguments, list[str]]]:
+    """The likeliest first, each with what it assumes."""
+    if not _is_dense(given) or given["q"].ndim != 4:
+        yield {}, []
+        return
+    transformers = given.get("convention") == "transformers"
+    layouts = {"NHD": "tokens, heads", "HND": "heads, tokens"}
+    for layout in [given["layout"]] if "layout" in given else sorted(layouts, reverse=not transformers):
+        order = {"layout": layout}
+        notes = []
+        if "layout" not in given:
+            notes.append(f"no layout was given; read as {layout}, [batch, {layouts[layout]}, head_dim]")
+        # transformers returns tokens first. With as many tokens as heads, the shape does not show it.
+        square = "out" in given and given["out"].shape == given["q"].shape == given["q"].transpose(1, 2).shape
+        if layout == "HND" and square and (transformers or "out_name" in given):
+            swapped = order | {"out": given["out"].transpose(1, 2)}
+            yield swapped, [*notes, f"the output was read as [batch, {layouts['NHD']}, head_dim]"]
+        yield order, notes
+
+
 def _read(given: Arguments, notes: list[str]) -> Dump:
-    given, dense = dict(given), _is_dense(given)
-    q = take(given, "q")
-    flash = "cache_seqlens" in given or "cu_seqlens_k" in given
+    dense, flash = _is_dense(given), "cache_seqlens" in given or "cu_seqlens_k" in given
     if "dtype" in given:
         _narrow(given, given["dtype"])
+    if not dense and "kv_indptr" not in given:
+        _from_servers(given, flash)
+    q, heads_first = given["q"], dense and given.get("layout") == "HND"
     if q.ndim == 4:
-        _pack_queries(given, heads_first=dense and given.get("layout") == "HND")
+        _pack_queries(given, heads_first=heads_first)
     elif flash and "lse" in given and given["lse"].shape == q.shape[1::-1]:
         given["lse"] = given["lse"].T
     take(given, "q", "total_q", "q_heads", "head_dim")
+    if "out" in given:
+        given["out"] = packed_output(given.get("out_name", "out"), given["out"], q, heads_first=heads_first)
+    masks.settle_causal(given, notes, default=not flash)
 
     if dense:
         _from_dense(given)
@@ -59,19 +87,13 @@ def _read(given: Arguments, notes: list[str]) -> Dump:
         _from_flashinfer(given, notes)
     elif flash or "batch" in given:
         _from_flash_attn(given)
-    if "attn_mask" in given:
-        raise BadInput("attn_mask is supported only with dense q, k and v of 4 axes")
-    if "is_causal" in given and "causal" not in given:  # SDPA's, which is aligned top-left.
-        given["causal"] = given["is_causal"]
-        if given["causal"]:
-            given.setdefault("q_offsets", torch.zeros_like(take(given, "kv_lens")))
-    if "causal" not in given:
-        given["causal"] = not flash
-        if "cu_q_lens" in given:
-            notes.append("causal was not given; taken as " + ("false, as in flash-attn" if flash else "true"))
+    for name in (name for name in masks.NAMES if name in given):
+        raise BadInput(f"{name} is not supported here: it needs dense q, k and v of 4 axes")
+    if given.get("top_left"):
+        given.setdefault("q_offsets", torch.zeros_like(take(given, "kv_lens")))
     if flash and "lse" in given:
         _natural_flash_lse(given, notes)
-    return _assembled(given, notes)
+    return padding.removed(_assembled(given, notes), given)
 
 
 def _assembled(given: Arguments, notes: list[str]) -> Dump:
@@ -85,7 +107,7 @@ def _assembled(given: Arguments, notes: list[str]) -> Dump:
     if "q_offsets" in given:
         given["q_offsets"] = torch.atleast_1d(given["q_offsets"])
     if "out" in given:
-        given.setdefault("out_dtype", take(given, "out", *given["q"].shape).dtype)
+        given.setdefault("out_dtype", given["out"].dtype)
     if "lse" in given:
         take(given, "out")
         take(given, "lse", *given["q"].shape[:2])
@@ -98,12 +120,12 @@ def _assembled(given: Arguments, notes: list[str]) -> Dump:
 
 
 def _is_dense(given: Arguments) -> bool:
-    return ("k" in given or "v" in given) and "k_cache" not in given
+    return ("k" in given or "v" in given) and not given.keys() & {"k_cache", "kv_cache", "kv_pages"}
 
 
 def _narrow(given: Arguments, dtype: torch.dtype) -> None:
     """Undoes a widening that was done only to save the arrays."""
-    for name in ("q", "k", "v", "k_cache", "v_cache", "kv_cache"):
+    for name in ("q", "k", "v", "k_cache", "v_cache", "kv_cache", "kv_pages"):
         if name in given and given[name].dtype not in pool.FP8:
             narrow = given[name].to(dtype)
             if name == "q" and ((narrow != given[name]) & ~narrow.isnan()).any():
@@ -113,9 +135,7 @@ def _narrow(given: Arguments, dtype: torch.dtype) -> None:
 
 def _pack_queries(given: Arguments, *, heads_first: bool) -> None:
     q = take(given, "q", "batch", "tokens", "q_heads", "head_dim")
-    for name in {"q", "out"} & given.keys():
-        array = take(given, name, *q.shape)
-        given[name] = (array.transpose(1, 2) if heads_first else array).flatten(0, 1)
+    given["q"] = (q.transpose(1, 2) if heads_first else q).flatten(0, 1)
     batch, heads = len(q), given["q"].shape[1]
     tokens = len(given["q"]) // batch
     if "lse" in given:
@@ -143,10 +163,34 @@ def _from_dense(given: Arguments) -> None:
             take(given, "cu_seqlens_k")
         k, v = k[None], v[None]
     require("k", k, given.get("batch", 1), "tokens", "kv_heads", "head_dim")
-    if "attn_mask" in given:
-        restated = masks.as_arguments(given.pop("attn_mask"), len(k), len(given["q"]) // len(k), k.shape[1])
-        given |= restated
+    masks.restate(given, len(k), len(given["q"]) // len(k), k.shape[1])
     _as_whole_pages(given, k, v, len(k))
+
+
+def _from_servers(given: Arguments, flash: bool) -> None:
+    """vLLM's and SGLang's arrays, and those of JAX's ragged paged attention."""
+    if "kv_pages" in given:
+        both = take(given, "kv_pages", "pages", "page_size", "2 * kv_heads", "head_dim")
+        given |= {"k_cache": both[:, :, 0::2], "v_cache": both[:, :, 1::2]}
+    shape = given["kv_cache"].shape if "kv_cache" in given else ()
+    if len(shape) == 5 and 2 in shape[:2] and given.get("layout") != "NH2D":
+        given["k_cache"], given["v_cache"] = given.pop("kv_cache").unbind(shape.index(2))
+    if "k_cache" not in given or given["k_cache"].ndim < 4:
+        return
+    head_dim = given["k_cache"].shape[-1]
+    if given["q"].ndim == 2 and given["q"].shape[1] > head_dim:  # [tokens, heads * head_dim]
+        for name in given.keys() & {"q", "k", "v"}:
+            if given[name].ndim == 2 and given[name].shape[1] % head_dim == 0:
+                given[name] = given[name].unflatten(1, (-1, head_dim))
+    # The step's own tokens, which the lengths already count.
+    if not flash and all(name in given and given[name].shape[:-2] == (len(given["q"]),) for name in "qkv"):
+        given["k_new"], given["v_new"] = given.pop("k"), given.pop("v")
+    if "num_seqs" in given and "cu_q_lens" in given:
+        bounds = take(given, "cu_q_lens", "batch + 1")
+        if not 0 <= given["num_seqs"] < len(bounds):
+            raise BadInput(f"num_seqs is {given['num_seqs']}, and cu_q_lens has {len(bounds) - 1} sequences")
+        given["cu_q_lens"] = bounds[torch.arange(len(bounds)).clamp(max=given["num_seqs"])]
+        given["judged"] = torch.arange(len(given["q"])) < given["cu_q_lens"][-1]
 
 
 def _from_flash_attn(given: Arguments) -> None:

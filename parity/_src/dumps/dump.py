@@ -1,6 +1,7 @@
 """A call, with what some implementation made of it."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from torch import Tensor
 
@@ -15,3 +16,4 @@ class Dump:
     step: int | None = None  # Where in a program's run the call was made.
     layer: int | None = None
     notes: tuple[str, ...] = ()  # What was assumed in reading it.
+    unknown: Mapping[str, object] = dataclasses.field(default_factory=dict)  # What was ignored, by name.

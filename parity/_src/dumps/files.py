@@ -1,12 +1,10 @@
 """Named tensors and options, in and out of safetensors, .npz and .pt files."""
 
 import json
-import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors
@@ -16,98 +14,142 @@ from torch import Tensor
 
 from jax_attn._tools import BadInput
 from parity._src import calls
+from parity._src.dumps import pickles, values
 from parity._src.dumps.dump import Dump
 
 FORMAT_VERSION = 1
 MAX_BYTES = 8 * 2**30
+SUFFIXES = (".safetensors", ".npz", ".pt", ".pth")  # In a folder. A file is read by what it holds.
+GROUPS = ("metadata", "options", "kwargs", "inputs")  # Their entries count as the file's own.
+MAX_NESTING = 4
+OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the file that it stands for",
+    b"\x93NUMPY": "one array with no name; save all the arguments with np.savez",
+    b"\x1f\x8b": "compressed with gzip; unpack it",
+    b"{": "JSON, which holds no tensors; save them as safetensors, .npz or .pt",
+}
 
 
 def listed(path: Path) -> list[Path]:
     """The file itself, or a folder's dumps with the numbers in their names in order."""
     if not path.is_dir():
         return [path]
-    found = [file for file in path.iterdir() if file.suffix.lower() in _READERS and file.name[0] != "."]
+    found = [file for file in path.iterdir() if file.suffix.lower() in SUFFIXES and file.name[0] != "."]
     if not found:
-        raise BadInput(f"{path} holds no {', '.join(_READERS)} file")
+        raise BadInput(f"{path} holds no {', '.join(SUFFIXES)} file")
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> dict[str, object]:
     if not path.is_file():
         raise BadInput("no such file")
-    if path.suffix.lower() not in _READERS:
-        raise BadInput(f"the name must end in one of {', '.join(_READERS)}")
     _within_limit(path.stat().st_size)
     try:
-        values = dict(_flattened(_READERS[path.suffix.lower()](path)))
+        stored = _stored(path)
     except BadInput:
         raise
-    except pickle.UnpicklingError as error:
-        raise BadInput(
-            "it is damaged, or holds objects (NumPy's, for example) that are never unpickled; save only"
-            " tensors and Python's numbers, strings and lists"
-        ) from error
+    except OSError as error:
+        raise BadInput(f"it cannot be read: {error.strerror or error}") from error
     except Exception as error:  # Each library has several exceptions for a damaged file.
         detail = str(error).partition(". ")[0][:200] or type(error).__name__
-        raise BadInput(f"it cannot be read as {path.suffix}; is it truncated? ({detail})") from error
-    _within_limit(sum(value.nbytes for value in values.values() if isinstance(value, Tensor | np.ndarray)))
-    version = str(values.pop("format_version", FORMAT_VERSION))
+        raise BadInput(
+            f"it cannot be read as safetensors, .npz or .pt; is it truncated? ({detail})"
+        ) from error
+    if not isinstance(stored, dict):
+        kind = stored if isinstance(stored, pickles.Unread) else f"a {type(stored).__name__}"
+        raise BadInput(f"what it holds is {kind}; save a dict of named tensors")
+    named = dict(_flattened(stored))
+    _within_limit(sum(value.nbytes for value in named.values() if isinstance(value, Tensor | np.ndarray)))
+    version = str(named.pop("format_version", FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise BadInput(f"its format_version is {version[:20]}, and this release reads {FORMAT_VERSION}")
-    return values
+    return named
 
 
 def write(path: Path, dump: Dump) -> None:
-    values = calls.keywords(dump.call) | {"causal": dump.call.causal, "format_version": FORMAT_VERSION}
-    values |= {name: x for name in ("out", "lse", "step", "layer") if (x := getattr(dump, name)) is not None}
+    named = calls.keywords(dump.call) | {"causal": dump.call.causal, "format_version": FORMAT_VERSION}
+    named |= {name: x for name in ("out", "lse", "step", "layer") if (x := getattr(dump, name)) is not None}
     tensors = {
         name: value.clone(memory_format=torch.contiguous_format)  # safetensors refuses shared memory.
-        for name, value in values.items()
+        for name, value in named.items()
         if isinstance(value, Tensor)
     }
-    options = {name: json.dumps(value, default=str) for name, value in values.items() if name not in tensors}
+    options = {name: json.dumps(value, default=str) for name, value in named.items() if name not in tensors}
     safetensors.torch.save_file(tensors, path, options)
 
 
-def _safetensors(path: Path) -> dict[str, Any]:
+def _stored(path: Path) -> object:
+    with path.open("rb") as file:
+        start = file.read(64)
+        file.seek(0)
+        if start[4:9] == b"\0\0\0\0{":
+            return _safetensors(path)
+        if start.startswith(b"PK"):
+            return _archive(zipfile.ZipFile(file))
+        for mark, kind in OTHER_FILES.items():
+            if start.startswith(mark):
+                raise BadInput(f"it is {kind}")
+        return pickles.load(file)
+
+
+def _safetensors(path: Path) -> dict[str, object]:
     with safetensors.safe_open(path, "pt") as file:
         names = file.keys()
         return (file.metadata() or {}) | {name: file.get_tensor(name) for name in names}
 
 
-def _npz(path: Path) -> dict[str, Any]:
-    _unpacks_within_limit(path)
-    with np.load(path, allow_pickle=False) as file:
-        return {name: _npz_member(file, name) for name in file}
+def _archive(archive: zipfile.ZipFile) -> object:
+    _within_limit(sum(member.file_size for member in archive.infolist()))
+    members = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+    for name in members:
+        if name.endswith("/data.pkl"):
+            return pickles.load_archive(archive, name.removesuffix("data.pkl"))
+    if not (arrays := [name for name in members if name.endswith(".npy")]):
+        raise BadInput("it is a zip archive of other files; unpack it")
+    return {Path(name).name.removesuffix(".npy"): _npy(archive, name) for name in arrays}
 
 
-def _npz_member(file: Any, name: str) -> Any:
-    try:
-        return file[name]
-    except ValueError as error:
-        raise BadInput(f"{name} is not a plain array; leave out what is None ({error})") from error
+def _npy(archive: zipfile.ZipFile, name: str) -> object:
+    with archive.open(name) as file:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        *_, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
+            file
+        )
+        if dtype.hasobject:
+            return pickles.load(file)
+        file.seek(0)
+        return np.lib.format.read_array(file)
 
 
-def _pt(path: Path) -> dict[str, Any]:
-    _unpacks_within_limit(path)
-    values = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    if not isinstance(values, dict):
-        raise BadInput(f"it holds a {type(values).__name__}; save a dict of named tensors")
-    return values
-
-
-def _flattened(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Options are often saved in a dict of their own, or as one JSON object."""
-    for name, value in values.items():
-        if name in ("metadata", "options", "kwargs"):
-            yield from (value if isinstance(value, dict) else json.loads(str(value))).items()
+def _flattened(
+    stored: Mapping[object, object], prefix: str = "", depth: int = 0
+) -> Iterator[tuple[str, object]]:
+    """An array inside a dict or a tuple gets a name like `result.0`."""
+    if depth > MAX_NESTING:
+        raise BadInput(f"{prefix[:-1]} is nested more than {MAX_NESTING} deep")
+    for key, value in stored.items():
+        name = f"{prefix}{key}"
+        if name in GROUPS and isinstance(group := values.decoded(value), dict):
+            yield from _flattened(group, prefix, depth + 1)
+        elif values.takes_sequence(name) or not _holds_arrays(value, MAX_NESTING + 1):
+            yield name, value
         else:
-            yield str(name), value
+            yield from _flattened(_entries(value), f"{name}.", depth + 1)
 
 
-def _unpacks_within_limit(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        _within_limit(sum(member.file_size for member in archive.infolist()))
+def _entries(value: object) -> Mapping[object, object]:
+    return (
+        value
+        if isinstance(value, dict)
+        else dict(enumerate(value if isinstance(value, list | tuple) else ()))
+    )
+
+
+def _holds_arrays(value: object, depth: int) -> bool:
+    return depth > 0 and any(
+        (isinstance(x, Tensor | np.ndarray) and x.ndim > 0) or _holds_arrays(x, depth - 1)
+        for x in _entries(value).values()
+    )
 
 
 def _within_limit(size: int) -> None:
@@ -115,6 +157,3 @@ def _within_limit(size: int) -> None:
         raise BadInput(
             f"it holds {size / 2**30:.1f} GiB, past the limit of {MAX_BYTES >> 30} GiB; save fewer pages"
         )
-
-
-_READERS = {".safetensors": _safetensors, ".npz": _npz, ".pt": _pt, ".pth": _pt}

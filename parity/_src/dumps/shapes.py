@@ -1,13 +1,12 @@
 """Takes a named array out of the arguments, or says what is wrong with it."""
 
-from typing import Any
-
 from torch import Tensor
 
 from jax_attn._tools import BadInput
+from parity._src.calls import Arguments
 
 
-def take(values: dict[str, Any], name: str, *axes: int | str) -> Tensor:
+def take(values: Arguments, name: str, *axes: int | str) -> Tensor:
     if name not in values:
         others = ", ".join(sorted(other for other, value in values.items() if isinstance(value, Tensor)))
         raise BadInput(f"the tensor {name} is missing" + (f"; there are {others}" if others else ""))
@@ -23,3 +22,25 @@ def require(name: str, array: Tensor, *axes: int | str) -> None:
         size == 0 if isinstance(axis, str) else size != axis for size, axis in sizes
     ):
         raise BadInput(f"{name} has shape {list(array.shape)} and needs [{', '.join(map(str, axes))}]")
+
+
+def packed_output(name: str, out: Tensor, q: Tensor, *, heads_first: bool) -> Tensor:
+    """As [total_q, q_heads, head_dim]. It may have q's shape, merged axes, or heads and tokens swapped."""
+    heads_first = heads_first and q.ndim == 4
+    *batch, tokens, heads, head_dim = q.transpose(1, 2).shape if heads_first else q.shape
+    shape = _without_ones(*out.shape)
+    if out.numel() == q.numel():
+        if out.shape == q.shape or out.ndim == 1:
+            out = out.reshape(q.shape)
+            return (out.transpose(1, 2) if heads_first else out).reshape(-1, heads, head_dim)
+        for head_axes in (_without_ones(heads, head_dim), [heads * head_dim]):
+            rows, last = shape[: -len(head_axes)], shape[-len(head_axes) :]
+            if last == head_axes and (not batch or len(rows) < 2 or rows == [*batch, tokens]):
+                return out.reshape(-1, heads, head_dim)
+        if shape == _without_ones(*batch, heads, tokens, head_dim):
+            return out.reshape(-1, heads, tokens, head_dim).transpose(1, 2).flatten(0, 1)
+    raise BadInput(f"{name} has shape {list(out.shape)} and needs {list(q.shape)}")
+
+
+def _without_ones(*shape: int) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -1,83 +1,74 @@
 """Gives each argument one name and one type, however it was spelt and stored."""
 
 import ast
+import contextlib
+import json
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from jax_attn._tools import BadInput
+from parity._src.calls import Arguments
+from parity._src.dumps import names, pickles
 from torch_ref.pool import FP8, LAYOUTS
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
-SYNONYMS = {
-    "query": "q",
-    "key": "k",
-    "value": "v",
-    "output": "out",
-    "softmax_lse": "lse",
-    "block_table": "page_table",
-    "cu_seqlens_q": "cu_q_lens",
-    "qo_indptr": "cu_q_lens",
-    "seqused_k": "kv_lens",
-    "paged_kv_cache": "kv_cache",
-    "paged_kv_indptr": "kv_indptr",
-    "indptr": "kv_indptr",
-    "paged_kv_indices": "kv_indices",
-    "indices": "kv_indices",
-    "paged_kv_last_page_len": "kv_last_page_len",
-    "last_page_len": "kv_last_page_len",
-    "softmax_scale": "scale",
-    "sm_scale": "scale",
-    "logits_soft_cap": "softcap",
-    "learnable_sink": "sinks",
-    "kv_layout": "layout",
-}
-# These do not change the answer.
-WITHOUT_EFFECT = {
-    *("implementation", "num_splits", "batch_invariant", "return_lse", "return_softmax_lse", "enable_gqa"),
-    *("return_attn_probs", "deterministic", "max_seqlen_q", "max_seqlen_k", "rotary_interleaved", "format"),
-}
-# These do, in ways that the reference does not follow.
-REFUSED = (
-    *("rotary_cos", "rotary_sin", "dropout_p", "attn_bias", "bias", "mask", "custom_mask", "attention_chunk"),
-    *("qv", "seqused_q", "q_descale", "k_descale", "v_descale", "scales", "score_mod", "mask_mod"),
-    *("gather_kv_indices", "block_sparse_tensors", "pos_encoding_mode"),
-)
+NOT_CONVERTIBLE = (TypeError, ValueError, RuntimeError, OverflowError)
 
 
-def typed(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The arguments that are known and not None, and the names of those that are unknown."""
-    known: dict[str, Any] = {}
-    unknown = []
-    for spelling, raw in values.items():
-        name = SYNONYMS.get(spelling, spelling)
-        if name not in _TYPES and name not in REFUSED:
-            unknown += [] if name in WITHOUT_EFFECT or raw is None else [spelling]
-        elif (value := _decoded(raw)) is None:
+def typed(named: Mapping[str, object]) -> tuple[Arguments, dict[str, object]]:
+    """The arguments that are known and not None, and those that are unknown.
+
+    The first may have `convention`, which names a library.
+    """
+    known: Arguments = {}
+    unknown = {}
+    ranks = {spelling: rank for rank, spelling in enumerate(names.FALLBACKS, 1)}
+    for spelling in sorted(named, key=lambda x: ranks.get(x, 0) if x == _folded(x) else len(ranks) + 1):
+        folded, value = _folded(spelling), decoded(named[spelling])
+        name = _name(folded)
+        if folded in names.CONVENTIONS:
+            known.setdefault("convention", names.CONVENTIONS[folded])
+        if value is None or (name in names.WITHOUT_EFFECT and getattr(value, "ndim", 0) < 2):
             continue
-        elif name in REFUSED:
+        certain = spelling == folded and spelling not in ranks
+        if name in names.REFUSED:
             if not (isinstance(value, int | float) and value == 0):
                 raise BadInput(f"{spelling} is not supported: the reference cannot apply it")
+        elif name in known and _same(known[name], name, value):
+            continue
+        elif name not in _TYPES or (name in known and not certain):
+            unknown[spelling] = value
         elif name in known:
             raise BadInput(f"{name} is given twice, once under another of its names")
         else:
-            try:
-                known[name] = _TYPES[name][0](value)
-            except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-                raise BadInput(f"{spelling} is {_described(value)}; it must be {_TYPES[name][1]}") from error
+            known[name] = converted(name, spelling, value)
     if isinstance(known.get("kv_cache"), tuple):
         known["k_cache"], known["v_cache"] = known.pop("kv_cache")
-    if "window_left" in known:
-        known.setdefault("window_size", (known.pop("window_left"), -1))
+    for name in ("local_window_size", "window_left", "sliding_window"):
+        if name in known:
+            known.setdefault("window_size", known.pop(name))
     return known, unknown
 
 
-def tensor(value: Any) -> Tensor:
+def converted(name: str, spelling: str, value: object) -> object:
+    convert, needs = _TYPES[name]
+    try:
+        return convert(value)
+    except NOT_CONVERTIBLE as error:
+        raise BadInput(f"{spelling} is {_described(value)}; it must be {needs}") from error
+
+
+def takes_sequence(spelling: str) -> bool:
+    """Whether a list or a pair of arrays is one argument."""
+    name = _name(_folded(spelling))
+    return name != "out" and (name in _TYPES or name in names.REFUSED)
+
+
+def tensor(value: object) -> Tensor:
     """A torch, JAX or NumPy array, or nested lists, on the CPU with the same bits."""
     if isinstance(value, Tensor):
         return value.detach().cpu()
@@ -90,26 +81,40 @@ def tensor(value: Any) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: object) -> object:
     """Text in JSON's or Python's spelling becomes what it spells, and a bare word stays a word."""
-    if isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "Ubif":
+    if isinstance(value, np.ndarray) and value.ndim == 0 and value.dtype.kind in "USbiuf":
         value = value.item()
-    if not isinstance(value, str):
+    if not isinstance(value, str | bytes):
         return value
-    text = value.strip()
+    text = (value if isinstance(value, str) else value.decode(errors="replace")).strip()
     words = {"true": True, "false": False, "null": None, "none": None}
-    try:
-        return (
-            words[text.lower()] if text.lower() in words else ast.literal_eval(text.replace("null", "None"))
-        )
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return text
+    if text.lower() in words:
+        return words[text.lower()]
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return parse(text)
+    return text
 
 
-def _described(value: Any) -> str:
-    if hasattr(value, "shape") and math.prod(value.shape) > 2:
+def _folded(spelling: str) -> str:
+    return spelling.strip().lower()
+
+
+def _name(spelling: str) -> str:
+    return names.SYNONYMS.get(spelling) or names.FALLBACKS.get(spelling, spelling)
+
+
+def _same(known: object, name: str, value: object) -> bool:
+    with contextlib.suppress(*NOT_CONVERTIBLE):
+        return torch.equal(tensor(known), tensor(_TYPES[name][0](value)))
+    return False
+
+
+def _described(value: object) -> str:
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) > 2:
         return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
-    return repr(value)[:60]
+    return repr(value)[: None if isinstance(value, pickles.Unread) else 60]
 
 
 def _require(condition: object) -> None:
@@ -117,8 +122,8 @@ def _require(condition: object) -> None:
         raise ValueError
 
 
-def _floats(*dtypes: torch.dtype) -> Callable[[Any], Tensor]:
-    def convert(value: Any) -> Tensor:
+def _floats(*dtypes: torch.dtype) -> Callable[[object], Tensor]:
+    def convert(value: object) -> Tensor:
         array = tensor(value)
         _require(array.dtype in dtypes and array.layout == torch.strided and not array.is_nested)
         return array
@@ -126,7 +131,7 @@ def _floats(*dtypes: torch.dtype) -> Callable[[Any], Tensor]:
     return convert
 
 
-def _pools(value: Any) -> Tensor | tuple[Tensor, Tensor]:
+def _pools(value: object) -> Tensor | tuple[Tensor, Tensor]:
     """FlashInfer takes one array, or K and V as a pair."""
     convert = _floats(*FLOATS, *FP8)
     if isinstance(value, tuple | list):
@@ -135,82 +140,107 @@ def _pools(value: Any) -> Tensor | tuple[Tensor, Tensor]:
     return convert(value)
 
 
-def _integers(value: Any) -> Tensor:
+def _integers(value: object) -> Tensor:
     array = tensor(value)
-    _require(not array.is_floating_point() and not array.is_complex() and array.dtype != torch.bool)
+    whole = not array.is_floating_point() and not array.is_complex() and array.dtype != torch.bool
+    _require(whole or not array.numel())  # An empty list has no type of its own.
     return array.long().clamp(-(2**31), 2**31 - 1).int()
 
 
-def _reals(value: Any) -> Tensor:
+def _reals(value: object) -> Tensor:
     array = tensor(value).float()
     _require(not (array.isnan() | array.isposinf()).any())
     return array
 
 
-def _scales(value: Any) -> Tensor:
+def _scales(value: object) -> Tensor:
     array = _reals(value)
     return array.reshape(()) if array.numel() == 1 else array
 
 
-def _number(value: Any) -> float:
+def _number(value: object) -> float:
     number = float(tensor(value).item())
     _require(math.isfinite(number))
     return number
 
 
-def _softcap(value: Any) -> float | None:
+def _softcap(value: object) -> float | None:
     _require(_number(value) >= 0)
     return _number(value) or None
 
 
-def _integer(value: Any) -> int:
+def _integer(value: object) -> int:
     return int(_integers(value).item())
 
 
-def _flag(value: Any) -> bool:
+def _flag(value: object) -> bool:
     _require(_number(value) in (0, 1))
     return bool(_number(value))
 
 
-def _side(value: Any) -> int:
+def _side(value: object) -> int:
     side = -1 if value is None else _integer(value)
     _require(side >= -1)
     return side
 
 
-def _window(value: Any) -> tuple[int, int]:
-    left, right = value
+def _window(value: object) -> tuple[int, int]:
+    left, right = value if isinstance(value, tuple | list) else tensor(value)
     return _side(left), _side(right)
 
 
-def _layout(value: Any) -> str:
+def _local_window(value: object) -> tuple[int, int]:
+    """`jax.nn` takes one number for both sides."""
+    return _window(value if _is_pair(value) else (value, value))
+
+
+def _sliding_window(value: object) -> tuple[int, int]:
+    """One number counts the query's own key, and 0 or -1 is no window. vLLM's backends hold a pair."""
+    return _local_window(value if _is_pair(value) else max(_side(value) - 1, -1))
+
+
+def _is_pair(value: object) -> bool:
+    return (len(value) if isinstance(value, tuple | list) else tensor(value).numel()) == 2
+
+
+def _mask(value: object) -> Tensor:
+    array = tensor(value)
+    if array.dtype in FLOATS:
+        return array
+    _require(((array == 0) | (array == 1)).all())
+    return array.bool()
+
+
+def _layout(value: object) -> str:
     return LAYOUTS[LAYOUTS.index(str(value).upper())]
 
 
-def _dtype(value: Any) -> torch.dtype:
-    name = str(value).removeprefix("torch.") if isinstance(value, str | torch.dtype) else np.dtype(value).name
+def _dtype(value: object) -> torch.dtype:
+    name = str(value).removeprefix("torch.") if isinstance(value, str | torch.dtype) else np.dtype(value).name  # type: ignore[call-overload]
     dtype = getattr(torch, name, None)
     return FLOATS[FLOATS.index(dtype)]
 
 
-_TYPES: dict[str, tuple[Callable[[Any], Any], str]] = {
+_TYPES: dict[str, tuple[Callable[[object], object], str]] = {
     name: (convert, needs)
     for names, convert, needs in (
         ("q out lse k_new v_new", _floats(*FLOATS), "an array of 16, 32 or 64-bit floats"),
-        ("k v k_cache v_cache", _floats(*FLOATS, *FP8), "an array of floats (.npz cannot hold FP8)"),
+        ("k v k_cache v_cache kv_pages", _floats(*FLOATS, *FP8), "an array of floats (.npz cannot hold FP8)"),
         ("kv_cache", _pools, "an array of floats, or a pair of them"),
-        ("attn_mask", _floats(*FLOATS, torch.bool), "an array of booleans or floats"),
+        ("attn_mask attention_mask mask bias", _mask, "an array of booleans, of 0 and 1, or of floats"),
         ("page_table kv_lens cu_q_lens page_starts q_offsets", _integers, "an array of integers"),
         ("cache_seqlens cache_batch_idx cache_leftpad cu_seqlens_k", _integers, "an array of integers"),
-        ("kv_indptr kv_indices kv_last_page_len", _integers, "an array of integers"),
+        ("kv_indptr kv_indices kv_last_page_len query_seq_lengths", _integers, "an array of integers"),
         ("alibi_slopes sinks", lambda value: torch.atleast_1d(_reals(value)), "an array of numbers"),
         ("k_scale v_scale", _scales, "a number, or one for each KV head"),
         ("scale", _number, "a finite number"),
         ("softcap", _softcap, "a positive number, or 0 for none"),
-        ("layer step", _integer, "an integer"),
+        ("layer step num_seqs", _integer, "an integer"),
         ("causal is_causal", _flag, "true or false"),
         ("window_size", _window, "two integers of -1 or more, such as 15,0"),
-        ("window_left", _side, "an integer of -1 or more"),
+        ("window_left", lambda value: (_side(value), -1), "an integer of -1 or more"),
+        ("local_window_size", _local_window, "an integer, or two"),
+        ("sliding_window", _sliding_window, "a number of keys, or two sides such as 15,0"),
         ("layout", _layout, f"one of {', '.join(LAYOUTS)}"),
         ("dtype out_dtype", _dtype, "bfloat16, float16, float32 or float64"),
     )

@@ -1,6 +1,8 @@
-"""Captures `jax_attn`'s calls, under `jit` too."""
+"""Captures the calls of `jax_attn` and of `jax.nn.dot_product_attention`, under `jit` too."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 
 import jax
@@ -8,6 +10,7 @@ import numpy as np
 
 from jax_attn._tools import observing
 from parity._src.calls import Arguments
+from parity._src.recording import rebinding
 
 
 @contextlib.contextmanager
@@ -31,9 +34,26 @@ def installed(save: Callable[[Arguments], None]) -> Iterator[None]:
 
     jax.clear_caches()  # What is already traced would not pass through the hook.
     try:
-        with observing(when_it_runs):
+        attend = jax.nn.dot_product_attention
+        with observing(when_it_runs), rebinding.rebound({attend: _recording(attend, when_it_runs)}):
             yield
     finally:
         jax.effects_barrier()
         active = False
         jax.clear_caches()
+
+
+def _recording(function: rebinding.Function, save: Callable[[Arguments], None]) -> rebinding.Function:
+    @functools.wraps(function)
+    def recording(*args: object, **kwargs: object) -> object:
+        result = function(*args, **kwargs)
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        # Its residual is the LSE rounded to q's dtype, which the rule would fail.
+        named: Arguments = bound.arguments | {"out": result[0] if isinstance(result, tuple) else result}
+        for name in ("query", "key", "value", "out"):
+            named[name] = named[name][(None,) * (4 - named[name].ndim)]
+        save(named | {"layout": "NHD"})
+        return result
+
+    return recording

@@ -7,20 +7,21 @@ import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from jax_attn._tools import BadInput
 from parity._src import calls
+from parity._src.calls import Arguments
 from parity._src.dumps import conventions, files
-from parity._src.recording import jax_hooks, torch_hooks
+from parity._src.recording import jax_hooks, torch_hooks, transformers_hook
 
 
 @contextlib.contextmanager
 def record(directory: str | os.PathLike[str], *, layers: int | None = None) -> Iterator[None]:
     """Saves each attention call made in the `with` block, for `attn-parity check` and `diff`.
 
-    It captures `jax_attn`, under `jit` too, torch's SDPA, and flash-attn if that is already imported.
-    A call that cannot be saved gives a warning, and runs as usual.
+    It captures `jax_attn` and `jax.nn.dot_product_attention`, under `jit` too, torch's SDPA, transformers'
+    eager attention, and flash-attn if that is already imported. A call that cannot be saved gives a warning,
+    and runs as usual.
 
     Args:
         directory: Made if need be. It must hold no earlier recording.
@@ -34,7 +35,9 @@ def record(directory: str | os.PathLike[str], *, layers: int | None = None) -> I
     if any(folder.glob("*.safetensors")):
         raise FileExistsError(f"{folder} already holds a recording; remove it or name another folder")
     recorder = _Recorder(folder, layers)
-    with jax_hooks.installed(recorder.save), torch_hooks.installed(recorder.save):
+    with contextlib.ExitStack() as stack:
+        for hooks in (jax_hooks, torch_hooks, transformers_hook):
+            stack.enter_context(hooks.installed(recorder.save))
         yield
     if recorder.count == 0:
         warnings.warn("parity.record saw no attention call", stacklevel=3)
@@ -48,18 +51,20 @@ class _Recorder:
     step: int = 0
     seen: list[int] = dataclasses.field(default_factory=list)  # The layers of this step.
     lengths: object = None
-    lock: threading.Lock = dataclasses.field(
-        default_factory=threading.Lock
-    )  # JAX calls from its own threads.
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)  # JAX calls from its threads.
 
-    def save(self, named: dict[str, Any]) -> None:
+    def save(self, named: Arguments) -> None:
         with self.lock:
             number, self.count = self.count, self.count + 1
             try:
-                dump = conventions.readings(named)[0]
+                dump = conventions.readings(named)[-1]  # `out` is in q's order.
             except BadInput as error:
                 warnings.warn(f"parity.record did not save call {number}: {error}", stacklevel=1)
                 return
+            if not len(dump.call.q):  # There is nothing in it to judge.
+                return
+            for name in (name for name, value in dump.unknown.items() if hasattr(value, "shape")):
+                warnings.warn(f"parity.record saved a call without its unknown array {name}", stacklevel=1)
             lengths = dump.call.kv_lens.tolist(), calls.cu_q_lens(dump.call).tolist()
             step, layer = self._place(number, dump.layer, lengths)
             dump = dataclasses.replace(dump, call=calls.compacted(dump.call), step=step, layer=layer)

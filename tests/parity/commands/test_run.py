@@ -1,7 +1,11 @@
+import contextlib
 import dataclasses
+import functools
+import itertools
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -133,3 +137,56 @@ def test_by_default_a_gpu_runs_pallas_at_full_size(monkeypatch):
     ]
     assert [case.name for case in cases] == list(suites.all_cases("full"))
     assert not any(case.scaled for case in cases)
+
+
+def stopping_at_the_third_case(monkeypatch, stop):
+    monkeypatch.setitem(suites.SUITES, "grid", lambda size: (SMALL,) * 4)
+    run_case, counter = runner.run_case, itertools.count()
+
+    def stopping(*arguments):
+        if next(counter) == 2:
+            stop()
+        return run_case(*arguments)
+
+    monkeypatch.setattr(runner, "run_case", stopping)
+
+
+def swallowed_signal():
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected", "finished"),
+    [
+        *(
+            (functools.partial(signal.raise_signal, number), 128 + number, 2)
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        ),
+        (swallowed_signal, 143, 3),
+        (lambda: 1 / 0, 3, 2),
+    ],
+)
+def test_a_run_that_is_stopped_prints_the_finished_cases(
+    command, monkeypatch, request, stop, expected, finished
+):
+    for number in (signal.SIGINT, signal.SIGHUP):  # A test run in the background inherits them ignored.
+        request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, signal.SIG_DFL)))
+    stopping_at_the_third_case(monkeypatch, stop)
+    status, out, _ = command("run", "--suite=grid", "--implementation=xla", "--json")
+    report = json.loads(out)
+    assert (status, report["passed"], report["complete"]) == (expected, False, False)
+    assert [result["status"] for result in report["results"]] == ["passed"] * finished
+
+
+def test_a_file_holds_the_finished_cases_at_every_moment(command, monkeypatch, tmp_path):
+    """So they outlast SIGKILL."""
+    path, meanwhile = tmp_path / "run.json", []
+    stopping_at_the_third_case(monkeypatch, lambda: meanwhile.append(json.loads(path.read_text())))
+    with path.open("w") as file, contextlib.redirect_stdout(file):
+        assert command("run", "--suite=grid", "--implementation=xla", "--json")[0] == 0
+    reports = *meanwhile, json.loads(path.read_text())
+    assert [(len(x["results"]), x["complete"], x["passed"]) for x in reports] == [
+        (2, False, False),
+        (4, True, True),
+    ]

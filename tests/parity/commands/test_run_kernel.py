@@ -67,3 +67,14 @@ def test_a_crash_is_the_kernels_failure(run):
 def test_a_kernel_that_cannot_be_loaded_exits_2(command, kernel):
     status, out, err = command("run", f"--kernel={kernel}")
     assert (status, out, err.count("\n")) == (2, "", 1) and kernel in err
+
+
+def interrupted(*arrays, **options):
+    if options["window_size"] != (-1, -1):
+        raise KeyboardInterrupt
+    return ports.attend(*arrays, **options)
+
+
+def test_an_interrupted_run_keeps_the_finished_cases(run):
+    status, results = run("interrupted", "--framework=torch")
+    assert (status, [x["status"] for x in results]) == (130, ["passed"])

@@ -198,3 +198,57 @@ def test_a_sample_is_declared_and_includes_a_row_of_nan(monkeypatch):
     unsampled = next(row for row in range(33) if row not in found.rows)
     out[unsampled, 0, 0] = math.nan
     assert examine(named, out).worst.row == unsampled
+
+
+@either_shape
+@pytest.mark.parametrize(
+    ("fill", "said"),
+    [
+        *((value, "all zeros") for value in (0.0, -0.0)),
+        *((value, f"constant, {value:.5g} everywhere") for value in (1.0, -0.5, math.nan, math.inf)),
+        (torch.arange(32.0), "constant from row to row"),
+    ],
+)
+def test_a_constant_output_is_called_that(shape, fill, said):
+    named = ports.arguments(dataclasses.replace(shape, kv_lens=shape.q_lens or (1, 1, 1)))
+    found = examine(named, torch.zeros_like(named["q"]).copy_(torch.as_tensor(fill)))
+    assert [cause.name for cause in found.causes] == ["constant"] and said in str(found)
+
+
+def test_rows_left_at_zero_are_pointed_out():
+    named = ports.arguments(ports.PREFILL)
+    out, _ = ports.attend(**named)
+    out[24:] = 0
+    assert examine(named, out).pattern == [
+        "the output is zero there, as if never written",
+        "only sequences 1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "option", "value"),
+    [
+        (WINDOW, "window_size", 16),
+        (WINDOW, "window_size", "[15, 0]"),
+        ({"scale": 0.3}, "scale", 0.3),
+        ({"scale": 1 / 12}, "scale", 144),
+        ({"softcap": 2.0}, "softcap", 2.0),
+        ({"sinks": True}, "sinks", None),
+        ({"alibi": "heads"}, "alibi_slopes", None),
+    ],
+)
+def test_an_unknown_name_that_explains_the_mismatch_comes_first(fields, option, value):
+    named = ports.arguments(dataclasses.replace(ports.PREFILL, **fields))
+    out, _ = ports.attend(**named)
+    named |= {"seed": 1, "knob": value or named[option], option: None}
+    found = examine(named, out)
+    assert found.cause == "unknown_name" and f"knob read as {option}" in found.causes[0].explanation
+    assert "an unknown name could explain (seed, knob)" in found.headline
+
+
+def test_an_idle_name_is_mentioned_and_leaves_the_cause():
+    named = ports.arguments(ports.PREFILL)
+    idle = {"training": False, "batch": 1, "model": "mine"}
+    for mistake, cause in (("not causal", "causal_missing"), ("no scale", "scale")):
+        found = examine(named | idle, ports.attend(**named, mistake=mistake)[0])
+        assert found.cause == cause and "training, batch, model" in found.headline

@@ -4,18 +4,22 @@ import dataclasses
 import json
 import sys
 import types
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import transformers
+from jax.nn import dot_product_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import parity
 from jax_attn import append_and_attend, paged_attention
 from parity._src import bridge
 from parity._src.dumps import files
+from tests.jax_attn.models import checkpoints
 from tests.parity import ports
 
 STEPS, LAYERS = 3, 2
@@ -196,3 +200,57 @@ def test_an_earlier_recording_is_kept(from_jax):
     with pytest.raises(FileExistsError), parity.record(from_jax):
         pass
     assert len(files.listed(from_jax)) == STEPS * LAYERS
+
+
+def test_jax_nn_is_captured_under_an_imported_name_and_under_jit(command, tmp_path):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 9, 2, 16), np.float32)
+    padding = np.arange(9) >= np.array([0, 4])[:, None, None, None]
+    lengths = np.array([9, 3], np.int32)
+
+    @jax.jit
+    def program(q, k, v, lengths):
+        dot_product_attention(q[0], k[0, :, :1], v[0, :, :1], scale=0.5)
+        jax.nn.dot_product_attention(q[:, :5], k, v, is_causal=True, return_residual=True)
+        dot_product_attention(q, k, v, mask=padding, is_causal=True, local_window_size=(2, 0))
+        dot_product_attention(q, k, v, bias=np.where(padding, 0, -1e9).astype("f"), local_window_size=1)
+        dot_product_attention(q, k, v, query_seq_lengths=lengths, key_value_seq_lengths=lengths[::-1])
+
+    original = dot_product_attention
+    with parity.record(tmp_path):
+        program(q, k, v, lengths)
+    assert [passed for *_, passed in checked(command, tmp_path)] == [True] * 5
+    assert dot_product_attention is original is jax.nn.dot_product_attention
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("llama", {}),
+        ("gemma2", {"sliding_window": 3, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 1}),
+        ("gpt_oss", {"sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 1}),
+    ],
+)
+def test_eager_attention_is_captured_in_a_model_that_is_loaded_inside_the_block(
+    command, tmp_path, kind, fields
+):
+    config = transformers.AutoConfig.for_model(
+        kind, **checkpoints.SIZES | fields, head_dim=8, initializer_range=0.3
+    )
+    ids = torch.arange(8).reshape(2, 4)  # As many tokens as heads.
+    with parity.record(tmp_path), torch.no_grad():
+        model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
+        mask = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
+        cache = model(ids, attention_mask=mask[:, :4], use_cache=True).past_key_values
+        model(ids[:, :1], attention_mask=mask, past_key_values=cache)
+    verdicts = checked(command, tmp_path)
+    assert [passed for *_, passed in verdicts] == [True] * 4
+    assert kind != "llama" or verdicts == [(*place, True) for place in np.ndindex(2, 2)]
+    assert not hasattr(sys.modules[type(model).__module__].eager_attention_forward, "__wrapped__")
+
+
+def test_each_element_of_a_vmap_is_saved_and_an_empty_call_is_passed_over(command, tmp_path):
+    q, *rest = (bridge.to_jax(x) for x in ports.arguments(ports.DECODE).values() if torch.is_tensor(x))
+    with warnings.catch_warnings(action="error", category=UserWarning), parity.record(tmp_path):
+        jax.jit(lambda q: jax.vmap(lambda q: paged_attention(q, *rest))(jnp.stack([q, -q])))(q)
+        scaled_dot_product_attention(*torch.zeros(3, 0, 2, 4, 8))
+    assert [passed for *_, passed in checked(command, tmp_path)] == [True, True]
