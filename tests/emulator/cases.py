@@ -1,0 +1,51 @@
+"""Runs a parity case, or any function, in the emulator from a process that has no CUDA plugin."""
+
+import dataclasses
+
+from jax_attn import Pallas
+from jax_attn._tools import CARDS, Candidate, tuning
+from tests.gate import environments, worker
+
+NEWEST_JAX = environments.JAX_VERSIONS[-1]
+
+
+def call(function, /, *args, jax=NEWEST_JAX, **settings):
+    """Gives `function(*args)` and the launches. The function and its result must pickle."""
+    return worker.call(jax, call_here, function, *args, **settings)
+
+
+def call_here(function, /, *args, **settings):
+    from tests.emulator.lowering import emulated
+
+    with emulated(**settings) as launches:
+        result = function(*args)
+    return result, launches
+
+
+def run_case(case, gpu="H100", *, num_sms=None, tuned=None, **settings):
+    """Gives parity's Result and the launches. `tuned` changes the table: {"decode": {"stages": 2}}."""
+    return call(judge, case, implementation(gpu, case.head_dim, num_sms, tuned), gpu=gpu, **settings)
+
+
+def check(case, gpu="H100", **settings):
+    """Asserts that the case passes the rule, and gives the launches."""
+    result, launches = run_case(case, gpu, **settings)
+    assert result.status == "passed", result.record()
+    assert launches or not sum(case.query_counts), "no kernel ran"
+    return launches
+
+
+def implementation(gpu, head_dim, num_sms=None, tuned=None):
+    if not tuned:
+        return Pallas(gpu=gpu, num_sms=num_sms)
+    table = tuning.look_up(CARDS[gpu].table, head_dim)
+    entries = {
+        kernel: dataclasses.replace(getattr(table, kernel), **changes) for kernel, changes in tuned.items()
+    }
+    return Candidate(gpu=gpu, num_sms=num_sms, tuning=dataclasses.replace(table, **entries))
+
+
+def judge(case, implementation):
+    from parity._src import runner
+
+    return runner.run_case(case, implementation)
