@@ -21,7 +21,7 @@ LAYERS = [
     ["kernels.prefill", "kernels.decode"],
     ["kernels.arch.hopper", "kernels.arch.ampere"],
     ["kernels.arch.select"],
-    ["kernels.entry"],
+    ["kernels.entry", "self_check"],
     ["dispatch"],
     ["api"],
 ]

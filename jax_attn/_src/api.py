@@ -268,7 +268,7 @@ def _attend(
         num_splits=None if num_splits is None else arguments.positive("num_splits", num_splits),
         batch_invariant=arguments.flag("batch_invariant", batch_invariant),
     )
-    out, lse, appended = dispatch.attend(call, target=dispatch.choose(implementation, call))
+    out, lse, appended = dispatch.attend(call, implementation)
     names = "q", "k_cache", "v_cache", "page_table", "kv_lens", "cu_q_lens", "out", "lse"
     values = q, *(_pair(appended) if appended else caches), *metadata, out, lse
     observers.notify(dict(zip(names, values, strict=True)) | options)

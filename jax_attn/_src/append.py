@@ -27,10 +27,10 @@ def as_stored(new: tuple[Array, Array], params: ScoreParams, *, dtype: Any) -> t
 
 @inference_only
 def append(cache: Cache, new: tuple[Array, Array], meta: Metadata) -> Cache:
-    return cache.write(*_destinations(meta, cache, total_q=new[0].shape[0]), new)
+    return cache.write(*destinations(meta, cache, total_q=new[0].shape[0]), new)
 
 
-def _destinations(meta: Metadata, cache: Cache, total_q: int) -> tuple[Array, Array]:
+def destinations(meta: Metadata, cache: Cache, total_q: int) -> tuple[Array, Array]:
     """The page and slot of every new token; page -1 for a token that has no place."""
     row = jnp.arange(total_q, dtype=jnp.int32)
     bounds, _ = meta.row_bounds(total_q)

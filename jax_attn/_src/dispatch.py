@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._src import xla
+from jax_attn._src import self_check
 from jax_attn._src.call import Call
 from jax_attn._src.checks import arguments
 from jax_attn._src.core.pool import Cache
@@ -18,6 +18,7 @@ from jax_attn._src.core.transforms import inference_only, vary_like
 from jax_attn._src.kernels import entry
 from jax_attn._src.kernels.target import CARDS, Target
 from jax_attn._src.kernels.tuning import Tuning
+from jax_attn._src.xla import attention as xla
 
 # Enough to share out work unevenly; every further block costs the interpreter time.
 _INTERPRETED_SMS = 3
@@ -32,16 +33,19 @@ class Pallas:
             has. None is the host's GPU, or the H100 in the interpreter.
         interpret: Run the kernel's body on the host, with race detection. Slow; for tests.
         num_sms: Plan for this many SMs. None is all of the card's, or a few in the interpreter.
+        check: Also compute the call with XLA, and raise if the two differ by more than rounding.
     """
 
     gpu: str | None = None
     interpret: bool = False
     num_sms: int | None = None
+    check: bool = False
 
     def __post_init__(self) -> None:
         if self.gpu not in (None, *CARDS):
             raise ValueError(f"gpu is {self.gpu!r}; it must be None or one of {', '.join(CARDS)}")
         arguments.flag("interpret", self.interpret)
+        arguments.flag("check", self.check)
         if self.num_sms is not None:
             arguments.positive("num_sms", self.num_sms)
 
@@ -90,8 +94,13 @@ def choose(implementation: Implementation, call: Call) -> Target | None:
     return dataclasses.replace(target, optional=request is None)
 
 
+def attend(call: Call, implementation: Implementation) -> Result:
+    check = isinstance(implementation, Pallas) and implementation.check
+    return _attend(call, target=choose(implementation, call), check=check)
+
+
 @inference_only
-def attend(call: Call, *, target: Target | None) -> Result:
+def _attend(call: Call, *, target: Target | None, check: bool) -> Result:
     def result(out: Array, lse: Array | None, cache: Cache) -> Result:
         out, lse = vary_like((out.astype(call.out_dtype), lse if call.with_lse else None), call)
         if call.new is None:  # Returning pools that were only read would copy them.
@@ -103,7 +112,8 @@ def attend(call: Call, *, target: Target | None) -> Result:
         return result(*xla.attend(vary_like(appended, call)), appended.cache)
 
     def by_kernel(target: Target) -> Result:
-        return result(*entry.attend(call, target))
+        kernel = functools.partial(entry.attend, target=target)
+        return result(*(self_check.checked(kernel, call, target) if check else kernel(call)))
 
     if call.q.shape[0] == 0:
         return result(call.q, jnp.zeros_like(call.q[..., 0], jnp.float32), call.cache)

@@ -1,0 +1,164 @@
+"""`Pallas(check=True)`: judges a kernel's results against XLA's, on the device that ran both."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_attn._src import append
+from jax_attn._src.call import Call
+from jax_attn._src.core.integers import owner
+from jax_attn._src.core.pool import Cache
+from jax_attn._src.core.transforms import vary_like
+from jax_attn._src.kernels.target import Target
+from jax_attn._src.xla import attention
+from jax_attn._src.xla.magnitudes import Magnitudes, norm
+
+type Results = tuple[Array, Array | None, Cache]
+
+
+class _Worst(NamedTuple):
+    """The query and head that use the largest share of their allowance. A share above 1 fails."""
+
+    share: Array
+    row: Array
+    head: Array
+    sequence: Array
+    error: Array
+    allowance: Array
+
+
+class _WrongVectors(NamedTuple):
+    """Those of one pool that are not what XLA's append leaves there."""
+
+    number: Array
+    first: tuple[Array, ...]  # its index in the pool
+
+
+def checked(kernel: Callable[[Call], Results], call: Call, target: Target) -> Results:
+    """The kernel's results, unchanged. The program raises instead if they are wrong."""
+    pools: list[_WrongVectors] = []
+    contested = jnp.zeros(len(call.q), bool)
+    if call.new is None:
+        out, lse, cache = kernel(call)
+    else:
+        # Taken before the kernel writes, or XLA would have to copy the pools.
+        before, arrays = lax.optimization_barrier((_fingerprints(call.cache), call.cache.arrays))
+        out, lse, cache = kernel(call.with_pools(arrays))
+        pools, contested = _judge_append(call, before, _fingerprints(cache))
+    out, lse = out.astype(call.out_dtype), lse if call.with_lse else None
+    rows = _judge_rows(vary_like(dataclasses.replace(call, cache=cache, new=None), call), out, lse, contested)
+
+    report = functools.partial(_report, setting=_setting(call, target))
+    passed = jax.pure_callback(report, jax.ShapeDtypeStruct((), bool), rows, pools)
+    # A callback runs only if something depends on it.
+    out, lse = jax.tree.map(lambda x: jnp.where(passed, x, jnp.nan), (out, lse))
+    return out, lse, cache
+
+
+def _judge_rows(call: Call, out: Array, lse: Array | None, contested: Array) -> dict[str, _Worst]:
+    want_out, want_lse, sizes = attention.attend_and_measure(call)
+    out_allowance, lse_allowance = _allowances(call, want_out, want_lse, sizes)
+    row = jnp.arange(len(out), dtype=jnp.int32)
+    seq = owner(call.meta.row_bounds(len(out))[0], row)
+
+    # Which other rows a non-finite value spoils depends on the tiles. No tile spans two sequences.
+    spoiled = jax.ops.segment_max(~jnp.isfinite(sizes.sum_v), seq, call.meta.batch + 1)[seq]
+    undefined = spoiled | ((sizes.count > 0) & ~jnp.isfinite(norm(call.q) * sizes.max_k)) | contested[:, None]
+
+    def worst(error: Array, allowance: Array) -> _Worst:
+        share = jnp.where(undefined | (error == 0), 0, error / allowance)
+        share = jnp.where(jnp.isnan(share), jnp.inf, share)
+        row, head = jnp.unravel_index(jnp.argmax(share), share.shape)
+        return _Worst(share[row, head], row, head, seq[row], error[row, head], allowance[row, head])
+
+    verdicts = {"output": worst(norm(_error(out, want_out)), out_allowance)}
+    return verdicts if lse is None else verdicts | {"LSE": worst(_error(lse, want_lse), lse_allowance)}
+
+
+def _allowances(call: Call, out: Array, lse: Array, sizes: Magnitudes) -> tuple[Array, Array]:
+    """The pass rule of docs/parity.md, with float32's share counted twice, as XLA has it too."""
+    dtypes = call.q.dtype, call.out_dtype
+    eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+    tiny = 2.0**-24 if jnp.float16 in dtypes else 2.0**-126
+    eta = 2 * (2.0**-24 * sizes.count + 2.0**-20 * (1 + jnp.abs(lse) + norm(call.q) * sizes.max_k))
+    size = jnp.maximum(jnp.hypot(norm(out), sizes.norm_pv), sizes.sum_pv / 64)
+    allowance = (eps + eta) * size + tiny * (out.shape[-1] ** 0.5 + sizes.max_p * sizes.sum_v)
+    # A query without keys must give exactly 0 and -inf, and one with invalid metadata NaN.
+    return jnp.where(jnp.isfinite(lse), allowance, 0), jnp.where(jnp.isfinite(lse), eps / 2 + eta, 0)
+
+
+def _error(got: Array, want: Array) -> Array:
+    """A NaN or an infinity is infinitely wrong, unless it is the answer."""
+    same = (jnp.isnan(got) & jnp.isnan(want)) | (jnp.isinf(got) & (got == want.astype(got.dtype)))
+    error = jnp.abs(got.astype(jnp.float32) - want)
+    return jnp.where(same, 0, jnp.where(jnp.isnan(error), jnp.inf, error))
+
+
+def _judge_append(call: Call, before: Cache, after: Cache) -> tuple[list[_WrongVectors], Array]:
+    """Also returns which rows append to the same slot as another. Either token may then stay there."""
+    assert call.new is not None
+    pages, slots = append.destinations(call.meta, before, len(call.q))
+    k_new, v_new = map(_fingerprint, call.new)
+    contested = _repeated(pages, slots) & before.holds(pages)
+    keys, values = (
+        jnp.where(contested[:, None, None], pool.read(pages, slots), new)
+        for pool, new in zip(after.pools(), (k_new, v_new), strict=True)
+    )
+    expected = before.write(pages, slots, (keys, values))
+
+    def wrong(differs: Array) -> _WrongVectors:
+        return _WrongVectors(differs.sum(), jnp.unravel_index(jnp.argmax(differs), differs.shape))
+
+    pairs = zip(after.arrays, expected.arrays, strict=True)
+    return [wrong(got[..., 0] != want[..., 0]) for got, want in pairs], contested
+
+
+def _repeated(pages: Array, slots: Array) -> Array:
+    pages, slots, rows = lax.sort((pages, slots, jnp.arange(len(pages))), num_keys=2)
+    as_next = jnp.pad((pages[1:] == pages[:-1]) & (slots[1:] == slots[:-1]), 1)
+    return (as_next[1:] | as_next[:-1])[jnp.argsort(rows)]
+
+
+def _fingerprints(cache: Cache) -> Cache:
+    """A cache of head_dim 1, which takes an append as the real one does."""
+    return dataclasses.replace(cache, arrays=tuple(map(_fingerprint, cache.arrays)))
+
+
+def _fingerprint(x: Array) -> Array:
+    """One uint32 for each vector, which changes if any one element does. All NaNs count as the same."""
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
+    odd = 2 * lax.broadcasted_iota(jnp.uint32, x.shape, x.ndim - 1) + 1
+    mixed = jnp.where(jnp.isnan(x), np.uint32(2**32 - 1), bits) * odd * np.uint32(0x9E3779B1)
+    return (mixed ^ (mixed >> 15)).sum(axis=-1, keepdims=True, dtype=jnp.uint32)
+
+
+def _setting(call: Call, target: Target) -> str:
+    return (
+        f"The kernels are those for the {target.name}{', interpreted' if target.interpret else ''}, "
+        f"on JAX {jax.__version__}; q is {call.q.dtype}{list(call.q.shape)} "
+        f"and k_cache is {call.cache.dtype}{list(call.cache.arrays[0].shape)}. "
+        "implementation='xla' avoids them"
+    )
+
+
+def _report(rows: dict[str, _Worst], pools: list[_WrongVectors], *, setting: str) -> np.bool_:
+    rows, pools = jax.tree.map(lambda x: np.asarray(x).item(), (rows, pools))
+    faults = [
+        f"after the append, {name} is wrong in {pool.number} vector(s), the first at {list(pool.first)}"
+        for name, pool in zip(("k_cache", "v_cache"), pools, strict=False)
+        if pool.number
+    ] + [
+        f"the {name} is worst at row {worst.row}, head {worst.head} (sequence {worst.sequence}), "
+        f"with an error of {worst.error:.3g} where rounding allows {worst.allowance:.3g}"
+        for name, worst in rows.items()
+        if worst.share > 1
+    ]
+    if faults:
+        raise RuntimeError(f"the Pallas kernels and XLA differ: {'; '.join(faults)}. {setting}")
+    return np.True_

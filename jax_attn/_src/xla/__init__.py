@@ -1,0 +1,1 @@
+"""Paged attention in plain JAX, for any device, dtype and size."""
