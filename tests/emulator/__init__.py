@@ -4,7 +4,7 @@ From a test, through a worker that has the CUDA plugin:
 
     launches = emulator.check(case, "A100", seed=3)  # a parity Case must pass the rule
     result, launches = emulator.run_case(case, "H100", jax="0.11.2", num_sms=4, tuned={"decode": {...}})
-    value, launches = emulator.call(function, *args, gpu="L40S")  # any function of a module
+    value, launches = emulator.call(function, *args, gpu="L40S")  # any function
 
 In a process that has the plugin itself, such as `JAX_PLATFORMS=cpu .venv-gate/0.12.1/bin/python`:
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import cloudpickle
+
 from jax_attn import Pallas
 from jax_attn._tools import CARDS, Candidate, tuning
 from tests.gate import environments, worker
@@ -10,16 +12,17 @@ NEWEST_JAX = environments.JAX_VERSIONS[-1]
 
 
 def call(function, /, *args, jax=NEWEST_JAX, **settings):
-    """Gives `function(*args)` and the launches. The function and its result must pickle."""
-    return worker.call(jax, call_here, function, *args, **settings)
+    """Gives `function(*args)` and the launches. Closures will do, which a case's edits are."""
+    return cloudpickle.loads(worker.call(jax, _serve, cloudpickle.dumps((function, args, settings))))
 
 
-def call_here(function, /, *args, **settings):
+def _serve(request):
     from tests.emulator.lowering import emulated
 
+    function, args, settings = cloudpickle.loads(request)
     with emulated(**settings) as launches:
         result = function(*args)
-    return result, launches
+    return cloudpickle.dumps((result, launches))
 
 
 def run_case(case, gpu="H100", *, num_sms=None, tuned=None, **settings):

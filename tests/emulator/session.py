@@ -27,8 +27,6 @@ class Settings:
     grid_id: int | None = None  # %gridid. None counts this process's launches.
     abort_after: int | None = None  # Ends each launch quietly after about so many warp instructions.
     instruction_limit: int = 10**9  # A launch that runs longer counts as a deadlock.
-    # The kernel may store undefined values in results of these types, for another kernel to read or not.
-    workspace_dtypes: tuple[str, ...] = ("float32",)
     source_lines: bool = False  # Count instructions by source line too.
     edit: Callable[[str], str] | None = None  # of the PTX, to plant a fault
 
@@ -106,7 +104,8 @@ class Session:
 
     def _buffer(self, name, like, data, writable, undefined):
         name = f"{name} ({like.dtype}{list(like.shape)})"
-        return Buffer(name, data, writable, undefined, str(like.dtype) in self.settings.workspace_dtypes)
+        # A narrower type is an output or a pool. A wider one may hold partial results, with their padding.
+        return Buffer(name, data, writable, undefined, takes_undefined=like.dtype.itemsize >= 4)
 
 
 def _hash(data):

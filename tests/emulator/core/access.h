@@ -31,6 +31,12 @@ inline Place place_in(Memory& memory, u64 offset, u64 size, u64 alignment) {
   return {memory, offset};
 }
 
+inline void require_grid_wait(Warp& warp) {
+  for (auto [agent, time] : warp.block.grid_waits)
+    warp.may_use_arrays |= time <= warp.clock.time(warp.block.id, agent, kFinished);
+  if (!warp.may_use_arrays) throw Fault{"wait", "an access to global memory comes before griddepcontrol.wait"};
+}
+
 inline Place locate(Warp& warp, int space, u64 at, u64 size, u64 alignment) {
   if (space == kGeneric && at >> 32 == kSharedWindow >> 32) space = kSharedCluster, at = u32(at);
   if (space >= kShared) {
@@ -42,12 +48,17 @@ inline Place locate(Warp& warp, int space, u64 at, u64 size, u64 alignment) {
   u64 nearest = (at + (1ull << (kArrayShift - 1))) >> kArrayShift;
   if (nearest - 1 >= warp.launch.arrays.size())
     throw Fault{"bounds", "global address " + str(at) + " is in no array"};
+  if (nearest > 1 && !warp.may_use_arrays) require_grid_wait(warp);
   return place_in(warp.launch.arrays[nearest - 1], at - (nearest << kArrayShift), size, alignment);
 }
 
 // One instruction's reads, or its writes. Neighbouring bytes mostly share a history, which is checked once.
 class Access {
  public:
+  // Who makes the next access. What the whole warp does, or several lanes, is ordered before each of its lanes.
+  static constexpr u8 kEveryLane = 32;
+  u8 lane = kEveryLane;
+
   Access(Warp& warp, Event event) : warp_(warp), events_(warp.launch.events), event_(event) {
     event_.access = ++warp.launch.accesses;
   }
@@ -61,31 +72,30 @@ class Access {
   Access(Warp& warp, const Instruction& ins, Event::Kind kind)
       : Access(warp, by(warp, ins, kind, kThread, warp.now)) {}
 
-  void touch(Place place, u64 size) {
+  [[gnu::always_inline]] void touch(Place place, u64 size) {
     if (!place.memory.history) {
       if (event_.kind == Event::kRead) return;
       throw Fault{"bounds", "a write to " + place.memory.name + ", which is an input"};
     }
     u32* history = &place.memory.history[place.offset];
-    if (size == 16) {
-      u32 differs = 0;
-      for (int k = 0; k < 16; k++) differs |= history[k] ^ from_;
-      if (!differs) return void(std::fill_n(history, 16, to_));
-    }
-    for (u64 k = 0; k < size; k++) {
-      if (history[k] != from_) to_ = follow(history[k], {place.memory, place.offset + k}), from_ = history[k];
-      history[k] = to_;
+    u8* lanes = &place.memory.lanes[place.offset];
+    u32 differs = 0;
+    for (u64 k = 1; k < size; k++) differs |= history[k] ^ history[0];
+    if (differs) {
+      for (u64 k = 0; k < size; k++) touch_alike({place.memory, place.offset + k}, history + k, lanes + k, 1);
+    } else {
+      touch_alike(place, history, lanes, size);
     }
   }
 
-  void read(Place place, u64 size, void* data, void* undefined) {
+  [[gnu::always_inline]] void read(Place place, u64 size, void* data, void* undefined) {
     touch(place, size);
     memcpy(data, place.memory.data + place.offset, size);
     if (place.memory.undefined) memcpy(undefined, place.memory.undefined + place.offset, size);
     else memset(undefined, 0, size);
   }
 
-  void write(Place place, u64 size, const void* data, const void* undefined) {
+  [[gnu::always_inline]] void write(Place place, u64 size, const void* data, const void* undefined) {
     touch(place, size);
     if (!place.memory.takes_undefined && any(undefined, size))
       throw Fault{"undefined", "byte " + str(place.offset) + " of " + place.memory.name +
@@ -106,7 +116,9 @@ class Access {
   }
 
   static bool any(const void* bytes, u64 size) {
-    return std::any_of((const u8*)bytes, (const u8*)bytes + size, [](u8 byte) { return byte; });
+    u8 found = 0;
+    for (u64 k = 0; k < size; k++) found |= static_cast<const u8*>(bytes)[k];
+    return found;
   }
 
  private:
@@ -114,6 +126,32 @@ class Access {
   std::deque<Event>& events_;
   Event event_;
   u32 from_ = ~0u, to_ = 0, written_ = 0;
+
+  bool unordered_lanes_ = false;  // of from_
+
+  [[gnu::always_inline]] void touch_alike(Place place, u32* history, u8* lanes, u64 size) {
+    if (*history != from_) {
+      to_ = follow(*history, place), from_ = *history;
+      unordered_lanes_ = conflicts_within_the_warp(events_[from_]);
+    }
+    if (unordered_lanes_) check_lanes(place, lanes, size);
+    std::fill_n(history, size, to_);
+    memset(lanes, event_.kind == Event::kRepeat ? kEveryLane : lane, size);
+  }
+
+  bool conflicts_within_the_warp(const Event& last) const {
+    u32 agent = last.agent - warp_.agent(kThread);
+    if (last.block != u32(warp_.block.id) || (agent != kThread && agent != kCopy)) return false;
+    bool conflicts = event_.kind == Event::kWrite || (event_.kind == Event::kRead && last.kind == Event::kWrite);
+    return conflicts && last.time > warp_.shared_by_lanes[agent] && !both_strong(last);
+  }
+
+  void check_lanes(Place place, const u8* lanes, u64 size) const {
+    for (u64 k = 0; k < size; k++)
+      if (lanes[k] != lane && lanes[k] != kEveryLane)
+        throw Fault{"race", "lane " + str(lanes[k]) + " of this warp accessed " + where({place.memory, place.offset + k}) +
+                                " (@" + str(events_[from_].pc) + "), and no bar.warp.sync orders that before the other lanes"};
+  }
 
   u32 follow(u32 latest, Place place) {
     Event& last = events_[latest];
@@ -196,8 +234,10 @@ class Store {
  public:
   Store(Warp& warp, Event event) : fresh_(warp, event), repeat_(warp, as_repeat(event)), weak_(!event.scope) {}
 
-  void write(Place place, u64 size, const void* data, const void* undefined) {
-    (weak_ && fresh_.would_repeat(place, size, data, undefined) ? repeat_ : fresh_).write(place, size, data, undefined);
+  [[gnu::always_inline]] void write(Place place, u64 size, const void* data, const void* undefined, int lane = Access::kEveryLane) {
+    fresh_.lane = lane;
+    bool repeats = weak_ && fresh_.would_repeat(place, size, data, undefined);
+    (repeats ? repeat_ : fresh_).write(place, size, data, undefined);
   }
 
  private:
@@ -210,14 +250,16 @@ class Store {
 // Counts each address once, however many lanes of the instruction name it.
 class Traffic {
  public:
+  bool was_new = false;
+
   void add(Place place, u64 size, u64 Memory::*counter) {
     const u8* at = place.memory.data + place.offset;
-    if (place.memory.shared || std::find(seen_, seen_ + count_, at) != seen_ + count_) return;
-    seen_[count_++] = at, place.memory.*counter += size;
+    was_new = at > highest_ || std::find(seen_, seen_ + count_, at) == seen_ + count_;
+    if (was_new) seen_[count_++] = at, highest_ = std::max(highest_, at), place.memory.*counter += size;
   }
 
  private:
-  const u8* seen_[32];
+  const u8 *seen_[32], *highest_ = nullptr;
   int count_ = 0;
 };
 

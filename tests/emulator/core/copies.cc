@@ -15,9 +15,11 @@ HANDLER(copy) {
     if (size > u64(ins.size)) throw Fault{"bounds", "a source of " + str(size) + " bytes"};
     if (size) {
       Place place = locate(warp, kGlobal, address(warp, ins, 1, lane), size, ins.size);
-      source.read(place, size, data, undefined), traffic.add(place, size, &Memory::bytes_read);
+      source.lane = lane, traffic.add(place, size, &Memory::bytes_read);
+      size == 16 ? source.read(place, 16, data, undefined) : source.read(place, size, data, undefined);
     }
-    target.write(locate(warp, kShared, address(warp, ins, 0, lane), ins.size, ins.size), ins.size, data, undefined);
+    Place place = locate(warp, kShared, address(warp, ins, 0, lane), ins.size, ins.size);
+    ins.size == 16 ? target.write(place, 16, data, undefined, lane) : target.write(place, ins.size, data, undefined, lane);
   }
   return true;
 }
@@ -106,18 +108,19 @@ static std::vector<Chunk> chunks_of(Warp& warp, const Instruction& ins, int lane
 }
 
 static void load_into(Warp& warp, const Instruction& ins, const std::vector<Chunk>& chunks, u32 rank, u32 barrier_at,
-                      bool counted) {
+                      int lane, bool counted) {
   constexpr u32 kOffset = (1 << kRankShift) - 1;
   auto [block, barrier] = find_mbarrier(warp, ins, rank << kRankShift | (barrier_at & kOffset));
   Event event{u32(block.id), u32(barrier.agent), barrier.phase + 1, u32(ins.pc), Event::kRead, kWeak, true};
   Access source(warp, event);
   event.kind = Event::kWrite;
   Access target(warp, event);
+  source.lane = target.lane = lane;
   for (const Chunk& chunk : chunks) {
     u8 data[16] = {}, undefined[16] = {};
     if (int size = chunk.end - chunk.first) {
       Place place = locate(warp, ins.space, chunk.far + chunk.first, size, 1);
-      source.read(place, size, data + chunk.first, undefined + chunk.first);
+      size == 16 ? source.read(place, 16, data, undefined) : source.read(place, size, data + chunk.first, undefined + chunk.first);
       place.memory.bytes_read += counted * size;
     }
     target.write(place_in(block.shared, chunk.near & kOffset, 16, 16), 16, data, undefined);
@@ -133,9 +136,9 @@ HANDLER(bulk_load) {
     u32 near = address(warp, ins, 0, lane), barrier_at = address(warp, ins, 2, lane);
     if (&block_at(warp, near) != &block_at(warp, barrier_at))
       throw Fault{"mbarrier", "the mbarrier is not in the block that the copy goes to"};
-    if (!ins.mode) load_into(warp, ins, chunks, near >> kRankShift, barrier_at, true);
+    if (!ins.mode) load_into(warp, ins, chunks, near >> kRankShift, barrier_at, lane, true);
     Mask ranks = u16(warp.registers.defined(ins.in[3], lane, "the multicast mask"));
-    FOR_LANES(rank, ranks) load_into(warp, ins, chunks, rank + 1, barrier_at, int(rank) == std::countr_zero(ranks));
+    FOR_LANES(rank, ranks) load_into(warp, ins, chunks, rank + 1, barrier_at, lane, int(rank) == std::countr_zero(ranks));
   }
   return warp.yields = true;
 }
@@ -145,6 +148,7 @@ HANDLER(bulk_store) {
     u32 group = warp.stores.join_open();
     Access source(warp, Access::by(warp, ins, Event::kRead, kStoreRead, group));
     Access target(warp, Access::by(warp, ins, Event::kWrite, kStoreWrite, group));
+    source.lane = target.lane = lane;
     for (const Chunk& chunk : chunks_of(warp, ins, lane, true)) {
       u8 data[16], undefined[16];
       int size = chunk.end - chunk.first;

@@ -36,6 +36,7 @@ Program* load_program(const s64* words) {
     std::tie(ins.run, ins.operation) = known[*words++];
     read(ins.out), read(ins.in), read(ins.offsets);
     ins.pc = pc++;
+    program->waits_for_grid |= ins.run == handlers()["wait_for_grid"];
     for (int* field : {&ins.guard, &ins.negated, &ins.collective, &ins.watched, &ins.renames, &ins.space, &ins.size,
                        &ins.is_signed, &ins.acquire, &ins.release, &ins.scope, &ins.mode, &ins.count, &ins.transposed,
                        &ins.target})
@@ -52,7 +53,7 @@ const char* run_program(const Program* program, const Settings* settings, Array*
   Launch launch{*program, *settings, executed};
   for (Array* array = arrays; array < arrays + count; array++) {
     launch.arrays.push_back({array->name, array->data, array->undefined, 0, array->size, false, bool(array->takes_undefined)});
-    if (array->writable) launch.arrays.back().history.reset(static_cast<u32*>(calloc(array->size + 1, sizeof(u32))));
+    if (array->writable) launch.arrays.back().keep_history();
   }
   try {
     Scheduler(launch).run();

@@ -27,17 +27,18 @@ static void adopt_garbage(Warp& warp, Place place, u64 size) {
 HANDLER(load) {
   Access access(warp, ins, Event::kRead);
   Traffic traffic;
-  u64 size = ins.size * ins.out.size(), at, last = 0;
+  u64 size = ins.size * ins.out.size(), last = 0;
+  bool constant = false;  // The last lane read an input, and what it read serves any lane at the same address.
   u8 data[40], undefined[40];
   FOR_LANES(lane, lanes) {
-    at = address(warp, ins, 0, lane);
-    if (at != last || !at) {
+    if (u64 at = address(warp, ins, 0, lane); at != last || !constant) {
       Place place = locate(warp, ins.space, last = at, size, size);
       if (ins.mode && last_write(warp, place)) throw Fault{"race", "ld.global.nc of what this launch has written"};
       if (ins.scope) adopt_garbage(warp, place, size);
+      constant = !place.memory.history, access.lane = lane;
       access.read(place, size, data, undefined);
       traffic.add(place, size, &Memory::bytes_read);
-      if (ins.scope) acquire(warp, ins, flag_at(warp, place).mailbox);
+      if (ins.scope && traffic.was_new) acquire(warp, ins, flag_at(warp, place).mailbox);
     }
     for (size_t k = 0; k < ins.out.size(); k++) {
       Bits bits;
@@ -69,7 +70,7 @@ HANDLER(store) {
       memcpy(data + (k - 1) * ins.size, &bits.value, 8), memcpy(undefined + (k - 1) * ins.size, &bits.undefined, 8);
     }
     Place place = locate(warp, ins.space, address(warp, ins, 0, lane), size, size);
-    store.write(place, size, data, undefined);
+    store.write(place, size, data, undefined, lane);
     traffic.add(place, size, &Memory::bytes_written);
     if (ins.scope) publish(warp, ins, place, flag_at(warp, place)), warp.launch.changes++;
   }
@@ -104,11 +105,13 @@ HANDLER(atomic) {
     Launch::Flag& flag = flag_at(warp, place);
     adopt_garbage(warp, place, ins.size);
     if (!ins.out.empty()) acquire(warp, ins, flag.mailbox);
-    Access(warp, ins, Event::kRead).read(place, ins.size, &old.value, &old.undefined);
+    Access reading(warp, ins, Event::kRead), writing(warp, ins, Event::kWrite);
+    reading.lane = writing.lane = lane;
+    reading.read(place, ins.size, &old.value, &old.undefined);
     auto number = [&](Bits bits) { return extended(bits.value, ins.size, ins.is_signed); };
     u64 value = combined(ins, number(old), number(a), number(b));
     u64 undefined = (ins.mode != kExchange && old.undefined) || a.undefined || b.undefined ? ~0ull : 0;
-    Access(warp, ins, Event::kWrite).write(place, ins.size, &value, &undefined);
+    writing.write(place, ins.size, &value, &undefined);
     place.memory.bytes_read += ins.size, place.memory.bytes_written += ins.size;
     publish(warp, ins, place, flag);
     if (!ins.out.empty()) warp.registers.set(ins.out[0], lane, old);

@@ -21,7 +21,13 @@ struct Memory {
   u64 begin, end;
   bool shared, takes_undefined;
   std::unique_ptr<u32[], Free> history;  // for each byte, its latest Event; null if it may not be written
+  std::unique_ptr<u8[], Free> lanes;     // and the lane that made that access
   u64 bytes_read = 0, bytes_written = 0;
+
+  void keep_history() {
+    history.reset(static_cast<u32*>(calloc(end + 1, sizeof(u32))));
+    lanes.reset(static_cast<u8*>(calloc(end + 1, 1)));
+  }
 };
 
 struct Place {
@@ -112,6 +118,8 @@ struct Warp {
 
   Clock clock;
   u32 now = 1;
+  u32 shared_by_lanes[kAgentsPerWarp] = {};  // Each lane knows its own accesses, and the others' until these times.
+  bool may_use_arrays = true;                // is false until griddepcontrol.wait, in a kernel that has one
   Clock fenced[kGpu + 1];    // at the last releasing fence of each scope
   Clock observed[kGpu + 1];  // what an acquiring fence of each scope would add
 
@@ -128,6 +136,11 @@ struct Warp {
 
   int agent(Agent kind) const { return number * kAgentsPerWarp + kind; }
   void tick() { clock.raise(agent(kThread), ++now); }  // What follows is not part of what was just released.
+
+  void order_lanes() {
+    shared_by_lanes[kThread] = now, shared_by_lanes[kCopy] = clock.time(clock.block, agent(kCopy), kVisible);
+    tick();
+  }
 };
 
 struct Block {
@@ -136,6 +149,7 @@ struct Block {
   std::vector<u8> bytes;  // shared memory, and then its undefined bits
   Memory shared;
   std::deque<Warp> warps;
+  std::vector<std::pair<int, u32>> grid_waits;  // the agent and the time of each griddepcontrol.wait
   int alive = 0, agents = 0, free_registers = 0;
   std::map<u32, Mbarrier> mbarriers;
   NamedBarrier barriers[16];

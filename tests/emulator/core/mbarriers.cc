@@ -102,6 +102,7 @@ HANDLER(mbarrier_wait) {
     (ins.acquire ? warp.clock : warp.observed[kBlock]).raise(last->agent, last->phase);
   }
   FOR_LANES(lane, lanes) warp.registers.set(ins.out[0], lane, {ended >> lane & 1});
+  if (ended) warp.order_lanes();
   if (ended != lanes) poll(warp, ins, at);
   return true;
 }

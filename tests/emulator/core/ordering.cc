@@ -85,6 +85,7 @@ HANDLER(barrier) {
   if (warp.at_barrier != Warp::kReleased) open_if_full(warp.block, barrier, ins.mode);
   if (warp.at_barrier == Warp::kWaiting) return false;
   warp.at_barrier = Warp::kAway, warp.yields = true;
+  if (ins.mode != kArrive) warp.order_lanes();
   if (ins.mode >= kCountVotes) FOR_LANES(each, lanes) registers.set(ins.out[0], each, {warp.barrier_result});
   return true;
 }
@@ -104,6 +105,7 @@ HANDLER(cluster_wait) {
     for (Warp& other : block.warps)
       if (other.alive && other.cluster_arrivals <= warp.cluster_waits) return false;
   acquire(warp, ins, cluster.meetings[warp.cluster_waits++]);
+  warp.order_lanes();
   return warp.yields = true;
 }
 
@@ -119,4 +121,13 @@ HANDLER(set_register_budget) {
   return true;
 }
 
-HANDLER(warp_barrier) { return true; }
+HANDLER(warp_barrier) {
+  warp.order_lanes();
+  return true;
+}
+
+// Launches never overlap here. On a GPU, this one may start while the last still writes its operands.
+HANDLER(wait_for_grid) {
+  warp.block.grid_waits.emplace_back(warp.agent(kThread), warp.now);
+  return true;
+}

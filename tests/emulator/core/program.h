@@ -63,6 +63,7 @@ struct Program {
   std::vector<Instruction> code;
   std::vector<u8> wide;  // for each row of the register file: whether a 64-bit register starts there
   std::vector<std::pair<int, u64>> constants;
+  bool waits_for_grid = false;
 };
 
 inline std::map<std::string, Handler>& handlers() {

@@ -70,7 +70,7 @@ class Scheduler {
     u64 size = kSharedBase + settings_.shared_bytes;
     block.bytes.assign(2 * size, 0xFF);
     block.shared = {"block " + str(id) + "'s shared memory", &block.bytes[0], &block.bytes[size], kSharedBase, size, true, true};
-    block.shared.history.reset(static_cast<u32*>(calloc(size, sizeof(u32))));
+    block.shared.keep_history();
     block.alive = settings_.block[0] * settings_.block[1] * settings_.block[2] / 32;
     block.agents = block.alive * kAgentsPerWarp, cluster.alive += block.alive;
     block.warpgroup_steps.resize(block.alive / 4);
@@ -82,6 +82,7 @@ class Scheduler {
       warp.priority = 1 << random_() % 6, warp.register_budget = settings_.registers;
       warp.clock = Clock(id), warp.clock.raise(warp.agent(kThread), warp.now);
       for (Clock& clock : warp.observed) clock = Clock(id);
+      warp.may_use_arrays = !launch_.program.waits_for_grid;
       warp.wgmma_uses.resize(launch_.program.wide.size());
     }
   }

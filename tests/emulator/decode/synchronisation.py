@@ -39,9 +39,9 @@ def _sleep(e):
     e.emit("sleep", [], [e.value(e.operands[0])])
 
 
-@rule("griddepcontrol.(?:wait|launch_dependents)")
-def _between_launches(e):
-    e.emit("nothing")  # Launches never overlap here.
+@rule("griddepcontrol <step:wait|launch_dependents>")
+def _between_launches(e, step):
+    e.emit("wait_for_grid" if step == "wait" else "nothing")
 
 
 @rule("bar.warp.sync")
