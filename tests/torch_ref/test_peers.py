@@ -36,6 +36,16 @@ OPTIONS = {
     "full": {"causal": False},
     "window": {"window_size": (6, -1)},
     "two-sided": {"causal": False, "window_size": (3, 2)},
+    "softcap": {"softcap": 0.5, "append": True},
+    "alibi": {"alibi_slopes": torch.linspace(0.1, 0.6, 6)},
+    "sinks": {"sinks": torch.linspace(-1, 4, 6)},
+    "fp8": {"k_scale": torch.tensor(0.5), "v_scale": torch.tensor(0.25), "append": True},
+}
+TAKEN_BY = {
+    "softcap": ("flash-attn-2", "flash-attn-3", "flash-attn-4", "flashinfer"),
+    "alibi": ("flash-attn-2",),
+    "sinks": ("flash-attn-4",),
+    "fp8": ("flashinfer",),
 }
 
 
@@ -51,16 +61,25 @@ def pose(q_lens, kv_lens, dtype=torch.float64, head_dim=8, **options):
             caches[:, row[token // page_size], token % page_size] = kv[:, token]
         row[-(-kv.shape[1] // page_size) :] = -1
     q = torch.randn(sum(q_lens), 6, head_dim, generator=rng).to(dtype)
+    if "k_scale" in options:
+        caches, scales = caches.to(torch.float8_e4m3fn), torch.stack([options["k_scale"], options["v_scale"]])
+        dense = [kv.to(caches.dtype).to(dtype) * scales.view(2, 1, 1, 1) for kv in dense]
     return Problem(q, *caches, table, q_lens, kv_lens, **options), dense
 
 
-def attend(q, k, v, scale, causal, window_size):
+def attend(q, k, v, scale, causal, window_size, softcap=None, slopes=None, sinks=None):
     left, right = (float("inf") if side is None or side < 0 else side for side in window_size)
     ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[-1] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if slopes is not None:
+        scores = scores - slopes.to(q.dtype)[:, None, None] * ahead.abs()
     scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
 
 
 def sequences(tokens, cumulative):
@@ -83,7 +102,19 @@ def attend_paged(q, cu_q_lens, k_cache, v_cache, table, kv_lens, *options):
 
 
 def fa2_with_kvcache(
-    q, k_cache, v_cache, *, k, v, cache_seqlens, block_table, softmax_scale, causal, window_size
+    q,
+    k_cache,
+    v_cache,
+    *,
+    k,
+    v,
+    cache_seqlens,
+    block_table,
+    softmax_scale,
+    causal,
+    window_size,
+    softcap,
+    alibi_slopes,
 ):
     assert k_cache.shape[1] % 256 == 0
     if k is not None:
@@ -92,7 +123,7 @@ def fa2_with_kvcache(
             slots = row[position // k_cache.shape[1]], position % k_cache.shape[1]
             k_cache[slots], v_cache[slots] = k_new, v_new
         cache_seqlens = cache_seqlens + k.shape[1]
-    options = softmax_scale, causal, window_size
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes
     return attend_paged(q, None, k_cache, v_cache, block_table, cache_seqlens, *options)
 
 
@@ -108,11 +139,13 @@ def fa2_varlen(
     softmax_scale,
     causal,
     window_size,
+    softcap,
+    alibi_slopes,
     block_table,
 ):
     assert k.shape[1] % 256 == 0
     assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
-    options = softmax_scale, causal, window_size
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes
     return attend_paged(q, cu_seqlens_q, k, v, block_table, cu_seqlens_k.diff(), *options)
 
 
@@ -129,9 +162,11 @@ def fa4_varlen(
     softmax_scale,
     causal,
     window_size,
+    softcap,
+    learnable_sink,
 ):
     assert (max_seqlen_q, max_seqlen_k) == (max(map(len, sequences(q, cu_seqlens_q))), seqused_k.max())
-    options = softmax_scale, causal, window_size
+    options = softmax_scale, causal, window_size, softcap, None, learnable_sink
     return attend_paged(q, cu_seqlens_q, k, v, page_table, seqused_k, *options), None
 
 
@@ -139,7 +174,7 @@ def fa3_schedule(*, batch_size, max_seqlen_k, num_heads_q, num_heads_kv, headdim
     return {"sizes": (batch_size, max_seqlen_k, num_heads_q, num_heads_kv, headdim, qkv_dtype), **rest}
 
 
-def fa3_with_kvcache(q, k_cache, v_cache, k=None, v=None, *, page_table, softmax_scale, **shared):
+def fa3_with_kvcache(q, k_cache, v_cache, k=None, v=None, *, page_table, softmax_scale, softcap, **shared):
     schedule, page_size = shared.pop("scheduler_metadata"), k_cache.shape[1]
     kv_lens, new = shared["cache_seqlens"], [0]
     if k is not None:
@@ -150,10 +185,11 @@ def fa3_with_kvcache(q, k_cache, v_cache, k=None, v=None, *, page_table, softmax
             k_cache[slot], v_cache[slot] = kv
         kv_lens = kv_lens + torch.tensor(new, dtype=torch.int32)
     if schedule is not None:
+        shared["has_softcap"] = softcap > 0
         sizes = len(kv_lens), page_table.shape[1] * page_size, q.shape[-2], *k_cache.shape[2:], q.dtype
         assert schedule == {"sizes": sizes, "page_size": page_size, "max_seqlen_k_new": max(new), **shared}
     assert shared["max_seqlen_q"] == max(map(len, sequences(q, shared["cu_seqlens_q"])))
-    options = softmax_scale, shared["causal"], shared["window_size"]
+    options = softmax_scale, shared["causal"], shared["window_size"], softcap
     return attend_paged(q, shared["cu_seqlens_q"], k_cache, v_cache, page_table, kv_lens, *options)
 
 
@@ -161,17 +197,32 @@ class FlashInferPrefill:
     def __init__(self, float_workspace_buffer, kv_layout, *, backend):
         assert (float_workspace_buffer.dtype, kv_layout) == (torch.uint8, "NHD")
 
-    def plan(self, cu_q, indptr, indices, in_last_page, *sizes, causal, sm_scale, window_left, q_data_type):
+    def plan(
+        self,
+        cu_q,
+        indptr,
+        indices,
+        in_last_page,
+        *sizes,
+        causal,
+        sm_scale,
+        window_left,
+        q_data_type,
+        kv_data_type,
+        logits_soft_cap,
+    ):
         assert indptr[-1] == len(indices) and in_last_page.min() >= 1 and in_last_page.max() <= sizes[-1]
         table = torch.nn.utils.rnn.pad_sequence(sequences(indices[:, None, None], indptr), batch_first=True)
-        self.cu_q, self.sizes = cu_q, (*sizes, q_data_type)
+        self.cu_q, self.sizes = cu_q, (*sizes, q_data_type, kv_data_type)
         self.rest = table[..., 0, 0], (indptr.diff() - 1) * sizes[-1] + in_last_page
-        self.rest += sm_scale, causal, (window_left, -1)
+        self.rest += sm_scale, causal, (window_left, -1), logits_soft_cap
 
-    def run(self, q, caches):
+    def run(self, q, caches, k_scale=1, v_scale=1):
         _, page_size, kv_heads, head_dim = caches[0].shape
-        assert self.sizes == (q.shape[1], kv_heads, head_dim, page_size, q.dtype)
-        return attend_paged(q, self.cu_q, *caches, *self.rest)
+        assert self.sizes == (q.shape[1], kv_heads, head_dim, page_size, q.dtype, caches[0].dtype)
+        return attend_paged(
+            q, self.cu_q, caches[0].to(q.dtype) * k_scale, caches[1].to(q.dtype) * v_scale, *self.rest
+        )
 
 
 class FlashInferDecode(FlashInferPrefill):
@@ -226,6 +277,10 @@ def kernels(monkeypatch):
 
 
 def takes(peer, lengths, options):
+    if peer.name not in TAKEN_BY.get(options, [peer.name]):
+        return False
+    if "separate append" in peer.setting:
+        return "append" in OPTIONS[options]
     if peer.setting in ("CUDA cores", "a group's heads as rows") and "decode" not in lengths:
         return False
     if peer.name == "cudnn":
@@ -244,7 +299,8 @@ def test_adapter_poses_the_same_problem_or_refuses_it(kernels, peer, lengths, op
             peer.prepare(problem)
         return
     before = problem.k_cache.clone()
-    options = problem.scale, problem.causal, problem.window_size
+    options = problem.scale, problem.causal, problem.window_size, problem.softcap
+    options += problem.alibi_slopes, problem.sinks
     queries = problem.q.split(problem.q_lens)
     expected = torch.cat([attend(q, *kv, *options) for q, kv in zip(queries, dense, strict=True)])
     prepared = peer.prepare(problem)
@@ -254,7 +310,7 @@ def test_adapter_poses_the_same_problem_or_refuses_it(kernels, peer, lengths, op
         with TorchKernelsOnCpu():
             result = prepared.call()
         torch.testing.assert_close(prepared.output(result), expected)
-    torch.testing.assert_close(problem.k_cache, before, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(problem.k_cache.double(), before.double(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_flash_attn_2_is_right_only_if_it_appends(kernels):
@@ -262,18 +318,28 @@ def test_flash_attn_2_is_right_only_if_it_appends(kernels):
         return fa2_with_kvcache(*args, k=None, v=None, cache_seqlens=cache_seqlens + 1, **options)
 
     problem, _ = pose((1,), (3,), append=True)
-    right = FLASH_ATTN_2.prepare(problem).call()
+    right = FLASH_ATTN_2[0].prepare(problem).call()
     kernels.flash_attn_with_kvcache = forgetful
-    assert not torch.allclose(FLASH_ATTN_2.prepare(problem).call(), right)
+    assert not torch.allclose(FLASH_ATTN_2[0].prepare(problem).call(), right)
+
+
+def test_a_separate_append_writes_tokens_that_were_not_there():
+    problem = pose(*LENGTHS["mixed"], append=True)[0].repaged(16)
+    attention, append = problem.with_separate_append()
+    assert not attention.append and not attention.k_cache[attention.last_slots(problem.q_lens)].any()
+    append()
+    torch.testing.assert_close(attention.gathered(), problem.gathered(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     ("peer", "lengths", "differences"),
     [
-        (FLASH_ATTN_2, "decode", ("repaged to 256",)),
-        (FLASH_ATTN_2, "mixed", ("repaged to 256", "no append")),
+        (FLASH_ATTN_2[0], "decode", ("repaged to 256",)),
+        (FLASH_ATTN_2[0], "mixed", ("repaged to 256", "no append")),
         (FLASH_ATTN_4, "decode", ("repaged to 128", "no append")),
         (FLASH_ATTN_3[0], "mixed", ("repaged to 128",)),
+        (FLASH_ATTN_3[2], "mixed", ("repaged to 128",)),
+        (FLASH_ATTN_2[1], "mixed", ("repaged to 256",)),
         (FLASHINFER[0], "mixed", ()),
         (CUDNN[0], "decode", ("unpaged", "no append")),
         (TORCH_FLASH, "decode", ("unpaged", "no append")),
@@ -287,7 +353,7 @@ def test_differences_are_named(kernels, peer, lengths, differences):
 
 def test_nothing_differs_where_the_work_is_the_same(kernels):
     problem, _ = pose(*LENGTHS["decode"])
-    assert FLASH_ATTN_2.prepare(problem.repaged(256)).differences == ()
+    assert FLASH_ATTN_2[0].prepare(problem.repaged(256)).differences == ()
 
 
 @pytest.mark.parametrize("lengths", LENGTHS)
@@ -333,7 +399,8 @@ def on_gpu(x):
 for compiled, (q_lens, q_heads) in enumerate([((1, 1), 16), ((70, 3), 20)], 1):
     q = torch.zeros(sum(q_lens), q_heads, 128, dtype=torch.bfloat16)
     cache, table = q.new_zeros(10, 64, 4, 128), torch.zeros(2, 5, dtype=torch.int32)
-    prepared = FLASH_ATTN_4.prepare(Problem(q, cache, cache, table, q_lens, (300, 70)))
+    options = {"softcap": 50.0, "sinks": torch.zeros(q_heads)} if compiled == 1 else {}
+    prepared = FLASH_ATTN_4.prepare(Problem(q, cache, cache, table, q_lens, (300, 70), **options))
     with FakeTensorMode():
         args, keywords = tree_map_only(torch.Tensor, on_gpu, (prepared.call.args, prepared.call.keywords))
         out = prepared.output(prepared.call.func(*args, **keywords))

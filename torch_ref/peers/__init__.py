@@ -10,6 +10,6 @@ from torch_ref.peers.problem import Problem
 from torch_ref.peers.sdpa import SDPA
 from torch_ref.peers.torch_flash import TORCH_FLASH
 
-PEERS = (FLASH_ATTN_2, *FLASH_ATTN_3, FLASH_ATTN_4, *FLASHINFER, TORCH_FLASH, *CUDNN, SDPA)
+PEERS = (*FLASH_ATTN_2, *FLASH_ATTN_3, FLASH_ATTN_4, *FLASHINFER, TORCH_FLASH, *CUDNN, SDPA)
 
 __all__ = ["PEERS", "Peer", "Prepared", "Problem", "needs_ampere", "needs_module", "no_append"]

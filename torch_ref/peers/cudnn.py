@@ -9,6 +9,7 @@ from torch_ref.peers.problem import Problem
 
 
 def prepare(problem: Problem, *, heads_as_rows: bool) -> Prepared:
+    problem.allow()
     if problem.ragged:
         raise NotImplementedError("it takes only sequences of one length")
     causal = problem.causal and not problem.decode

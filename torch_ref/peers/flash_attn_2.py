@@ -4,7 +4,15 @@ import functools
 
 import torch
 
-from torch_ref.peers.peer import Peer, Prepared, needs_ampere, needs_module, no_append, repaged_to
+from torch_ref.peers.peer import (
+    Peer,
+    Prepared,
+    appending_first,
+    needs_ampere,
+    needs_module,
+    no_append,
+    repaged_to,
+)
 from torch_ref.peers.problem import Problem
 
 PAGE_SIZE = 256  # The smallest it accepts.
@@ -15,9 +23,13 @@ def obstacle(device: torch.device) -> str | None:
     return needs_ampere(device) or needs_module("flash_attn.flash_attn_interface", "flash-attn")
 
 
-def prepare(problem: Problem) -> Prepared:
-    adapt = varlen if problem.ragged_q else with_kvcache
-    return adapt(problem.repaged(PAGE_SIZE), repaged_to(PAGE_SIZE, problem))
+def prepare(problem: Problem, *, fused: bool) -> Prepared:
+    problem.allow("softcap", "ALiBi")
+    paged = problem.repaged(PAGE_SIZE)
+    adapt = functools.partial(
+        varlen if problem.ragged_q else with_kvcache, differences=repaged_to(PAGE_SIZE, problem)
+    )
+    return adapt(paged) if fused else appending_first(paged, adapt)
 
 
 def with_kvcache(problem: Problem, differences: tuple[str, ...]) -> Prepared:
@@ -40,6 +52,8 @@ def with_kvcache(problem: Problem, differences: tuple[str, ...]) -> Prepared:
         softmax_scale=problem.scale,
         causal=problem.causal,
         window_size=problem.window_size,
+        softcap=problem.softcap or 0.0,
+        alibi_slopes=problem.alibi_slopes,
     )
     return Prepared(call, lambda out: out.flatten(0, 1), differences)
 
@@ -59,9 +73,14 @@ def varlen(problem: Problem, differences: tuple[str, ...]) -> Prepared:
         softmax_scale=problem.scale,
         causal=problem.causal,
         window_size=problem.window_size,
+        softcap=problem.softcap or 0.0,
+        alibi_slopes=problem.alibi_slopes,
         block_table=problem.page_table,
     )
     return Prepared(call, lambda out: out, differences + no_append(problem))
 
 
-FLASH_ATTN_2 = Peer("flash-attn-2", obstacle, prepare)
+FLASH_ATTN_2 = (
+    Peer("flash-attn-2", obstacle, functools.partial(prepare, fused=True)),
+    Peer("flash-attn-2", obstacle, functools.partial(prepare, fused=False), "separate append"),
+)

@@ -1,11 +1,11 @@
-"""FlashAttention-3's `flash_attn_with_kvcache`, which takes ragged queries and appends in the same call."""
+"""FlashAttention-3's `flash_attn_with_kvcache`, which takes ragged queries and can also append."""
 
 import functools
 from typing import Any
 
 import torch
 
-from torch_ref.peers.peer import Peer, Prepared, needs_ampere, needs_module, repaged_to
+from torch_ref.peers.peer import Peer, Prepared, appending_first, needs_ampere, needs_module, repaged_to
 from torch_ref.peers.problem import Problem
 
 PAGE_SIZE = 128  # It loads by TMA only if a page is a multiple of its key tile.
@@ -15,15 +15,22 @@ def obstacle(device: torch.device) -> str | None:
     return needs_ampere(device) or needs_module("flash_attn_interface", "flash-attn-3")
 
 
-def prepare(problem: Problem, *, planned: bool) -> Prepared:
+def prepare(problem: Problem, *, planned: bool, fused: bool) -> Prepared:
+    problem.allow("softcap")  # With an FP8 pool it needs FP8 queries too.
+    paged = problem.repaged(PAGE_SIZE)
+    adapt = functools.partial(with_kvcache, planned=planned, differences=repaged_to(PAGE_SIZE, problem))
+    return adapt(paged) if fused else appending_first(paged, adapt)
+
+
+def with_kvcache(problem: Problem, *, planned: bool, differences: tuple[str, ...]) -> Prepared:
     from flash_attn_interface import flash_attn_with_kvcache, get_scheduler_metadata
 
-    paged, max_q = problem.repaged(PAGE_SIZE), max(problem.q_lens)
+    max_q = max(problem.q_lens)
     cu_q_lens = problem.cumulative(problem.q_lens) if problem.ragged_q else None
     cached = problem.int32(problem.kv_lens)
     tokens = [problem.q]
     if problem.append:
-        tokens += paged.take_out_new_tokens()
+        tokens += problem.take_out_new_tokens()
         cached -= problem.int32(problem.q_lens)
     q, *new = tokens if problem.ragged_q else map(problem.batched, tokens)
     # The plan is valid only for a call with these same arguments.
@@ -42,33 +49,35 @@ def prepare(problem: Problem, *, planned: bool) -> Prepared:
         nonlocal schedule
         schedule = get_scheduler_metadata(
             batch_size=problem.batch,
-            max_seqlen_k=paged.page_table.shape[1] * PAGE_SIZE,
+            max_seqlen_k=problem.page_table.shape[1] * PAGE_SIZE,
             num_heads_q=q.shape[-2],
-            num_heads_kv=paged.k_cache.shape[2],
+            num_heads_kv=problem.k_cache.shape[2],
             headdim=q.shape[-1],
             qkv_dtype=q.dtype,
             page_size=PAGE_SIZE,
             max_seqlen_k_new=max_q if new else 0,
+            has_softcap=bool(problem.softcap),
             **shared,
         )
 
     def call() -> torch.Tensor:
         return flash_attn_with_kvcache(
             q,
-            paged.k_cache,
-            paged.v_cache,
+            problem.k_cache,
+            problem.v_cache,
             *new,
-            page_table=paged.page_table,
+            page_table=problem.page_table,
             softmax_scale=problem.scale,
+            softcap=problem.softcap or 0.0,
             scheduler_metadata=schedule,
             **shared,
         )
 
-    differences = repaged_to(PAGE_SIZE, problem)
     return Prepared(call, lambda out: out.reshape(problem.q.shape), differences, plan if planned else None)
 
 
-FLASH_ATTN_3 = (
-    Peer("flash-attn-3", obstacle, functools.partial(prepare, planned=True), "planned ahead"),
-    Peer("flash-attn-3", obstacle, functools.partial(prepare, planned=False), "planned in the call"),
+FLASH_ATTN_3 = tuple(
+    Peer("flash-attn-3", obstacle, functools.partial(prepare, planned=planned, fused=fused), plan + append)
+    for fused, append in ((True, ""), (False, ", separate append"))
+    for planned, plan in ((True, "planned ahead"), (False, "planned in the call"))
 )

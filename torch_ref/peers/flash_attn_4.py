@@ -17,6 +17,7 @@ def obstacle(device: torch.device) -> str | None:
 def prepare(problem: Problem) -> Prepared:
     from flash_attn.cute import flash_attn_varlen_func
 
+    problem.allow("softcap", "sinks")
     paged = problem.repaged(PAGE_SIZE)  # Also at the same size: it needs the unused rows to be finite.
     left, right = (None if side < 0 else side for side in problem.window_size)
     call = functools.partial(
@@ -32,6 +33,8 @@ def prepare(problem: Problem) -> Prepared:
         softmax_scale=problem.scale,
         causal=problem.causal,
         window_size=(left, right),
+        softcap=problem.softcap or 0.0,
+        learnable_sink=problem.sinks,
     )
     differences = repaged_to(PAGE_SIZE, problem) + no_append(problem)
     return Prepared(call, lambda out_and_lse: out_and_lse[0].reshape(problem.q.shape), differences)

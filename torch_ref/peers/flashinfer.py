@@ -24,6 +24,7 @@ def prepare(problem: Problem, *, backend: str, tensor_cores: bool = True) -> Pre
     import flashinfer
 
     (_, q_heads, head_dim), (_, page_size, kv_heads, _) = problem.q.shape, problem.k_cache.shape
+    problem.allow("softcap", "an FP8 pool")  # Its ALiBi takes no slopes but its own.
     left, right = problem.window_size
     if right >= 0 and not problem.causal:
         raise NotImplementedError("its window has no right edge")
@@ -34,6 +35,8 @@ def prepare(problem: Problem, *, backend: str, tensor_cores: bool = True) -> Pre
     pages = indptr, indices, last_page_len = page_lists(paged)
     sizes = q_heads, kv_heads, head_dim, page_size
     options = {"sm_scale": problem.scale, "window_left": left, "q_data_type": problem.q.dtype}
+    options |= {"kv_data_type": problem.k_cache.dtype, "logits_soft_cap": problem.softcap}
+    scales = {name: scale.item() for name, scale in problem.arrays.items()}
     scratch = workspace(problem.q.device)
     # `plan` reads the lengths on the host, and would wait for the GPU if they were there.
     on_host = indptr.cpu(), indices, last_page_len.cpu()
@@ -51,9 +54,10 @@ def prepare(problem: Problem, *, backend: str, tensor_cores: bool = True) -> Pre
     def call() -> torch.Tensor:
         if append:
             append()
-        return wrapper.run(problem.q, (paged.k_cache, paged.v_cache))
+        return wrapper.run(problem.q, (paged.k_cache, paged.v_cache), **scales)
 
-    return Prepared(call, lambda out: out, (), plan, lambda: WORKSPACE_BYTES)
+    differences = ("new tokens quantised beforehand",) if append and scales else ()
+    return Prepared(call, lambda out: out, differences, plan, lambda: WORKSPACE_BYTES)
 
 
 def page_lists(problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

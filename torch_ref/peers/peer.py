@@ -47,6 +47,13 @@ def needs_module(module: str, package: str) -> str | None:
     return None
 
 
+def appending_first(problem: Problem, prepare: Callable[[Problem], Prepared]) -> Prepared:
+    """A launch of its own can beat a fused append. `prepare` must not copy the pool that it is given."""
+    attention, append = problem.with_separate_append()
+    prepared = prepare(attention)
+    return dataclasses.replace(prepared, call=lambda: (append(), prepared.call())[1])
+
+
 def no_append(problem: Problem) -> tuple[str, ...]:
     return ("no append",) if problem.append else ()
 

@@ -1,12 +1,15 @@
 """One paged attention call, and its keys and values rearranged as each peer needs them."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Literal, Self
 
 import numpy as np
 import torch
+
+type Option = Literal["softcap", "ALiBi", "sinks", "an FP8 pool"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Problem:
     causal: bool = True
     window_size: tuple[int, int] = (-1, -1)
     append: bool = False
+    softcap: float | None = None
+    alibi_slopes: torch.Tensor | None = None  # float32 [q_heads]
+    sinks: torch.Tensor | None = None  # float32 [q_heads]
+    k_scale: torch.Tensor | None = None  # A float32 scalar, given if and only if the pool is FP8.
+    v_scale: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         # The peers disagree about empty sequences and about queries that precede every key.
@@ -32,6 +40,23 @@ class Problem:
                     f"sequence {sequence} has {q_len} queries and {kv_len} keys; "
                     "the peers need 1 <= q_len <= kv_len"
                 )
+
+    def allow(self, *supported: Option) -> None:
+        """Refuses a problem with any other option, which the kernel would silently leave out."""
+        present: dict[Option, object] = {
+            "softcap": self.softcap or None,
+            "ALiBi": self.alibi_slopes,
+            "sinks": self.sinks,
+            "an FP8 pool": self.k_scale,
+        }
+        if others := [name for name, value in present.items() if value is not None and name not in supported]:
+            raise NotImplementedError(f"its adapter cannot ask for {' or '.join(others)}")
+
+    @property
+    def arrays(self) -> dict[str, torch.Tensor]:
+        """The options that are arrays, by their keywords in `paged_attention`."""
+        names = "alibi_slopes", "sinks", "k_scale", "v_scale"
+        return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     @property
     def batch(self) -> int:
@@ -86,8 +111,24 @@ class Problem:
         """Returns the queries' K and V and erases them here, so that only a call that appends is right."""
         slots = self.last_slots(self.q_lens)
         new = self.k_cache[slots], self.v_cache[slots]
-        self.k_cache[slots] = self.v_cache[slots] = 0
+        self.k_cache[slots] = self.v_cache[slots] = torch.zeros_like(new[0])
         return new
+
+    def real(self, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Stored K and V as the model computed them, in q's dtype."""
+        if self.k_scale is None or self.v_scale is None:
+            return k, v
+        return (k.float() * self.k_scale).to(self.q.dtype), (v.float() * self.v_scale).to(self.q.dtype)
+
+    def with_separate_append(self) -> tuple[Self, Callable[[], object]]:
+        """The attention alone, and the one launch that must come first. Servers append in this way."""
+        if not self.append:
+            raise NotImplementedError("there is nothing to append")
+        pool = torch.stack([self.k_cache, self.v_cache])
+        attention = dataclasses.replace(self, k_cache=pool[0], v_cache=pool[1], append=False)
+        page, row = self.last_slots(self.q_lens)
+        slots, new = page.long() * self.page_size + row, torch.stack(attention.take_out_new_tokens())
+        return attention, functools.partial(pool.flatten(1, 2).index_copy_, 1, slots, new)
 
     def repaged(self, page_size: int) -> Self:
         """The same tokens in a new pool whose unused rows are zero."""

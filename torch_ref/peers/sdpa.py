@@ -11,6 +11,7 @@ from torch_ref.peers.problem import Problem
 
 
 def prepare(problem: Problem) -> Prepared:
+    problem.allow()
     k, v = problem.gathered()
     differences = ("unpaged", *no_append(problem))
     if problem.ragged:

@@ -9,6 +9,7 @@ from torch_ref.peers.problem import Problem
 
 
 def prepare(problem: Problem) -> Prepared:
+    problem.allow()
     q, (k, v) = problem.q, problem.gathered()
     cu_q_lens = cu_kv_lens = None
     if problem.ragged:
