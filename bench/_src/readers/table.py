@@ -1,9 +1,7 @@
 """CSV as people and spreadsheets save it: any usual separator, either decimal mark, a title, empty rows."""
 
-import contextlib
 import csv
 import dataclasses
-import datetime
 import functools
 import io
 import itertools
@@ -18,8 +16,6 @@ SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # Lines.
 MAX_ROWS = 200_000
 
-DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y")
-MOMENT = re.compile(r"(?P<date>[\d./-]+)[ T]+(?P<hour>\d\d?)(?P<rest>:\d\d:\d\d\S*)", re.ASCII)
 DECIMAL = re.compile(r"\+?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 GROUPED = re.compile(r"[1-9]\d{0,2}([., '\u00a0\u202f\u2019])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?", re.ASCII)
 
@@ -80,21 +76,6 @@ class Row:
             raise self.bad(column, f"it must be a whole number from {least} to {most:,}")
         return int(value)
 
-    def moment(self, column: str) -> datetime.datetime:
-        """Seconds are required: a spreadsheet that drops them has moved every row to a whole minute."""
-        readings = []
-        if found := MOMENT.fullmatch(self.text(column)):
-            with contextlib.suppress(ValueError):
-                time = datetime.time.fromisoformat(found["hour"].zfill(2) + found["rest"])
-                readings = [datetime.datetime.combine(date, time) for date in _dates(found["date"])]
-        if len(readings) != 1:
-            cause = (
-                "its day and month could be either way round" if readings else "it needs a date and seconds"
-            )
-            raise self.bad(column, f"{cause}; write it like 2023-11-16 18:15:46.68")
-        (moment,) = readings
-        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC)
-
     def bad(self, column: str, cause: str) -> BadInput:
         return BadInput(f"{self.place}: column {column} holds {reprlib.repr(self._cell(column))}; {cause}")
 
@@ -148,16 +129,6 @@ def _find_header(
         wanted = " or ".join(f"({', '.join(layout)})" for layout in layouts)
         raise BadInput(f"{path} has no CSV header in its first {HEADER_WITHIN} lines; it needs {wanted}")
     return best
-
-
-@functools.lru_cache(maxsize=1024)
-def _dates(spelling: str) -> set[datetime.date]:
-    """Every date that it can mean."""
-    dates = set()
-    for layout in DATES:
-        with contextlib.suppress(ValueError):
-            dates.add(datetime.datetime.strptime(spelling, layout).date())
-    return dates
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench._src.readers import records, table, text
+from bench._src.readers import moments, records, table, text
 from bench._src.readers.table import Row
 from bench._src.shape import Shape
 from bench._src.suites import engine
@@ -27,7 +27,11 @@ def read(*, trace: Path, **model: Any) -> Suite:
         requests = list(_from_json(content, trace))
     else:
         found = table.parse(content, trace, AZURE, MOONCAKE)
-        requests = list(map(_azure if all(map(found.has, AZURE)) else _mooncake, found.rows()))
+        rows = list(found.rows())
+        if all(map(found.has, AZURE)):
+            requests = list(map(_azure, rows, moments.microseconds(rows, "TIMESTAMP")))
+        else:
+            requests = list(map(_mooncake, rows))
     return replay(requests, trace.name, **model)
 
 
@@ -51,8 +55,7 @@ def replay(requests: Sequence[Request], origin: str, **model: Any) -> Suite:
     return Suite("trace", about, cases)
 
 
-def _azure(row: Row) -> Request:
-    arrival_us = round(row.moment("TIMESTAMP").timestamp() * 1e6)
+def _azure(row: Row, arrival_us: int) -> Request:
     prompt, output = row.whole("ContextTokens", 1, MAX_TOKENS), row.whole("GeneratedTokens", 0, MAX_TOKENS)
     return Request(arrival_us, prompt, output)
 

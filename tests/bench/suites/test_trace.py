@@ -1,11 +1,15 @@
 import json
+from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench._src.readers import moments, table
 from bench._src.suites import engine, trace
 from bench._src.suites.engine import Request
+from jax_attn._tools import BadInput
 from tests.bench.suites.spreadsheets import SAVINGS
 
 AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
@@ -50,6 +54,57 @@ def test_a_trace_gives_the_steps_worked_out_by_hand_however_it_was_saved(listed,
 )
 def test_dates_and_numbers_in_other_spellings(listed, old, new):
     assert lengths(listed(FLAG, content=AZURE.replace(old, new))) == STEPS
+
+
+SPELLINGS = (
+    *("%m/%d/%Y %I:%M:%S.%f %p", "%d %b %Y %H:%M:%S.%f", "%Y-%m-%d %H:%M:%S.%f UTC", "%d/%m/%Y %H:%M:%S,%f"),
+    *("%a, %d %b %Y %H:%M:%S.%f GMT", "%B %d, %Y at %I:%M:%S.%f%p", "%d/%b/%Y:%H:%M:%S.%f +0000"),
+    *("%Y-%m-%dT%H:%M:%S.%fZ", "%d.%m.%y %H:%M:%S.%f", "%m/%d/%y %H:%M:%S.%f", "%d-%b-%y %H:%M:%S.%f"),
+    *("%a %b %d %H:%M:%S.%f %Y", "%Y%m%d %H:%M:%S.%f", "%Y/%m/%d %H:%M:%S.%f"),
+)
+
+
+def microseconds(*cells):
+    content = "when,what\n" + "".join(f'"{cell}",1\n' for cell in cells)
+    return moments.microseconds(list(table.parse(content, Path("input"), ["when"]).rows()), "when")
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(
+    st.sampled_from(SPELLINGS), st.lists(st.datetimes(datetime(2020, 1, 1), datetime(2040, 1, 1)), max_size=4)
+)
+def test_a_column_of_times_reads_as_it_was_meant_in_any_spelling(spelling, times):
+    times = [*times, datetime(2033, 11, 16, 0, 15, 46)]  # It shows the order of the fields.
+    meant = [round(time.replace(tzinfo=UTC).timestamp() * 1e6) for time in times]
+    assert microseconds(*(time.strftime(spelling) for time in times)) == meant
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *("11/16/2023 6:15:46 PM", "16 Nov 2023 18:15:46", "2023-11-16 18:15:46 UTC"),
+        *("2023-11-16 19:15:46 UTC+01:00", "2023-11-16 10:15:46-0800", "2023-11-16 18:15:46 CST"),
+    ],
+)
+def test_times_as_logs_write_them(cell):
+    assert microseconds(cell) == [1_700_158_546_000_000]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (["2023-10-29 02:59:00 CEST", "2023-10-29 02:01:00 CET"], "line 3.*time zone differs"),
+        (["01/02/2024 6:15:46 PM"], "either way round"),
+        (["23/11/16 18:15:46"], "either way round"),
+        (["Nov 16 18:15:46"], "needs a date"),
+        (["11/16/2023 6:15 PM"], "and seconds"),
+        (["11/16/2023 18:15:46 AM"], "needs a date"),
+        (["31/02/2023 18:15:46"], "needs a date"),
+    ],
+)
+def test_a_time_that_is_not_one_moment_is_refused(cells, cause):
+    with pytest.raises(BadInput, match=cause):
+        microseconds(*cells)
 
 
 def test_rows_may_come_in_any_order_and_flags_set_the_model(listed):
