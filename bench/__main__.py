@@ -3,10 +3,11 @@
   attn-bench list --suite=NAME                   the suite's cases, one JSON object a line
   attn-bench run [--suite=NAME] [--budget=S]     writes results.json, results.csv and report.html
   attn-bench report [EARLIER.json] RESULTS.json  redraws saved results, and shows regressions
-  attn-bench qualify                             everything that needs a GPU, in under 8 minutes
+  attn-bench qualify [--deadline=S]              everything that needs a GPU; run it again for what is left
   attn-bench tune [--budget=S] [--head_dim=N]    searches on the GPU, and writes the card's tuning table
 
-Suites, with the flags that each takes. MODEL is --heads, --head_dim, --page_size and --dtype.
+Suites, with the flags that each takes. MODEL is --heads, --head_dim, --page_size, --dtype, --kv_dtype,
+--window_size, --softcap, --sinks and --alibi.
 
   kvcache-steps       [--batch] [--length] [MODEL]
   decode-grid         [MODEL], or --published
@@ -38,7 +39,7 @@ from bench._src.shape import MAX_BATCH
 from jax_attn._tools import cli
 
 FLAGS = flags.FlagValues()
-SUITE_FLAGS = {
+TEXT_FLAGS = {
     "published": "An aiconfigurator attention table, CSV or gzipped CSV. Each row becomes a case.",
     "trace": "A request trace in Azure's or Mooncake's format.",
     "cases": "A file of cases, in the form that `list` prints.",
@@ -49,20 +50,35 @@ SUITE_FLAGS = {
     "head_dim": "By default 128.",
     "page_size": "By default 64.",
     "dtype": "bfloat16 (the default), float16 or float32.",
+    "kv_dtype": "The pool's, if it is FP8: fp8 (which is float8_e4m3fn) or float8_e5m2.",
+    "window_size": "The keys that a query sees to its left and to its right, such as 1023,0.",
+    "softcap": "Caps the scores, such as 50.",
 }
+SWITCHES = {
+    "sinks": "Give each query head an attention sink.",
+    "alibi": "Give each query head an ALiBi slope.",
+}
+SIDE = "(-1|0|N)"
+DEADLINE_S = 570  # It leaves a command that may take ten minutes time to print and draw its record.
 for _name, _help in {
     "suite": "Without it, `run` takes a short sample of each suite that needs no file.",
     "out": "The folder for results: by default out; bench/results for qualify; jax_attn's tables for tune.",
-    **SUITE_FLAGS,
+    **TEXT_FLAGS,
 }.items():
     flags.DEFINE_string(_name, None, _help, flag_values=FLAGS)
+for _name, _help in SWITCHES.items():
+    flags.DEFINE_bool(_name, False, _help, flag_values=FLAGS)
+SUITE_FLAGS = (*TEXT_FLAGS, *SWITCHES)
+flags.DEFINE_float(
+    "deadline", DEADLINE_S, "Seconds in which `qualify` ends all that it starts.", flag_values=FLAGS
+)
 flags.DEFINE_float(
     "budget", None, "Seconds to measure for. The cases taken span the suite.", flag_values=FLAGS
 )
 flags.DEFINE_bool(
     "resume", False, "Add to the results in --out, even if that run finished.", flag_values=FLAGS
 )
-flags.DEFINE_list("stages", [], "Give all of `qualify`'s time to these stages.", flag_values=FLAGS)
+flags.DEFINE_list("stages", [], "`qualify` takes only these stages.", flag_values=FLAGS)
 flags.DEFINE_bool("rehearse", False, "Take `qualify` through its stages on the CPU.", flag_values=FLAGS)
 
 
@@ -75,7 +91,7 @@ def list_cases() -> cli.Exit:
 
 def run_suites() -> cli.Exit:
     _accept("run", "suite", "out", "budget", "resume", *SUITE_FLAGS)
-    budget_s = _budget()
+    budget_s = _seconds("budget")
     suite = _suite() if _given("suite", *SUITE_FLAGS) else None
     _require_torch()
     from bench._src.run.command import run
@@ -90,7 +106,7 @@ def redraw(*files: str) -> cli.Exit:
         raise cli.BadInput(
             f"report takes a results file, or an earlier and a later one, and got {len(files)}"
         )
-    *earlier, latest = (results.load(Path(file)) for file in files)
+    *earlier, latest = (results.load(Path(file), results.Results) for file in files)
     from bench._src import report
     from bench._src.report.changes import compare
 
@@ -103,19 +119,22 @@ def redraw(*files: str) -> cli.Exit:
 
 
 def qualify() -> cli.Exit:
-    started = time.monotonic()
-    _accept("qualify", "out", "rehearse", "published", "stages")
+    _accept("qualify", "out", "rehearse", "published", "stages", "deadline")
+    deadline = time.monotonic() + (_seconds("deadline") or DEADLINE_S)
     published = _suite() if _given("published") else None
     from bench._src.qualify.command import qualify
 
     _unwind_on_signals()
     out = FLAGS.out or ("out" if FLAGS.rehearse else "bench/results")
-    return qualify(Path(out), started, rehearsal=FLAGS.rehearse, published=published, only=FLAGS.stages)
+    return qualify(Path(out), deadline, rehearsal=FLAGS.rehearse, published=published, only=FLAGS.stages)
 
 
 def tune() -> cli.Exit:
     _accept("tune", "out", "budget", "head_dim")
-    budget_s, head_dim = _budget(), _parse("head_dim", FLAGS.head_dim) if _given("head_dim") else None
+    budget_s, head_dim = (
+        _seconds("budget"),
+        _parse("head_dim", FLAGS.head_dim) if _given("head_dim") else None,
+    )
     _require_torch()
     from bench._src.tune.command import tune
 
@@ -123,10 +142,10 @@ def tune() -> cli.Exit:
     return tune(Path(FLAGS.out) if FLAGS.out else None, head_dim, budget_s)
 
 
-def _budget() -> float | None:
-    if FLAGS.budget is not None and not 0 < FLAGS.budget < math.inf:
-        raise cli.BadInput(f"--budget={FLAGS.budget:g} must be a number of seconds above 0")
-    return FLAGS.budget
+def _seconds(name: str) -> float | None:
+    if (value := FLAGS[name].value) is not None and not 0 < value < math.inf:
+        raise cli.BadInput(f"--{name}={value:g} must be a number of seconds above 0")
+    return value
 
 
 def _require_torch() -> None:
@@ -149,8 +168,15 @@ def _parse(name: str, text: str) -> Any:
     match name:
         case "published" | "trace" | "cases":
             return Path(text).expanduser()
-        case "dtype":
+        case "dtype" | "kv_dtype" | "sinks" | "alibi":
             return text
+        case "window_size":
+            return numbers(f"{SIDE},{SIDE}", "the left side and the right, such as 1023,0; -1 is unbounded")
+        case "softcap":
+            try:
+                return float(text)
+            except ValueError:
+                raise cli.BadInput(f"--softcap={text} must be a number") from None
         case "heads":
             return numbers("N/N", "query heads and KV heads, such as 32/8")
         case "length" | "queries":

@@ -1,5 +1,7 @@
 """What runs in a child process. The frameworks are imported there, so the parent never opens the GPU."""
 
+from collections.abc import Callable, Collection
+
 from bench._src.process.finding import Finding, Result, gist
 from bench._src.process.supervisor import Supervisor
 from bench._src.results import BackendInfo, Environment
@@ -10,10 +12,14 @@ START_LIMIT_S = 120
 
 
 def identify(supervisor: Supervisor) -> tuple[Environment, list[BackendInfo]]:
-    finding = supervisor.ask(_identify, START_LIMIT_S)
+    return _ask(supervisor, _identify).value
+
+
+def _ask(supervisor: Supervisor, run: Callable[[], Finding]) -> Finding:
+    finding = supervisor.ask(run, START_LIMIT_S)
     if finding.result != Result.PASSED:
         raise BadInput(f"the device cannot be used: {gist(finding.detail)}")
-    return finding.value
+    return finding
 
 
 def _identify() -> Finding:
@@ -26,12 +32,15 @@ def _identify() -> Finding:
     return Finding(Result.PASSED, value=(found, describe(backends.on(device))))
 
 
-def is_hopper() -> Finding:
-    import jax
+def card(supervisor: Supervisor) -> str:
+    """The name of the tuning table that the kernels read on this device."""
+    return _ask(supervisor, _card).value
 
-    from jax_attn._tools import Target
 
-    return Finding(Result.PASSED, value=Target.of(jax.devices()[0]).capability == (9, 0))
+def _card() -> Finding:
+    from bench._src.backends import candidates
+
+    return Finding(Result.PASSED, value=candidates.table_name())
 
 
 def ceilings() -> Finding:
@@ -42,12 +51,14 @@ def ceilings() -> Finding:
     return Finding(Result.PASSED, f"{found.gb_per_s:,.0f} GB/s, {found.tflop_per_s:,.3g} TFLOP/s", found)
 
 
-def outcomes(case: Shape, *, interpret: bool, without: tuple[str, ...] = ()) -> Finding:
+def outcomes(
+    case: Shape, *, interpret: bool = False, guarded: bool, peers: bool = True, without: Collection[str] = ()
+) -> Finding:
     from bench._src import backends
     from bench._src.timing.measure import measure
     from parity._tools import bridge
 
     device = bridge.default_device()
     able = [each for each in backends.on(device) if not each.obstacle and each.name not in without]
-    chosen = [each for each in able if each.interpreted == interpret]
-    return Finding(Result.PASSED, value=measure(case, chosen, device))
+    chosen = [each for each in able if each.interpreted == interpret and (peers or each.ours)]
+    return Finding(Result.PASSED, value=measure(case, chosen, device, guarded=guarded))

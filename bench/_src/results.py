@@ -3,8 +3,8 @@
 import dataclasses
 import enum
 import functools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from bench._src.readers import records
 from bench._src.shape import Shape
@@ -13,6 +13,7 @@ from jax_attn._tools import cli
 
 FORMAT = 1
 MAX_BYTES = 2**29
+SOURCES = "kernel sources"
 
 
 class Status(enum.StrEnum):
@@ -41,6 +42,10 @@ class Timing:
     wall_us: Spread  # Until the result is ready.
     calls: int
     outside_kernels_us: float | None = None  # The part of the latency that is not in jax_attn's kernels.
+    by_events: str = ""  # Why CUDA events took the device times in place of CUPTI, if they did.
+
+    def same_clock(self, other: "Timing") -> bool:
+        return bool(self.by_events) == bool(other.by_events)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +75,7 @@ class Measurement:
     case: Shape  # As it ran.
     outcomes: dict[str, Outcome]  # By backend.
     scaled: str = ""  # How the case differs from the one that `list` prints under its name.
-    fault: str = ""  # Why there are no outcomes: the process crashed or hung.
+    fault: str = ""  # The process crashed or hung, so some outcomes or all are missing.
 
     @functools.cached_property
     def work(self) -> Work:
@@ -173,6 +178,25 @@ class Results:
             if (outcome := measurement.outcomes.get(backend.name)) and outcome.status == status
         ]
 
+    def timings(self) -> Iterator[Timing]:
+        return (own.timing for each in self.measurements for own in each.outcomes.values() if own.timing)
+
+    def differences(self, other: "Results") -> list[str]:
+        """What keeps the two runs' measurements from belonging together."""
+        own, others = self._marks(), other._marks()
+        return [what for what in own if own[what] != others[what]]
+
+    def _marks(self) -> dict[str, object]:
+        environment = self.environment
+        return {
+            "cases": [(suite.name, suite.digest) for suite in self.suites],
+            "hardware": (environment.device_kind, environment.memory_bytes, environment.host),
+            "library versions": environment.versions,
+            "peers": {each.name for each in self.backends if not each.obstacle},
+            "XLA flags": environment.xla_flags,
+            SOURCES: environment.kernel_hash,
+        }
+
     @property
     def faults(self) -> int:
         """Calls of ours that raised an error, and cases that crashed or hung."""
@@ -184,10 +208,10 @@ def save(results: Results, path: Path) -> None:
     cli.save(path, cli.to_json({"format": FORMAT, **records.plain(results)}) + "\n")
 
 
-def load(path: Path) -> Results:
-    values: list[Any] = [value for _, value in records.read(path, MAX_BYTES)]
+def load[R: Results](path: Path, kind: type[R]) -> R:
+    values = [value for _, value in records.read(path, MAX_BYTES)]
     if len(values) != 1 or not isinstance(values[0], dict) or "format" not in values[0]:
         raise cli.BadInput(f"{path} has no key 'format'; it must be a file that `run` or `qualify` wrote")
     if values[0]["format"] != FORMAT:
         raise cli.BadInput(f"{path} has format {values[0]['format']!r}; this version reads format {FORMAT}")
-    return records.build(Results, values[0], str(path))
+    return records.build(kind, values[0], str(path))

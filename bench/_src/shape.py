@@ -1,10 +1,12 @@
 """A benchmark case: the sizes of one call. It is what `list` prints and what `--cases` reads."""
 
 import dataclasses
+import math
 import operator
 import re
 
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}
+FP8 = {"fp8": "float8_e4m3fn", "float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2"}
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4} | dict.fromkeys(FP8, 1)
 MAX_BATCH = 2**16
 MAX_LENGTH = 2**31 - 1
 LIMITS = {"q_heads": 1024, "kv_heads": 1024, "head_dim": 1024, "page_size": 2**14}
@@ -39,6 +41,9 @@ class Shape:
     kv_dtype: str | None = None  # None is `dtype`.
     causal: bool = True
     window_size: tuple[int, int] = (-1, -1)
+    softcap: float | None = None  # 0 is none too.
+    sinks: bool = False  # One for each query head, like the slopes.
+    alibi: bool = False
     append: bool = False  # Writing the queries' K and V to the cache is part of the call.
     pool_pages: int = 0  # The pool has at least this many pages,
     table_width: int = 0  # and the page table this many columns.
@@ -63,6 +68,8 @@ class Shape:
         _within("table_width", self.table_width, 0, MAX_LENGTH // max(1, self.page_size))
         for field, limit in LIMITS.items():
             _within(field, getattr(self, field), 1, limit)
+        if not 0 <= (self.softcap or 0) < math.inf:
+            raise ValueError(f"softcap is {self.softcap}; it must be a finite number, 0 or above")
         if self.q_heads % self.kv_heads:
             raise ValueError(f"{self.q_heads} query heads are not a multiple of {self.kv_heads} KV heads")
         for dtype in self.dtype, self.cache_dtype:
@@ -88,7 +95,7 @@ class Shape:
 
     @property
     def fp8(self) -> bool:
-        return "fp8" in (self.dtype, self.kv_dtype)
+        return self.dtype in FP8 or self.kv_dtype in FP8
 
     @property
     def token_bytes(self) -> int:
@@ -103,8 +110,8 @@ class Shape:
     def outline(self) -> str:
         """The sizes in a few characters, such as b4-kv1024-h32x8. Lengths are the longest."""
         queries = "" if self.decode else f"-q{max(self.q_lens)}"
-        fp8 = "-fp8" if self.fp8 else ""
-        return f"b{self.batch}{queries}-kv{max(self.kv_lens)}-h{self.q_heads}x{self.kv_heads}{fp8}"
+        options = "".join(f"-{name}" for name in ("fp8", "softcap", "sinks", "alibi") if getattr(self, name))
+        return f"b{self.batch}{queries}-kv{max(self.kv_lens)}-h{self.q_heads}x{self.kv_heads}{options}"
 
 
 def _printable(field: str, text: str) -> None:

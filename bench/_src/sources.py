@@ -1,4 +1,4 @@
-"""The hash that ties a record to the kernels it was made with."""
+"""The hash that ties a run to the kernels' sources. It is quick, and any edit changes it."""
 
 import hashlib
 from pathlib import Path

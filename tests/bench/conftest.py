@@ -1,10 +1,13 @@
 import json
 import signal
 import sys
+import traceback
 
 import pytest
 
 from bench import __main__ as entry
+from bench._src.process import supervisor
+from bench._src.process.finding import Finding, Result
 
 
 @pytest.fixture
@@ -21,6 +24,32 @@ def attn_bench(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     return invoke
+
+
+class InProcess:
+    """In place of a child process, whose imports take longer than most jobs."""
+
+    jobs, interim = 0, None
+
+    def __init__(self, env):
+        pass
+
+    def start(self, job):
+        self._job = job
+
+    def finding(self, wait_s):
+        try:
+            return self._job()
+        except Exception:
+            return Finding(Result.CRASHED, traceback.format_exc())
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    monkeypatch.setattr(supervisor, "Child", InProcess)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 import subprocess
 import time
 
+from bench._src.process import interim
 from bench._src.process.finding import Finding, Result
 
 
@@ -26,6 +27,11 @@ def aborts():
 
 def raises():
     raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+
+def sends(value, then):
+    interim.send(value)
+    return then()
 
 
 def reads_record(path):

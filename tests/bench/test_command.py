@@ -11,8 +11,9 @@ import pytest
 from bench._src import results
 from bench._src.process import supervisor
 from bench._src.results import Status
+from bench._src.run import command as run
 from bench._src.sources import ROOT
-from bench._src.suites import NAMES
+from bench._src.suites import NAMES, sizing
 from tests.bench.suites import test_published, test_trace
 
 TINY = "--heads=2/1", "--head_dim=64"
@@ -63,6 +64,11 @@ def timed(measurement):
         ("report", "takes a results file"),
         ("report missing", "missing cannot be read"),
         ("report file", "has no key 'format'"),
+        ("run --length=5 --softcap=big", "must be a number"),
+        ("run --length=5 --softcap=nan", "must be a finite number"),
+        ("run --length=5 --window_size=7", "such as 1023,0"),
+        ("run --length=5 --kv_dtype=int4", "'int4' is unknown"),
+        ("qualify --deadline=0", "above 0"),
         ("qualify --suite=decode-grid", "--suite"),
     ],
 )
@@ -90,18 +96,19 @@ runpy.run_module("bench", run_name="__main__")
     assert missing in child.stderr and "[all]" in child.stderr
 
 
-def test_a_run_survives_ctrl_c_and_is_continued_and_redrawn(tmp_path):
-    arguments = "run", "--suite=kvcache-steps", "--length=40", *TINY, f"--out={tmp_path}"
+def test_a_run_survives_ctrl_c_and_is_continued_and_redrawn(in_process, attn_bench, tmp_path):
+    arguments = "run", "--suite=kvcache-steps", "--length=12", *TINY, f"--out={tmp_path}"
     command = [sys.executable, "-m", "bench", *arguments]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as child:
-        assert any("3/40" in line for line in child.stderr)
+        assert any("3/12" in line for line in child.stderr)
         child.send_signal(signal.SIGINT)
         assert "Traceback" not in child.stderr.read()
-    kept = results.load(tmp_path / "results.json")
+    kept = results.load(tmp_path / "results.json", results.Results)
     assert (child.returncode, kept.finished) == (130, False) and len(kept.measurements) >= 2
 
-    assert "Measured 40 of 40 cases." in bench(*arguments)
-    found = results.load(tmp_path / "results.json")
+    status, out, _ = attn_bench(*arguments)
+    assert status == 0 and "Measured 12 of 12 cases." in out
+    found = results.load(tmp_path / "results.json", results.Results)
     assert found.measurements[: len(kept.measurements)] == kept.measurements
     assert all(timed(each) == {"xla", "sdpa", "jax-gather"} for each in found.measurements)
 
@@ -121,17 +128,27 @@ def test_a_run_survives_ctrl_c_and_is_continued_and_redrawn(tmp_path):
     ],
     ids=["published", "trace", "custom"],
 )
-def test_the_suites_that_the_short_run_lacks_run_under_a_budget(tmp_path, flags, content):
+def test_the_suites_that_the_short_run_lacks_run_under_a_budget(
+    in_process, attn_bench, tmp_path, flags, content
+):
     (tmp_path / "input").write_text(content)
-    bench("run", *(flag.format(tmp_path / "input") for flag in flags), "--budget=4", f"--out={tmp_path}")
-    measurements = results.load(tmp_path / "results.json").measurements
+    status, *_ = attn_bench("run", *(flag.format("input") for flag in flags), "--budget=0.5", "--out=.")
+    assert status == 0
+    measurements = results.load(tmp_path / "results.json", results.Results).measurements
     assert measurements and all(timed(each) >= {"xla", "sdpa"} for each in measurements)
 
 
 @pytest.mark.full
-def test_the_short_run_times_xla_against_torch_and_only_checks_the_kernels(tmp_path):
-    printed = bench("run", f"--out={tmp_path}")
-    found = results.load(tmp_path / "results.json")
+def test_the_short_run_times_xla_against_torch_and_only_checks_the_kernels(
+    in_process, attn_bench, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(run, "SHORT_STEPS", 2)
+    monkeypatch.setattr(run, "SHORT_OTHERS", 2)
+    monkeypatch.setattr(sizing, "CPU_FLOPS_PER_S", 1e8)
+    monkeypatch.setattr(sizing, "CPU_BYTES_PER_S", 3e6)
+    status, printed, _ = attn_bench("run", "--out=.", "--budget=600")
+    assert status == 0
+    found = results.load(tmp_path / "results.json", results.Results)
     assert {each.suite for each in found.measurements} == {*NAMES[:4], "interpreted"}
     for each in found.measurements:
         assert timed(each) == (set() if each.suite == "interpreted" else {"xla", "sdpa", "jax-gather"})
@@ -143,11 +160,22 @@ def test_the_short_run_times_xla_against_torch_and_only_checks_the_kernels(tmp_p
 
 
 @pytest.mark.full
-def test_a_rehearsal_takes_the_real_kernels_through_the_real_stages(tmp_path):
-    bench("qualify", "--rehearse", f"--out={tmp_path}")
+def test_a_rehearsal_that_is_killed_and_run_again_takes_the_real_kernels_through_every_stage(tmp_path):
+    arguments = "qualify", "--rehearse", "--deadline=3000", f"--out={tmp_path}"
+    with subprocess.Popen(
+        [sys.executable, "-m", "bench", *arguments], cwd=ROOT, stderr=subprocess.PIPE, text=True
+    ) as child:
+        assert any("passed" in line for line in child.stderr)
+        child.kill()
+    killed = json.loads((tmp_path / "rehearsal.json").read_text())
+    bench(*arguments)
     record = json.loads((tmp_path / "rehearsal.json").read_text())
+    assert (killed["finished"], record["finished"]) == (False, True)
+    assert record["checks"][0] == killed["checks"][0] and killed["checks"][-1]["result"] == "left out"
+    assert "left out" not in {check["result"] for check in record["checks"]}
     passed = {check["stage"] for check in record["checks"] if check["result"] == "passed"}
     assert passed == {
+        "provenance",
         "smallest",
         "variants",
         "field",
@@ -158,4 +186,9 @@ def test_a_rehearsal_takes_the_real_kernels_through_the_real_stages(tmp_path):
         "ampere",
         "model",
     }
-    assert {each["suite"] for each in record["measurements"]} == set(NAMES)
+    assert {each["suite"] for each in record["measurements"]} == {
+        *NAMES,
+        "decode-goals",
+        "prefill-goals",
+        "xla-path",
+    }

@@ -2,12 +2,11 @@
 
 import functools
 
-import jax
 import torch
 
 from bench._src.backends import gather, jitted_step, triton
 from bench._src.backends.backend import Backend
-from bench._src.timing import clock
+from bench._src.timing import framework
 from jax_attn._tools import Implementation, is_interpreted
 from torch_ref.peers import PEERS, Peer
 
@@ -25,12 +24,10 @@ def on(device: str) -> list[Backend]:
 
 def ours(name: str, implementation: Implementation) -> Backend:
     prepare = functools.partial(jitted_step.ours, implementation)
-    return Backend(
-        name, prepare, jax.block_until_ready, ours=True, interpreted=is_interpreted(implementation)
-    )
+    return Backend(name, prepare, framework.JAX, ours=True, interpreted=is_interpreted(implementation))
 
 
 def peer(adapter: Peer, device: str, *, in_jax: bool = False) -> Backend:
-    wait = jax.block_until_ready if in_jax else clock.torch_wait(device)
+    launcher = framework.JAX if in_jax else framework.torch_on(device)
     obstacle = adapter.obstacle(torch.device(device))
-    return Backend(adapter.name, adapter.prepare, wait, adapter.setting, obstacle=obstacle)
+    return Backend(adapter.name, adapter.prepare, launcher, adapter.setting, obstacle=obstacle)

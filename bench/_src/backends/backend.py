@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from bench._src.results import BackendInfo
+from bench._src.timing.framework import Framework
 from torch_ref.peers import Prepared, Problem
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Backend:
     name: str  # Of those that share a name, the fastest on each case is reported.
     prepare: Callable[[Problem], Prepared]
-    wait: Callable[[Any], object]
+    framework: Framework
     setting: str = ""
     ours: bool = False
     interpreted: bool = False  # Checked, and never timed.

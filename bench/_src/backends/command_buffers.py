@@ -3,7 +3,8 @@
 import re
 import tempfile
 from pathlib import Path
-from typing import Any
+
+import jax
 
 # Left alone, XLA captures only runs of five launches or more, and a decode step has one or two.
 OPTIONS = {"xla_gpu_graph_min_graph_size": 1}
@@ -12,7 +13,7 @@ FLAGS = " ".join(f"--{name}={value}" for name, value in OPTIONS.items())
 THUNK = re.compile(r"^( *)\d+: (k\w+)", re.MULTILINE)
 
 
-def dumped_thunks(lowered: Any) -> str:
+def dumped_thunks(lowered: jax.stages.Lowered) -> str:
     """Compiles a program, and gives XLA's listing of the steps that it would launch. A CPU has none."""
     with tempfile.TemporaryDirectory() as folder:
         lowered.compile({"xla_dump_to": folder})

@@ -15,12 +15,13 @@ type Implementation = Literal["xla", "cudnn"]
 
 
 def prepare(problem: Problem, *, backend: Implementation) -> Prepared:
+    problem.allow("an FP8 pool")
     max_q, square = max(problem.q_lens), problem.q_lens == problem.kv_lens
     explicit_mask = problem.windowed or (problem.causal and not (problem.decode or square))
     _, q_heads, _ = problem.q.shape
     slots = problem.page_table.numel() * problem.page_size
     score_bytes = max_q * (8 * q_heads if backend == "xla" else 4 * explicit_mask)
-    padded_bytes = slots * (score_bytes + 4 * problem.k_cache[0, 0].nbytes)
+    padded_bytes = slots * (score_bytes + 4 * problem.k_cache[0, 0].numel() * problem.q.element_size())
     if padded_bytes > environment.memory_bytes(problem.q.device.type) / 4:
         raise NotImplementedError("its padded keys and scores would take over a quarter of the memory")
     return jitted_step.step(attend, problem, backend=backend, max_q=max_q, explicit_mask=explicit_mask)
@@ -40,9 +41,13 @@ def attend(
     backend: Implementation,
     max_q: int,
     explicit_mask: bool,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
 ) -> Array:
     batch = len(kv_lens)
     k, v = (cache[page_table].reshape(batch, -1, *cache.shape[2:]) for cache in (k_cache, v_cache))
+    if k_scale is not None and v_scale is not None:
+        k, v = (x.astype(q.dtype) * factor.astype(q.dtype) for x, factor in ((k, k_scale), (v, v_scale)))
     cu_q_lens = jnp.arange(batch + 1) if cu_q_lens is None else cu_q_lens
     starts, q_lens, token = cu_q_lens[:-1], jnp.diff(cu_q_lens), jnp.arange(max_q)
     ragged = len(q) != batch * max_q

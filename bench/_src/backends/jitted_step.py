@@ -15,6 +15,7 @@ from parity._tools import bridge
 from torch_ref.peers import Prepared, Problem
 
 type Attend = Callable[..., Array]
+type Program = jax.stages.Wrapped
 
 
 def ours(implementation: Implementation, problem: Problem) -> Prepared:
@@ -28,38 +29,48 @@ def step(attend: Attend, problem: Problem, **options: Any) -> Prepared:
         problem = dataclasses.replace(
             problem, k_cache=problem.k_cache.clone(), v_cache=problem.v_cache.clone()
         )
-        new = tuple(map(bridge.to_jax, problem.take_out_new_tokens()))
+        new = tuple(map(bridge.to_jax, problem.real(*problem.take_out_new_tokens())))
     cu_q_lens = None if problem.decode else problem.cumulative(problem.q_lens)
     metadata = problem.page_table, problem.int32(problem.kv_lens), cu_q_lens
     q, caches, metadata = jax.tree.map(
         bridge.to_jax, (problem.q, (problem.k_cache, problem.v_cache), metadata)
     )
     options |= {"scale": problem.scale, "causal": problem.causal, "window_size": problem.window_size}
+    options |= {"softcap": problem.softcap} if problem.softcap else {}
+    arrays = jax.tree.map(bridge.to_jax, problem.arrays)
     attend_only, append_and_attend = jitted(attend, **options)
     if not new:
-        return prepared(attend_only, q, *caches, *metadata)
+        return prepared(attend_only, q, *caches, *metadata, **arrays)
 
     def call() -> Array:
         nonlocal caches
-        out, *caches = append_and_attend(q, *caches, *new, *metadata)
+        out, *caches = append_and_attend(q, *caches, *new, *metadata, **arrays)
         return out
 
     return Prepared(
-        call, bridge.to_torch, (), None, lambda: _peak_bytes(append_and_attend, q, *caches, *new, *metadata)
+        call,
+        bridge.to_torch,
+        (),
+        None,
+        lambda: _peak_bytes(append_and_attend, q, *caches, *new, *metadata, **arrays),
     )
 
 
-def prepared(program: Any, *arguments: Any, differences: tuple[str, ...] = ()) -> Prepared:
-    reserved = functools.partial(_peak_bytes, program, *arguments)
-    return Prepared(functools.partial(program, *arguments), bridge.to_torch, differences, None, reserved)
+def prepared(
+    program: Program, *arguments: Array | None, differences: tuple[str, ...] = (), **arrays: Array
+) -> Prepared:
+    reserved = functools.partial(_peak_bytes, program, *arguments, **arrays)
+    return Prepared(
+        functools.partial(program, *arguments, **arrays), bridge.to_torch, differences, None, reserved
+    )
 
 
-def jit(function: Callable[..., Any], **options: Any) -> Any:
-    return jax.jit(function, compiler_options=command_buffers.OPTIONS, **options)
+def jit(function: Callable[..., object], donate_argnums: tuple[int, ...] = ()) -> Program:
+    return jax.jit(function, compiler_options=command_buffers.OPTIONS, donate_argnums=donate_argnums)
 
 
 @functools.cache
-def jitted(attend: Attend, **options: Any) -> tuple[Any, Any]:
+def jitted(attend: Attend, **options: Any) -> tuple[Program, Program]:
     """The programs that are timed. They take the arguments of `paged_attention` and `append_and_attend`."""
     ours = attend is jax_attn.paged_attention
     both = jax_attn.append_and_attend if ours else functools.partial(_scatter_and_attend, attend)
@@ -78,11 +89,16 @@ def _scatter_and_attend(
     *metadata: Any,
     **options: Any,
 ) -> tuple[Array, ...]:
-    caches = jax_attn.append_kv(k_cache, v_cache, k_new, v_new, *metadata, implementation="xla")
+    scales = {name: options[name] for name in ("k_scale", "v_scale") if name in options}
+    caches = jax_attn.append_kv(k_cache, v_cache, k_new, v_new, *metadata, **scales, implementation="xla")
     return attend(q, *caches, *metadata, **options), *caches
 
 
-def _peak_bytes(program: Any, *arguments: Any) -> int:
+def _peak_bytes(program: Program, *arguments: Array | None, **arrays: Array) -> int:
     """XLA plans every buffer of a call when it compiles. An output that reuses a donated input is free."""
-    plan = program.lower(*arguments).compile().memory_analysis()
+    plan = memory_plan(program.lower(*arguments, **arrays))
     return plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+
+
+def memory_plan(lowered: jax.stages.Lowered) -> Any:
+    return lowered.compile().memory_analysis()

@@ -18,6 +18,7 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def prepare(problem: Problem, *, blocks: int) -> Prepared:
+    problem.allow()
     if not problem.decode or problem.windowed:
         raise NotImplementedError("it only decodes, and has no window")
     (_, _, kv_heads, head_dim), width = problem.k_cache.shape, problem.page_table.shape[1]
@@ -38,7 +39,7 @@ def prepare(problem: Problem, *, blocks: int) -> Prepared:
 
 
 @functools.cache
-def _kernel(tile_pages: int, splits: int) -> object:
+def _kernel(tile_pages: int, splits: int) -> jitted_step.Program:
     kernel = importlib.import_module(MODULE).paged_attention
     return jitted_step.jit(functools.partial(kernel, pages_per_compute_block=tile_pages, k_splits=splits))
 

@@ -13,8 +13,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 
+from bench._src.process import interim, python
 from bench._src.process.finding import Finding, Result
-from bench._src.sources import ROOT
 
 OUTPUT_TAIL = 2000  # Bytes kept of what a child printed before it crashed or hung.
 
@@ -24,11 +24,11 @@ class Child:
         self.jobs = 0  # Started so far.
         self._pipe, theirs = multiprocessing.Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it.)
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self.interim: object = None  # The last that the running job sent.
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-X", "faulthandler", "-m", __name__, str(theirs.fileno())],
-                env={**os.environ, "PYTHONPATH": path, **env},
+                python.command(__name__, str(theirs.fileno())),
+                env=python.environment(env),
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
@@ -37,14 +37,18 @@ class Child:
             )
 
     def start(self, job: Callable[[], Finding]) -> None:
-        self.jobs += 1
+        self.jobs, self.interim = self.jobs + 1, None
         with contextlib.suppress(ConnectionError):  # `finding` reports the death.
             self._pipe.send(job)
 
     def finding(self, wait_s: float) -> Finding | None:
         """What the job found, or None if it is still running."""
         try:
-            return self._pipe.recv() if self._pipe.poll(wait_s) else None
+            while self._pipe.poll(wait_s):
+                if not isinstance(message := self._pipe.recv(), interim.Interim):
+                    return message
+                self.interim = message.value
+            return None
         except (EOFError, ConnectionError):
             return Finding(Result.CRASHED, f"the process died with status {self._end()}\n{self.output()}")
 
@@ -70,6 +74,7 @@ class Child:
 
 def serve(pipe: Connection) -> None:
     os.set_inheritable(pipe.fileno(), False)  # The parent must see it close when this process dies.
+    interim.to_parent = pipe
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     while True:
         run = pipe.recv()

@@ -12,7 +12,10 @@ class Result(enum.StrEnum):
     HUNG = "hung"
     UNSUPPORTED = "unsupported"  # The kernels refused the call, as they should for some.
     NOT_RUN = "not run"  # A tool was missing or refused.
-    LEFT_OUT = "left out"  # Time ran out.
+    LEFT_OUT = "left out"  # It was never started.
+
+
+FAULTS = (Result.FAILED, Result.CRASHED, Result.HUNG)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Runs jobs in child processes, which a time limit can end even inside a kernel or a compiler."""
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping
 from types import MappingProxyType
@@ -30,17 +29,13 @@ class Supervisor:
         ((_, finding, _),) = self.each([Job(run, limit_s)])
         return finding
 
-    def each[J: Job](
-        self, jobs: Iterable[J], children: int = 1, deadline: float = math.inf
-    ) -> Generator[tuple[J, Finding, float]]:
+    def each[J: Job](self, jobs: Iterable[J], children: int = 1) -> Generator[tuple[J, Finding, float]]:
         """Yields each job with its finding and its seconds. It takes a job only when it can start it."""
         waiting = iter(jobs)
         running: dict[Child, tuple[J, float]] = {}
         try:
             while True:
-                while (
-                    len(running) < children and time.monotonic() < deadline and (job := next(waiting, None))
-                ):
+                while len(running) < children and (job := next(waiting, None)):
                     child = self._idle.pop() if self._idle else Child(self._env)
                     running[child] = job, time.monotonic()
                     child.start(job.run)
@@ -50,12 +45,9 @@ class Supervisor:
                     finding, seconds = child.finding(POLL_S), time.monotonic() - started
                     if not finding and seconds > job.limit_s:
                         finding = Finding(Result.HUNG, f"no answer in {job.limit_s:.3g} s\n{child.output()}")
-                    if not finding and time.monotonic() > deadline:
-                        finding = Finding(Result.LEFT_OUT, f"still running after {seconds:.0f} s")
                     if finding:
                         del running[child]
-                        self._release(child, finding)
-                        yield job, finding, seconds
+                        yield job, self._release(child, finding), seconds
         finally:
             for child in running:
                 child.close()
@@ -71,9 +63,10 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self.dismiss()
 
-    def _release(self, child: Child, finding: Finding) -> None:
-        # After a CUDA error, every later call in a process fails.
-        if finding.result in (Result.CRASHED, Result.HUNG, Result.LEFT_OUT) or child.jobs >= JOBS_PER_CHILD:
+    def _release(self, child: Child, finding: Finding) -> Finding:
+        fault = finding.result in (Result.CRASHED, Result.HUNG)
+        if fault or child.jobs >= JOBS_PER_CHILD:  # After a CUDA error, every later call in a process fails.
             child.close()
         else:
             self._idle.append(child)
+        return dataclasses.replace(finding, value=child.interim) if fault and not finding.value else finding

@@ -13,7 +13,7 @@ from parity._tools import bridge
 
 PEER = "torch-flash"
 # Each case, and the goal for our speed over the peer's.
-GOALS = ((timed_cases.LARGE_DECODE, 1.05), (timed_cases.LONG_PREFILL, 0.95))
+GOALS = ((timed_cases.LARGE_DECODE, 1.05), (timed_cases.LONG_PREFILL, 1.0))
 
 
 def compare(case: Shape, goal: float, *, on_hopper: bool) -> Finding:

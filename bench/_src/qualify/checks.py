@@ -75,7 +75,7 @@ def program(case: Case, implementation: Implementation) -> Finding:
     pool_bytes, addresses = pools[0].nbytes, [pool.unsafe_buffer_pointer() for pool in pools]
     if [pool.unsafe_buffer_pointer() for pool in step(*arrays)[1:]] != addresses:
         return Finding(Result.FAILED, "the donated pools came back in other memory")
-    if (temporary := lowered.compile().memory_analysis().temp_size_in_bytes) >= pool_bytes:
+    if (temporary := jitted_step.memory_plan(lowered).temp_size_in_bytes) >= pool_bytes:
         return Finding(Result.FAILED, f"its {temporary:,} temporary bytes could hold a copy of a pool")
     calls = command_buffers.captured(command_buffers.dumped_thunks(lowered))
     if not calls:

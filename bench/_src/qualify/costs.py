@@ -15,7 +15,7 @@ from bench._src.backends import jitted_step
 from bench._src.process.finding import Finding, Result
 from bench._src.qualify import checks
 from bench._src.qualify.record import PLAIN, Cost
-from bench._src.timing import clock
+from bench._src.timing import clock, framework
 from jax_attn._tools import Implementation
 from parity._tools import Case, bridge, rule, runner
 
@@ -69,7 +69,7 @@ def measure(call: Case, option: str, implementation: Implementation) -> Finding:
         verdict = rule.expect(subject, inputs).judge(bridge.to_torch(jax.block_until_ready(attend())))
         if not verdict.passed:
             return Finding(Result.FAILED, checks.describe(verdict))
-        (timing,) = clock.time_in_turns([clock.Timed(attend, jax.block_until_ready)], device)
+        (timing,) = clock.time_in_turns([clock.Timed(attend, framework.JAX)], device)
     return Finding(Result.PASSED, checks.describe(verdict), Cost(call.name, option, timing))
 
 
@@ -79,4 +79,4 @@ def _sole_use_of_the_device(device: str) -> Iterator[None]:
     with Path(__file__).open() as shared:
         fcntl.flock(shared, fcntl.LOCK_EX)
         yield
-        clock.torch_wait(device)(None)
+        framework.torch_on(device).wait(None)

@@ -15,8 +15,8 @@ import jax_attn
 from bench._src.backends import gather, jitted_step
 from bench._src.process.finding import Finding, Result
 from bench._src.qualify.record import ModelStep
-from bench._src.timing import clock
-from jax_attn._tools import Config, Decoder
+from bench._src.timing import clock, framework
+from jax_attn._tools import Config, Decoder, Implementation
 from jax_attn.cache import PageAllocator, PagedKVCache, Step, StepBuilder
 from parity._tools import bridge
 
@@ -67,13 +67,13 @@ class GatheredCache(PagedKVCache):
         return out, GatheredCache(k, v)
 
 
-def measure(stack: Stack, implementation: Any) -> Finding:
+def measure(stack: Stack, implementation: Implementation) -> Finding:
     device = bridge.default_device()
     decoder, step = _decoder(stack), _step(stack)
     pools = [_normal(seed, shape=_pool_shape(decoder, stack), deviation=1) for seed in (-1, -2)]
 
     def step_with(kind: type[PagedKVCache], **options: Any) -> Callable[[], Array]:
-        program = jitted_step.jit(functools.partial(Decoder.__call__, **options), donate_argnums=1)
+        program = jitted_step.jit(functools.partial(Decoder.__call__, **options), donate_argnums=(1,))
 
         def call() -> Array:
             logits, cache = program(decoder, kind(*pools), step)
@@ -102,7 +102,7 @@ def measure(stack: Stack, implementation: Any) -> Finding:
         if not difference <= MAX_DIFFERENCE:
             return Finding(Result.FAILED, notes[-1])
         calls[name] = call
-    found = clock.time_in_turns([clock.Timed(call, jax.block_until_ready) for call in calls.values()], device)
+    found = clock.time_in_turns([clock.Timed(call, framework.JAX) for call in calls.values()], device)
     lengths = stack.lengths
     about = f"{stack.name}, {len(lengths)} sequences of {min(lengths):,} to {max(lengths):,} tokens"
     timings = dict(zip(calls, found, strict=True))

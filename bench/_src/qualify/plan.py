@@ -1,4 +1,4 @@
-"""The stages, in the order that learns the most from a first failure."""
+"""The tasks, most valuable first: whatever the deadline leaves out, the next run takes up."""
 
 import dataclasses
 import itertools
@@ -10,17 +10,33 @@ from typing import Any
 
 from bench._src import jobs
 from bench._src.process.finding import Finding
-from bench._src.qualify import ampere, checks, costs, goals, model_step, sanitizer, timed_cases, variants
-from bench._src.qualify.task import Stage, Task
-from bench._src.results import Measurement
+from bench._src.qualify import (
+    ampere,
+    assembler,
+    checks,
+    code_hash,
+    costs,
+    goals,
+    model_step,
+    sanitizer,
+    timed_cases,
+    variants,
+)
+from bench._src.qualify.task import PROVENANCE, Batch, Task
 from bench._src.suites import Suite
 from bench._src.suites.sampling import interleave
 from jax_attn import Pallas
-from jax_attn._tools import Implementation
+from jax_attn._tools import CARDS, Implementation
 from parity._tools import SUITES, Case, Size
 
-SMALL_LIMIT_S = 45
-LARGE_LIMIT_S = 90
+STAGES = (
+    *("smallest", "variants", "field", "workloads", "huge-pool", "repeat", "program", "sanitizer"),
+    *("timing", "costs", "ampere", "ampere-timing", "model"),
+)
+NOT_REHEARSED = ("program", "huge-pool")
+REHEARSED_CARD = "H100"
+SMALL_LIMIT_S = 60
+LARGE_LIMIT_S = 120
 PLANNED_BYTES = 80e9  # A card with less memory gets fewer children at a time,
 MODEL_BYTES = 60e9  # and one with less than this no model.
 
@@ -71,77 +87,89 @@ class Scale:
     implementation: Implementation
     size: Size
     device: str
-    tasks_per_stage: int | None
+    tasks_per_batch: int | None
     children: int
     runs: int
     timed_per_suite: int
-    timing_s: float
 
     @property
     def on_gpu(self) -> bool:
         return self.device == "cuda"
 
 
-GPU = Scale("pallas", "full", "cuda", None, children=12, runs=100, timed_per_suite=6, timing_s=250)
-REHEARSAL = Scale("interpret", "interpreter", "cpu", 2, children=1, runs=2, timed_per_suite=1, timing_s=70)
+GPU = Scale("pallas", "full", "cuda", None, children=12, runs=100, timed_per_suite=6)
+REHEARSAL = Scale("interpret", "interpreter", "cpu", 2, children=1, runs=2, timed_per_suite=1)
 
 
-def stages(scale: Scale, suites: Sequence[Suite], memory: int, *, hopper: bool = True) -> list[Stage]:
-    def stage(
-        name: str, tasks: Iterable[Task], seconds: float, children: int, hands_over: bool = False
-    ) -> Stage:
-        chosen = list(itertools.islice(tasks, scale.tasks_per_stage))
+def batches(scale: Scale, suites: Sequence[Suite], memory: int, card: str) -> list[Batch]:
+    def batch(stage: str, tasks: Iterable[Task], children: int = 1, *, hands_over: bool = False) -> Batch:
+        chosen = itertools.islice(tasks, None if stage == "timing" else scale.tasks_per_batch)
         children = min(children, scale.children, math.ceil(children * memory / PLANNED_BYTES))
-        return Stage(name, chosen, seconds, children, hands_over)
+        # A rehearsal's arrays are small, and starting a child takes longer than most of its tasks.
+        hands_over |= not scale.on_gpu
+        return Batch([dataclasses.replace(task, stage=stage) for task in chosen], children, hands_over)
 
     def parity(cases: Iterable[Case], limit_s: float, *, built_in: bool = True) -> Iterator[Task]:
         for case in cases:
             sent = checks.BuiltIn(scale.size, case.name) if built_in else case
             yield _task(case, partial(checks.parity, sent, scale.implementation), limit_s)
 
-    others = [
+    hopper = CARDS[card].capability == (9, 0)
+    settings = [
         dataclasses.replace(case, name=f"{case.name}-{label}", **fields)
-        for label, fields in SETTINGS.items()
+        for label, fields in (SETTINGS if scale.on_gpu else {}).items()
         for case in SMALLEST[2:]
     ]
     field = interleave(SUITES[name](scale.size) for name in ("field", "options"))
     huge = [case for case in field if "huge-pool" in case.name]
     workloads = interleave(SUITES[name](scale.size) for name in ("steps", "grid", "prefill"))
-    # The larger a stage's arrays, the fewer children share the card's memory.
+    for_goals, samples = _timings(scale, suites, memory)
+    first = batch("smallest", parity([*SMALLEST, *PATHS], SMALL_LIMIT_S, built_in=False), 12, hands_over=True)
+    # The larger a batch's arrays, the fewer children share the card's memory.
     planned = [
-        stage(
-            "smallest",
-            parity([*SMALLEST, *PATHS, *others], SMALL_LIMIT_S, built_in=False),
-            45,
-            children=12,
-            hands_over=True,
-        ),
-        stage("variants", _variants(scale, hopper), 25, children=8, hands_over=True),
-        stage("field", parity((case for case in field if case not in huge), SMALL_LIMIT_S), 90, children=12),
-        stage("workloads", parity(workloads, LARGE_LIMIT_S), 70, children=5),
-        stage("huge-pool", parity(huge, SMALL_LIMIT_S), 30, children=1),
-        stage("repeat", _repeats(scale), 40, children=6, hands_over=True),
-        stage("program", _programs(scale), 20, children=3),
-        stage("sanitizer", _sanitized(scale, scale.implementation), 55, children=12),
-        Stage("timing", _timings(scale, suites, memory, hopper), scale.timing_s),
-        stage("costs", _costs(scale), 70, children=10),
+        dataclasses.replace(first, tasks=[*first.tasks, *_provenance(scale, card)]),
+        batch("timing", for_goals),
+        batch("variants", _variants(scale, card), 8, hands_over=True),
+        batch("smallest", parity(settings, SMALL_LIMIT_S, built_in=False), 12, hands_over=True),
+        batch("repeat", _repeats(scale), 6, hands_over=True),
+        batch("program", _programs(scale), 3),
+        batch("timing", [Task(jobs.ceilings, SMALL_LIMIT_S, "ceilings"), *_comparisons(scale, card)]),
+        batch("sanitizer", _sanitized(scale, scale.implementation), 12),
+        batch("field", parity((case for case in field if case not in huge), SMALL_LIMIT_S), 12),
+        batch("workloads", parity(workloads, LARGE_LIMIT_S), 5),
+        batch("huge-pool", parity(huge, SMALL_LIMIT_S)),
+        batch("timing", samples),
+        batch("costs", _costs(scale), 10),
     ]
     if hopper:  # It can run the other cards' kernels too, and may be the only GPU that ever does.
-        planned.append(stage("ampere", _ampere_checks(scale), 55, children=12))
+        planned.append(batch("ampere", _ampere_checks(scale), 12))
     if scale.on_gpu:
-        planned.append(stage("ampere-timing", _ampere_timings(hopper), 30, children=1))
+        planned.append(batch("ampere-timing", _ampere_timings(hopper)))
     if memory >= MODEL_BYTES or not scale.on_gpu:
-        planned.append(stage("model", [_model_step(scale)], 75, children=1))
+        planned.append(batch("model", [_model_step(scale)]))
     return planned
 
 
-def _variants(scale: Scale, hopper: bool) -> Iterator[Task]:
-    cases = {"prefill": PATHS[0], "decode": PATHS[1]}
-    for variant in variants.of(hopper) if scale.on_gpu else variants.VARIANTS[3:4]:
-        case = cases[variant.kernel] if scale.on_gpu else SMALLEST[1]
-        yield Task(
-            partial(variants.parity, variant, case), SMALL_LIMIT_S, variant.name, f"paged_{variant.kernel}"
-        )
+def _provenance(scale: Scale, card: str) -> Iterator[Task]:
+    """A rehearsal assembles nothing, and hashes one call."""
+    calls = tuple(code_hash.CALLS)[: None if scale.on_gpu else 1]
+    yield Task(partial(code_hash.find, card, calls), LARGE_LIMIT_S, "code-hash", stage=PROVENANCE)
+    if scale.on_gpu:
+        yield Task(assembler.find, SMALL_LIMIT_S, "ptxas", stage=PROVENANCE)
+
+
+def _variants(scale: Scale, card: str) -> Iterator[Task]:
+    cases = {"prefill": PATHS[0], "decode": PATHS[1]} if scale.on_gpu else {"decode": SMALLEST[1]}
+    for variant in variants.of(card):
+        if case := cases.get(variant.kernel):
+            yield _task(case, partial(variants.parity, variant, case), SMALL_LIMIT_S, variant.name)
+
+
+def _comparisons(scale: Scale, card: str) -> Iterator[Task]:
+    for variant in variants.of(card) if scale.on_gpu else ():
+        for case in variant.timed_on:
+            run = partial(variants.compare, variant, case)
+            yield Task(run, LARGE_LIMIT_S, f"{variant.name}/{case.name}", f"paged_{variant.kernel}")
 
 
 def _programs(scale: Scale) -> Iterator[Task]:
@@ -170,33 +198,27 @@ def _sanitized(scale: Scale, implementation: Implementation) -> Iterator[Task]:
         yield task("memcheck", field[name], checks.BuiltIn(scale.size, name))
 
 
-def _timings(scale: Scale, suites: Sequence[Suite], memory: int, hopper: bool) -> list[Task]:
-    """A case for every goal, the ceilings, the variants, and then more of the suites that goals average."""
+def _timings(scale: Scale, suites: Sequence[Suite], memory: int) -> tuple[list[Task], list[Task]]:
+    """A case for every goal; and more of each suite, first of those whose goals span it."""
 
     def tasks(suite: Suite) -> Iterator[Task]:
         for case in suite.in_order(memory)[: scale.timed_per_suite]:
-            check, blank = (
-                partial(timed_cases.check, suite.name, case, on_gpu=scale.on_gpu),
-                Measurement(suite.name, case, {}),
-            )
-            yield Task(check, LARGE_LIMIT_S, f"{suite.name}/{case.name}", _kernel(decode=case.decode), blank)
+            blank = timed_cases.blank(suite.name, case, on_gpu=scale.on_gpu)
+            run = partial(timed_cases.outcomes, blank, on_gpu=scale.on_gpu)
+            kernel = None if suite is timed_cases.XLA_PATH else _kernel(decode=case.decode)
+            yield Task(run, LARGE_LIMIT_S, f"{suite.name}/{case.name}", kernel, blank)
 
     waiting = {suite.name: tasks(suite) for suite in suites}
     named = {goal.suite for goal in goals.GOALS}
     sampled = {goal.suite for goal in goals.GOALS if goal.unit == goals.Unit.SPEED}
-    first = [task for name in waiting if name in named for task in itertools.islice(waiting[name], 1)]
-    comparisons = [
-        Task(partial(variants.compare, each), LARGE_LIMIT_S, each.name, f"paged_{each.kernel}")
-        for each in (variants.of(hopper) if scale.on_gpu else ())
+    for_goals = [
+        task
+        for name, own in waiting.items()
+        if name in named
+        for task in itertools.islice(own, None if name in timed_cases.WHOLE else 1)
     ]
     samples = interleave(own for name, own in waiting.items() if name in sampled)
-    return [
-        *first,
-        Task(jobs.ceilings, SMALL_LIMIT_S, "ceilings"),
-        *comparisons,
-        *samples,
-        *interleave(waiting.values()),
-    ]
+    return for_goals, [*samples, *interleave(waiting.values())]
 
 
 def _ampere_checks(scale: Scale) -> Iterator[Task]:
@@ -238,8 +260,8 @@ def _model_step(scale: Scale) -> Task:
     return Task(run, LARGE_LIMIT_S, "decode-step", _kernel(decode=True))
 
 
-def _task(case: Case, run: Callable[[], Finding], limit_s: float) -> Task:
-    return Task(run, limit_s, case.name, _kernel(decode=case.q_lens is None))
+def _task(case: Case, run: Callable[[], Finding], limit_s: float, name: str = "") -> Task:
+    return Task(run, limit_s, name or case.name, _kernel(decode=case.q_lens is None))
 
 
 def _kernel(*, decode: bool) -> str:

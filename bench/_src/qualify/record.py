@@ -1,10 +1,13 @@
 """A qualification's file: everything in results.json, the checks, its own timings and the goals."""
 
 import dataclasses
+from collections.abc import Iterator
 
-from bench._src.process.finding import Result
+from bench._src.process.finding import FAULTS, Result, gist
+from bench._src.qualify.assembler import Assembler
+from bench._src.qualify.code_hash import CodeHash
 from bench._src.qualify.goals import Standing
-from bench._src.results import Outcome, Results, Timing
+from bench._src.results import Ceilings, Measurement, Outcome, Results, Timing
 
 PLAIN = "plain"
 
@@ -17,6 +20,9 @@ class Check:
     result: Result = Result.LEFT_OUT  # Until it ends, so that a run that is cut short leaves a true record.
     detail: str = ""
     seconds: float = 0.0
+
+    def __str__(self) -> str:
+        return f"{self.stage}: {self.name}: {self.result}: {gist(self.detail)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Cost:
         for plain in costs:
             if (plain.call, plain.option) == (self.call, PLAIN) and plain is not self:
                 line += f", {self.us / plain.us:.2f} times the {PLAIN} call's"
+                line += "" if plain.timing.same_clock(self.timing) else ", by another clock"
         return line
 
     @property
@@ -95,3 +102,46 @@ class Record(Results):
     model_step: ModelStep | None = None
     beside_fa2: list[BesideFa2] = dataclasses.field(default_factory=list)
     goals: list[Standing] = dataclasses.field(default_factory=list)
+    ptxas: list[Assembler] = dataclasses.field(default_factory=list)  # Every one that any of its runs used.
+    code_hash: CodeHash | None = None
+
+    @property
+    def faulty(self) -> list[Check]:
+        return [check for check in self.checks if check.result in FAULTS]
+
+    @property
+    def left_out(self) -> list[Check]:
+        return [check for check in self.checks if check.result == Result.LEFT_OUT]
+
+    def check(self, stage: str, name: str) -> Check:
+        return next(check for check in self.checks if (check.stage, check.name) == (stage, name))
+
+    def put(self, check: Check) -> None:
+        self.checks[self.checks.index(self.check(check.stage, check.name))] = check
+
+    def keep(self, found: object) -> None:
+        """Whatever a task measured."""
+        match found:
+            case Measurement():
+                self.add(found)
+            case Ceilings():
+                self.ceilings = found
+            case ABResult():
+                self.variants.append(found)
+            case Cost():
+                self.costs.append(found)
+            case ModelStep():
+                self.model_step = found
+            case BesideFa2():
+                self.beside_fa2.append(found)
+            case CodeHash():
+                self.code_hash = found
+            case list():
+                self.ptxas += [each for each in found if each not in self.ptxas]
+
+    def timings(self) -> Iterator[Timing]:
+        yield from super().timings()
+        yield from (cost.timing for cost in self.costs)
+        yield from self.model_step.timings.values() if self.model_step else ()
+        outcomes = [*(each.default for each in self.variants), *(each.ours for each in self.beside_fa2)]
+        yield from (outcome.timing for outcome in outcomes if outcome.timing)

@@ -1,17 +1,17 @@
 """Runs a check under compute-sanitizer. Only a sanitizer that finishes and counts no errors gives a pass."""
 
-import os
 import pickle
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from bench._src.process import python
 from bench._src.process.finding import Finding, Result
 
 TOOLS = ("memcheck", "racecheck", "synccheck")
+PADDING_BYTES = 4096  # After each allocation. Without it, an overrun can land in the next one, unseen.
 
 SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+) ", re.MULTILINE)
 REFUSAL = re.compile(
@@ -29,28 +29,16 @@ def sanitize(tool: str, pickled_check: bytes) -> Finding:
     with tempfile.TemporaryDirectory() as folder:
         check, answer = Path(folder, "check"), Path(folder, "answer")
         check.write_bytes(pickled_check)
-        process = subprocess.run(
-            # JAX probes the driver with calls that are meant to fail.
-            [
-                program,
-                "--tool",
-                tool,
-                "--report-api-errors",
-                "no",
-                sys.executable,
-                "-m",
-                __name__,
-                check,
-                answer,
-            ],
+        # JAX probes the driver with calls that are meant to fail.
+        options = ["--tool", tool, "--report-api-errors", "no"]
+        if tool == "memcheck":
+            options += ["--padding", str(PADDING_BYTES)]
+        output = python.output(
+            [program, *options, *python.command(__name__, str(check), str(answer))],
             # An access just outside an array would stay inside a pooled allocation, unseen.
-            env=os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
+            {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
         )
-        return judge(process.stdout, pickle.loads(answer.read_bytes()) if answer.exists() else None)
+        return judge(output, pickle.loads(answer.read_bytes()) if answer.exists() else None)
 
 
 def judge(output: str, finding: Finding | None) -> Finding:

@@ -2,18 +2,20 @@
 
 import dataclasses
 import random
+from collections.abc import Sequence
 
 from bench._src import jobs
 from bench._src.process.finding import Finding, Result
-from bench._src.results import Measurement, Status
+from bench._src.results import Measurement, Results, Status
 from bench._src.shape import Shape
 from bench._src.suites import Suite, built_in, custom, sizing, trace
 from bench._src.suites.engine import Request
 from bench._src.suites.sampling import spanning
 from bench._src.suites.suite import uniform
+from bench._src.timing import partial
 
-# Left to `run`: on a GPU these compile for longer than the whole stage lasts, or once for each sequence.
-SLOW_TO_START = ("xla", "flashinfer", "sdpa")
+# Left to `run`: on a GPU these compile for minutes, or once for each sequence.
+SLOW_TO_START = ("flashinfer", "sdpa")
 REHEARSAL_S = 0.1
 RESULTS = {
     Status.OK: Result.PASSED,
@@ -31,6 +33,36 @@ LARGE_DECODE = uniform(64, 1, 4096)
 LONG_PREFILL = uniform(1, 16384, 16384)
 MIXED_STEP = next(case for case in TRACE.cases if case.batch >= 16 and not case.decode)
 
+PAGE_1 = "-page1"
+
+
+def _in_pages_of_1(case: Shape) -> Shape:
+    return dataclasses.replace(case, name=case.name + PAGE_1, page_size=1)
+
+
+PAGED_DECODE, PAGED_PREFILL = uniform(64, 1, 4096, append=True), uniform(1, 8192, 8192)
+FP8_POOL = uniform(64, 1, 4096, append=True, kv_dtype="fp8")
+WIDE_TABLE = dataclasses.replace(LAST_STEP, name=f"{LAST_STEP.name}-wide", table_width=2048)
+LONG_DECODE = uniform(1, 1, 131072, q_heads=8, kv_heads=1, append=True)
+HEAD_DIM_256 = dataclasses.replace(PAGED_PREFILL, name=f"{PAGED_PREFILL.name}-d256", head_dim=256)
+SOFTCAP = uniform(1, 8192, 8192, softcap=50.0)
+DECODE_GOALS = Suite(
+    "decode-goals",
+    "The pools, pages and lengths that the decode goals name: append one token, then attend.",
+    (PAGED_DECODE, FP8_POOL, _in_pages_of_1(PAGED_DECODE), WIDE_TABLE, LONG_DECODE),
+)
+PREFILL_GOALS = Suite(
+    "prefill-goals",
+    "The pages and options that the prefill goals name.",
+    (PAGED_PREFILL, _in_pages_of_1(PAGED_PREFILL), HEAD_DIM_256, SOFTCAP),
+)
+XLA_PATH = Suite(
+    "xla-path",
+    "The XLA path beside the kernels. It is what runs where they cannot.",
+    (LAST_STEP, PAGED_DECODE, uniform(1, 4096, 4096), MIXED_STEP),
+)
+WHOLE = (DECODE_GOALS.name, PREFILL_GOALS.name)  # Each of their cases serves a goal.
+
 
 def suites(published: Suite | None = None) -> list[Suite]:
     """A published table takes the place of the grid that it is for."""
@@ -45,14 +77,41 @@ def suites(published: Suite | None = None) -> list[Suite]:
         led_by(LONG_PREFILL, built_in.prefill_grid()),
         led_by(spanning(recorded.cases)[2], recorded),  # The median. The smallest has six queries.
         led_by(MIXED_STEP, TRACE),
+        DECODE_GOALS,
+        PREFILL_GOALS,
+        XLA_PATH,
         custom.from_flags(length=(4096, 9000, 77), queries=(4,), q_heads=64, kv_heads=8),
     ]
     return [published if published and published.name == suite.name else suite for suite in built]
 
 
-def check(suite: str, case: Shape, *, on_gpu: bool) -> Finding:
-    """The finding is about Pallas, or in a rehearsal about XLA. How the peers did is in the measurement."""
+def blank(suite: str, case: Shape, *, on_gpu: bool) -> Measurement:
     case, scaled = (case, "") if on_gpu else sizing.scaled(case, REHEARSAL_S)
-    outcomes = jobs.outcomes(case, interpret=False, without=SLOW_TO_START if on_gpu else ()).value
-    ours = outcomes["pallas" if on_gpu else "xla"]
-    return Finding(RESULTS[ours.status], ours.reason, Measurement(suite, case, outcomes, scaled))
+    return Measurement(suite, case, {}, scaled)
+
+
+def outcomes(blank: Measurement, *, on_gpu: bool, crashed: Sequence[str] = ()) -> Finding:
+    """Peers take most of the time, and are left out where no goal names them."""
+    if blank.suite == XLA_PATH.name:
+        return jobs.outcomes(blank.case, guarded=True, peers=False)
+    peers = blank.suite not in WHOLE or blank.case.name in (HEAD_DIM_256.name, SOFTCAP.name)
+    without = (*(("xla", *SLOW_TO_START) if on_gpu else ()), *crashed)
+    return jobs.outcomes(blank.case, guarded=True, peers=peers, without=without)
+
+
+def judge(blank: Measurement, finding: Finding, *, on_gpu: bool) -> Finding:
+    """The finding is about Pallas, unless the XLA path is the subject. The measurement has the others."""
+    found = partial.measurement(blank, finding)
+    if found.fault:
+        return Finding(finding.result, finding.detail, found)
+    ours = found.outcomes["pallas" if on_gpu and blank.suite != XLA_PATH.name else "xla"]
+    return Finding(RESULTS[ours.status], ours.reason or finding.detail, found)
+
+
+def peers_that_crashed(record: Results) -> list[str]:
+    """Each would most likely do so again, and take the other peers' times with it."""
+    return [
+        peer.name
+        for _, peer, outcome in record.having(Status.ERROR)
+        if outcome.reason.startswith(partial.ENDED)
+    ]

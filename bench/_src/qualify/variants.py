@@ -7,7 +7,20 @@ from bench._src.process.finding import Finding
 from bench._src.qualify import checks, timed_cases
 from bench._src.qualify.record import ABResult
 from bench._src.shape import Shape
+from jax_attn._tools import tuning
 from parity._tools import Case
+
+HEAD_DIM = 128
+KERNELS = ("prefill", "decode")
+PLAIN = {"cluster": 1, "plain": True}  # Any other switch is plain when off.
+# The cases on which an optimisation should matter. One that is not listed is timed on its kernel's goals.
+TIMED_ON = {
+    "cluster": (timed_cases.LAST_STEP,),
+    "fused_append": (timed_cases.LAST_STEP,),
+    "narrow": (timed_cases.MIXED_STEP,),
+    "prefill": (timed_cases.LONG_PREFILL,),
+    "decode": (*timed_cases.DECODE_GOALS.cases, timed_cases.LAST_STEP),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,25 +28,25 @@ class Variant:
     kernel: str
     field: str
     plain: int
-    timed_on: Shape  # A case on which the optimisation should matter.
 
     @property
     def name(self) -> str:
         return f"{self.field}={str(self.plain).lower()}"
 
-
-VARIANTS = (
-    Variant("prefill", "overlap", False, timed_cases.LONG_PREFILL),
-    Variant("decode", "cluster", 1, timed_cases.LAST_STEP),
-    Variant("prefill", "ping_pong", False, timed_cases.LONG_PREFILL),
-    Variant("decode", "fused_append", False, timed_cases.LAST_STEP),
-    Variant("prefill", "narrow", False, timed_cases.MIXED_STEP),
-)
+    @property
+    def timed_on(self) -> tuple[Shape, ...]:
+        return TIMED_ON.get(self.field, TIMED_ON[self.kernel])
 
 
-def of(hopper: bool) -> tuple[Variant, ...]:
-    """On other cards the rest are the default."""
-    return tuple(each for each in VARIANTS if hopper or each.field in ("fused_append", "narrow"))
+def of(card: str) -> list[Variant]:
+    """One for each optimisation that the card's table turns on."""
+    entries = dataclasses.asdict(tuning.look_up(card, HEAD_DIM))
+    return [
+        Variant(kernel, field, plain)
+        for kernel in KERNELS
+        for field, value in entries[kernel].items()
+        if (plain := PLAIN.get(field, False if isinstance(value, bool) else value)) != value
+    ]
 
 
 def parity(variant: Variant, case: Case) -> Finding:
@@ -43,8 +56,7 @@ def parity(variant: Variant, case: Case) -> Finding:
     )
 
 
-def compare(variant: Variant) -> Finding:
-    case = variant.timed_on
+def compare(variant: Variant, case: Shape) -> Finding:
     default, plain = candidates.compare(case, variant.kernel, {}, {variant.field: variant.plain})
     found = ABResult(variant.name, case.name, default, plain)
     return Finding(timed_cases.RESULTS[plain.status], plain.reason, found)

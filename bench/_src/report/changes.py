@@ -22,7 +22,11 @@ class Change:
     @property
     def ratio(self) -> float | None:
         before, after = self.before.timing, self.after.timing
-        return after.latency_us.median / before.latency_us.median if before and after else None
+        return (
+            after.latency_us.median / before.latency_us.median
+            if before and after and before.same_clock(after)
+            else None
+        )
 
     @property
     def regressed(self) -> bool:
@@ -87,7 +91,9 @@ def _key(measurement: Measurement) -> Shape:
 
 def _worse(outcome: Outcome, other: Outcome) -> bool:
     if outcome.timing and other.timing:
-        return _slower(outcome.timing.latency_us, other.timing.latency_us)
+        return outcome.timing.same_clock(other.timing) and _slower(
+            outcome.timing.latency_us, other.timing.latency_us
+        )
     return other.status == Status.OK and outcome.status != Status.OK
 
 

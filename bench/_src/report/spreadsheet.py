@@ -9,6 +9,7 @@ from bench._src.results import Measurement, Outcome, Results, Status
 
 TIMES = ("latency", "cold", "host", "wall")
 SIZES = ("batch", "q_heads", "kv_heads", "head_dim", "page_size", "dtype", "causal", "append")
+OPTIONS = ("kv_dtype", "softcap", "sinks", "alibi")
 PUBLISHED = ("published_us", "published_device", "published_source")
 COLUMNS = (
     *("suite", "case", "scaled", "hardware", *SIZES, "total_q", "total_kv", "max_q_len", "max_kv_len"),
@@ -18,6 +19,8 @@ COLUMNS = (
     *("plan_us", "compile_s", "peak_bytes", "gb_per_s", "tflop_per_s", "of_ceiling", "over_fastest_peer"),
     *("allowance_used", "max_error", "max_error_ratio"),
     *PUBLISHED,
+    *OPTIONS,
+    "by_events",
 )
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -30,7 +33,9 @@ def write(results: Results, path: Path) -> None:
         writer.writeheader()
         for measurement in results.measurements:
             case = _case(measurement) | {"hardware": results.environment.hardware}
-            outcomes = measurement.outcomes or {"": Outcome(Status.ERROR, measurement.fault)}
+            outcomes = dict(measurement.outcomes)
+            if measurement.fault or not outcomes:
+                outcomes[""] = Outcome(Status.ERROR, measurement.fault)
             for name, outcome in outcomes.items():
                 row = dict.fromkeys(COLUMNS) | case | {"contestant": name} | _outcome(outcome)
                 if outcome.timing:
@@ -44,7 +49,7 @@ def write(results: Results, path: Path) -> None:
 
 def _case(measurement: Measurement) -> dict[str, object]:
     case, published = measurement.case, measurement.case.published
-    row: dict[str, object] = {size: getattr(case, size) for size in SIZES}
+    row: dict[str, object] = {size: getattr(case, size) for size in (*SIZES, *OPTIONS)}
     row |= {"suite": measurement.suite, "case": case.name, "scaled": measurement.scaled}
     row |= {"total_q": sum(case.q_lens), "total_kv": sum(case.kv_lens)}
     row |= {"max_q_len": max(case.q_lens), "max_kv_len": max(case.kv_lens)}
@@ -57,6 +62,7 @@ def _case(measurement: Measurement) -> dict[str, object]:
 def _outcome(outcome: Outcome) -> dict[str, object]:
     row = {key: value for key, value in vars(outcome).items() if key in COLUMNS}
     row["differences"] = ", ".join(outcome.differences)
+    row["by_events"] = outcome.timing and outcome.timing.by_events
     for time in TIMES:
         if outcome.timing and (us := getattr(outcome.timing, f"{time}_us")):
             row |= {f"{time}_us": us.median, f"{time}_p10_us": us.p10, f"{time}_p90_us": us.p90}

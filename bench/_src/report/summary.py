@@ -45,9 +45,21 @@ def setting(results: Results) -> str:
     text = f"Measured on {environment.hardware}. {GPU_METHOD if environment.on_gpu else CPU_METHOD}"
     if scaled := sum(bool(each.scaled) for each in results.measurements):
         text += f" Scaled down for the CPU: {scaled:,} of {count(len(results.measurements), 'case')}."
+    if clock := fallback_clock(results):
+        text += f" {clock}"
     if not results.finished:
         text += " The run was interrupted."
     return text
+
+
+def fallback_clock(results: Results) -> str:
+    timings = list(results.timings())
+    if not (reasons := [timing.by_events for timing in timings if timing.by_events]):
+        return ""
+    return (
+        f"CUPTI gave no whole trace for {len(reasons):,} of {count(len(timings), 'time')} ({reasons[0]}). "
+        "Those are by CUDA events, which also count the gaps between kernels and their own cost."
+    )
 
 
 def ceilings(results: Results) -> str:
@@ -70,7 +82,9 @@ def coverage(results: Results, suite: Coverage) -> str:
 
 def caveats(results: Results) -> list[str]:
     """Who was wrong, who could not run, and whose work differs from ours."""
-    lines = _by_reason("No result", [(each, each.fault) for each in results.measurements if each.fault])
+    faulty = [(each, each.fault) for each in results.measurements if each.fault]
+    lines = _by_reason("No result", [pair for pair in faulty if not pair[0].outcomes])
+    lines += _by_reason("Only some results", [pair for pair in faulty if pair[0].outcomes])
     for status in (Status.WRONG, Status.ERROR, Status.UNSUPPORTED):
         cases = defaultdict(list)
         for measurement, backend, outcome in results.having(status):

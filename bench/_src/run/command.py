@@ -7,13 +7,14 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench._src import jobs, report, results
-from bench._src.process.finding import Result, gist
+from bench._src import archive, jobs, report, results
+from bench._src.process.finding import Result
 from bench._src.process.supervisor import Supervisor
 from bench._src.results import Measurement, Results
 from bench._src.run import resuming
 from bench._src.shape import Shape
 from bench._src.suites import Suite, built_in, sampling, sizing
+from bench._src.timing import partial
 from jax_attn._tools import cli
 
 HANG_S = 900  # FlashInfer alone can compile for minutes.
@@ -55,8 +56,7 @@ class Plan:
 def run(suite: Suite | None, out: Path, *, budget_s: float | None = None, resume: bool = False) -> cli.Exit:
     """Without a suite, a short sample of each that needs no file."""
     path, *_ = cli.claim(out, "results.json", resuming.PREVIOUS, *report.FILES)
-    earlier = resuming.earlier(path, required=resume)
-    with Supervisor() as supervisor:
+    with archive.sole_writer(path), Supervisor() as supervisor:
         environment, backends = jobs.identify(supervisor)
         memory = environment.memory_bytes
         plan = (
@@ -65,7 +65,7 @@ def run(suite: Suite | None, out: Path, *, budget_s: float | None = None, resume
         fresh = Results(
             environment, backends, None, [each.coverage(memory) for each in plan.suites], [], False
         )
-        found = resuming.continued(earlier, fresh, path, required=resume)
+        found = resuming.continued(fresh, path, required=resume)
         try:
             found.ceilings = found.ceilings or supervisor.ask(jobs.ceilings, HANG_S).value
             _measure(plan, supervisor, found, path)
@@ -93,13 +93,14 @@ def _measure(plan: Plan, supervisor: Supervisor, found: Results, path: Path) -> 
         cli.progress(
             f"{elapsed:4.0f} s  {number}/{len(queue)}  {suite.name}: {case.name}{scaled and ' (scaled)'}"
         )
-        job = functools.partial(jobs.outcomes, case, interpret=suite.interpret)
+        job = functools.partial(
+            jobs.outcomes, case, interpret=suite.interpret, guarded=found.environment.on_gpu
+        )
         finding = supervisor.ask(job, min(left_s, HANG_S))
         if finding.result == Result.HUNG and left_s <= HANG_S:
             cli.progress(f"The budget ran out during {case.name}, which is left out")
             return
-        fault = "" if finding.result == Result.PASSED else f"{finding.result}: {gist(finding.detail)}"
-        if fault:
+        if finding.result != Result.PASSED:
             cli.progress(finding.detail)
-        found.add(Measurement(suite.name, case, finding.value or {}, scaled, fault))
+        found.add(partial.measurement(Measurement(suite.name, case, {}, scaled), finding))
         save()

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from pathlib import Path
 
-from bench._src import results
+from bench._src import archive, results
 from bench._src.results import Results
 from jax_attn._tools import cli
 
@@ -26,39 +26,26 @@ class Checkpoints:
             self.due = time.monotonic() + MEASURING_PER_SAVING * max(0, time.monotonic() - started - 0.1)
 
 
-def earlier(path: Path, *, required: bool) -> Results | None:
-    """What is there to continue: an interrupted run, or with --resume any run."""
+def continued(fresh: Results, path: Path, *, required: bool) -> Results:
+    """An interrupted run that belongs with this one, or if `required` any such run. Others are set aside."""
+    if not path.exists():
+        return fresh
     try:
-        found = results.load(path) if path.exists() else None
+        old = results.load(path, Results)
     except cli.BadInput:
         if required:
             raise
-        return None
-    return found if found and (required or not found.finished) else None
-
-
-def continued(old: Results | None, fresh: Results, path: Path, *, required: bool) -> Results:
-    """The old results if they belong with this run. Otherwise their file is set aside."""
-    if old:
-        old_marks, marks = _marks(old), _marks(fresh)
-        changed = " and ".join(what for what in marks if marks[what] != old_marks[what])
-        if not changed:
+        old = None
+    if old and (required or not old.finished):
+        if not (changed := old.differences(fresh)):
             cli.progress(f"Continuing after the {len(old.measurements):,} cases in {path}")
             return dataclasses.replace(old, finished=False)
         if required:
-            raise cli.BadInput(f"--resume: {path} was made with other {changed}; use another --out")
-    if path.exists():
-        cli.progress(f"Starting afresh; {path} is now {path.replace(path.with_name(PREVIOUS))}")
+            raise cli.BadInput(
+                f"--resume: {path} was made with other {' and '.join(changed)}; use another --out"
+            )
+    if old is None or old.measurements:  # A start that measured nothing must not push a real run aside.
+        if (previous := path.with_name(PREVIOUS)).exists():
+            archive.keep(previous, path.parent, path.stem)
+        cli.progress(f"Starting afresh; {path} is now {path.replace(previous)}")
     return fresh
-
-
-def _marks(found: Results) -> dict[str, object]:
-    """What must be the same for measurements to belong together."""
-    environment = found.environment
-    return {
-        "cases": [(suite.name, suite.digest) for suite in found.suites],
-        "hardware": (environment.device_kind, environment.memory_bytes, environment.host),
-        "library versions": environment.versions,
-        "XLA flags": environment.xla_flags,
-        "kernel sources": environment.kernel_hash,
-    }

@@ -10,7 +10,17 @@ from jax_attn._tools import BadInput
 
 __all__ = ["Suite", "built_in", "choose"]
 
-MODEL_FLAGS = ("heads", "head_dim", "page_size", "dtype")
+MODEL_FLAGS = (
+    "heads",
+    "head_dim",
+    "page_size",
+    "dtype",
+    "kv_dtype",
+    "window_size",
+    "softcap",
+    "sinks",
+    "alibi",
+)
 
 
 @dataclasses.dataclass(frozen=True)

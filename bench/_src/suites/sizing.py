@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from bench._src.shape import ITEM_BYTES, Shape
+from bench._src.shape import FP8, ITEM_BYTES, Shape
 
 # Rough rates at which one CPU core gets a case through the reference and every backend.
 CPU_FLOPS_PER_S = 1.5e9
@@ -12,10 +12,10 @@ CPU_SEQUENCES_PER_S = 200
 
 def obstacle(shape: Shape, memory: int) -> str | None:
     """Why the case must be skipped, if it must."""
-    if shape.fp8:
-        return "FP8 cases are not supported yet"
-    if shape.cache_dtype != shape.dtype:
-        return "a cache in another dtype than the queries' is not supported yet"
+    if shape.dtype in FP8:
+        return "jax_attn takes no FP8 queries"
+    if shape.cache_dtype != shape.dtype and not shape.fp8:
+        return "a pool must be FP8 or have the queries' dtype"
     if group_size(shape, memory) < 1:
         return f"too large for the device's {memory / 2**30:.0f} GiB of memory, with the reference beside it"
     return None
@@ -24,10 +24,11 @@ def obstacle(shape: Shape, memory: int) -> str | None:
 def group_size(shape: Shape, memory: int) -> int:
     """How many backends can hold their own copy of the inputs at once."""
     pool, queries = _pool_bytes(shape), _query_bytes(shape)
-    longest = max(shape.kv_lens) * shape.token_bytes
+    widened = 4 if shape.fp8 else 1  # An FP8 pool is made, and read by the reference, through float32.
+    longest = max(shape.kv_lens) * shape.token_bytes * widened
     # Judging holds several float64 arrays like q, and the longest sequence in float64. Making a
     # backend's copy takes another two. Neither framework's allocator lends the other what it has freed.
-    spare = int(0.7 * memory) - 20 * queries - 6 * longest - 3 * pool
+    spare = int(0.7 * memory) - 20 * queries - 6 * longest - 3 * pool * widened
     return spare // (2 * pool + 4 * queries)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from bench._src import environment
 from bench._src.results import Ceilings
-from bench._src.timing import clock
+from bench._src.timing import clock, framework
 
 
 def measure(device: str) -> Ceilings:
@@ -20,10 +20,12 @@ def measure(device: str) -> Ceilings:
     for dtype in dtypes:
         a, b = torch.randn(2, n, n, dtype=getattr(torch, dtype), device=device)
         launches.append(functools.partial(torch.mm, a, b))
-    entries = [clock.Timed(launch, clock.torch_wait(device)) for launch in launches]
+    entries = [clock.Timed(launch, framework.torch_on(device)) for launch in launches]
     for entry in entries:
         entry.host_and_wall_us()
-    copy_us, *matmul_us = (timing.latency_us.median for timing in clock.time_in_turns(entries, device))
+    timings = clock.time_in_turns(entries, device)
+    copy_us, *matmul_us = (timing.latency_us.median for timing in timings)
     best_us, dtype = min(zip(matmul_us, dtypes, strict=True))
     method = f"a {size >> 20:,} MiB copy, bytes read plus written; a {n:,}³ matrix product in {dtype}"
+    method += "; by CUDA events" if timings[0].by_events else ""
     return Ceilings(2 * source.nbytes / copy_us / 1e3, 2 * n**3 / best_us / 1e6, method)

@@ -4,9 +4,11 @@ It is read through torch's profiler. Mosaic GPU's wrapper of CUPTI records no co
 only jitted functions, again and again on the same arguments, which rules out torch and donation.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
+import operator
 import os
 import re
 import time
@@ -18,7 +20,12 @@ from torch.profiler import ProfilerActivity, profile
 
 MARKER = "spin_kernel"  # What torch.cuda._sleep launches.
 OUR_KERNELS = re.compile("paged_(prefill|decode|combine)")
+SPARE_MARKERS = 64  # Before CUDA 13.1, CUPTI can drop the first kernels of a trace (pytorch 192021).
 MARGIN_S = 0.02  # The profiler drops what seems to lie outside its window, and the GPU's clock drifts.
+
+
+class NoTrace(Exception):
+    """The trace is missing or has holes, and would give wrong times."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +40,14 @@ class Activity:
 def record(calls: Sequence[Callable[[], object]]) -> list[list[Activity]]:
     """What each call runs on the GPU. A call must return only when its work is done."""
     os.environ["TEARDOWN_CUPTI"] = "0"  # XLA replays CUDA graphs, which can crash once CUPTI has detached.
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+    with contextlib.ExitStack() as tracing:
+        try:
+            trace = tracing.enter_context(profile(activities=[ProfilerActivity.CUDA], acc_events=True))
+        except RuntimeError as error:
+            raise NoTrace(f"the profiler did not start: {error}") from error
         time.sleep(MARGIN_S)
-        _mark()
+        for _ in range(SPARE_MARKERS):
+            _mark()
         for call in calls:
             call()
             _mark()
@@ -49,15 +61,13 @@ def record(calls: Sequence[Callable[[], object]]) -> list[list[Activity]]:
 
 
 def between_markers(activities: Iterable[Activity], calls: int) -> list[list[Activity]]:
-    """Each call's work. A trace with a marker or a call missing would give wrong times, and is refused."""
+    """Each call's work. Any number of markers may come before the first."""
     ordered = sorted(activities, key=lambda activity: activity.start_us)
     marks = [i for i, activity in enumerate(ordered) if MARKER in activity.name]
-    work = [ordered[start + 1 : stop] for start, stop in itertools.pairwise(marks)]
+    between = (ordered[start + 1 : stop] for start, stop in itertools.pairwise(marks))
+    work = list(itertools.dropwhile(operator.not_, between))
     if len(work) != calls or not all(work):
-        raise RuntimeError(
-            f"CUPTI recorded {len(marks)} of {calls + 1} markers and work for {sum(map(bool, work))} of "
-            f"{calls} calls; is another profiler attached?"
-        )
+        raise NoTrace(f"CUPTI recorded work for {sum(map(bool, work))} of {calls} calls")
     return work
 
 

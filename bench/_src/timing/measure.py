@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -10,11 +11,13 @@ import torch
 
 from bench._src import environment
 from bench._src.backends import Backend
+from bench._src.process import interim
 from bench._src.results import Outcome, Status, Timing
 from bench._src.shape import Shape
 from bench._src.suites import sizing
-from bench._src.timing import clock
-from parity._tools import Case, rule
+from bench._src.timing import clock, framework, inputs
+from bench._src.timing.partial import Partial
+from parity._tools import rule
 from torch_ref.peers import Prepared, Problem
 
 PLANS = 5
@@ -22,33 +25,37 @@ PLANS = 5
 PRECEDENCE = (Status.WRONG, Status.OK, Status.ERROR, Status.UNSUPPORTED)
 
 
-def measure(shape: Shape, backends: Sequence[Backend], device: str) -> dict[str, Outcome]:
+def measure(
+    shape: Shape, backends: Sequence[Backend], device: str, *, guarded: bool = False
+) -> dict[str, Outcome]:
+    """If `guarded`, ours are also timed before any peer runs, and the parent hears of each step."""
     torch.cuda.empty_cache()  # JAX cannot use what torch keeps from the last case.
-    problem, expectation = _pose(shape, device)
-    by_name: dict[str, list[Outcome]] = {}
-    size = max(1, sizing.group_size(shape, environment.memory_bytes(device)))
-    for group in itertools.batched(backends, size):
-        for backend, outcome in zip(group, _measure_group(group, problem, expectation, device), strict=True):
-            by_name.setdefault(backend.name, []).append(outcome)
-    return {name: min(outcomes, key=_rank) for name, outcomes in by_name.items()}
+    problem, expectation = inputs.pose(shape, device)
+    outcomes: dict[Backend, Outcome] = {}
+    entries: list[Entry] = []
 
+    def time_entries() -> None:
+        timed = [clock.Timed(entry.prepared.call, entry.backend.framework) for entry in entries]
+        for entry, timing in zip(entries, clock.time_in_turns(timed, device), strict=True):
+            outcomes[entry.backend] = entry.finish(timing, expectation, device)
+        entries[:] = [entry for entry in entries if outcomes[entry.backend].timing]
 
-def _pose(shape: Shape, device: str) -> tuple[Problem, rule.Expectation]:
-    shared = ("q_heads", "kv_heads", "head_dim", "page_size", "dtype", "causal", "window_size")
-    q_lens = None if shape.decode else shape.q_lens
-    case = Case(
-        name=shape.name, q_lens=q_lens, kv_lens=shape.kv_lens, **{f: getattr(shape, f) for f in shared}
-    )
-    case = dataclasses.replace(
-        case,
-        spare_pages=max(0, shape.pool_pages - sum(case.page_counts)),
-        spare_columns=max(0, shape.table_width - max(case.page_counts)),
-    )
-    inputs = case.inputs(device)
-    k_cache, v_cache = inputs.caches
-    arrays = inputs.q, k_cache, v_cache, inputs.page_table
-    problem = Problem(*arrays, shape.q_lens, shape.kv_lens, append=shape.append, **case.options)
-    return problem, rule.expect(case, inputs)
+    def announce(peer: str | None) -> None:
+        if guarded:
+            interim.send(Partial(_by_name(outcomes), peer))
+
+    for group in itertools.batched(
+        backends, max(1, sizing.group_size(shape, environment.memory_bytes(device)))
+    ):
+        for backend in group:
+            if guarded and not backend.ours and all(each.ours for each in outcomes):
+                time_entries()
+            announce(None if backend.ours else backend.name)
+            outcomes[backend] = _start(backend, problem, expectation, entries)
+        announce(None)
+        time_entries()
+        entries.clear()
+    return _by_name(outcomes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +70,13 @@ class Entry:
     @classmethod
     def start(cls, backend: Backend, problem: Problem, expectation: rule.Expectation) -> "Entry":
         prepared = backend.prepare(problem)
-        clock.torch_wait(problem.q.device.type)(None)
+        framework.torch_on(problem.q.device.type).wait(None)
         torch.cuda.empty_cache()
         started = time.perf_counter()
         if prepared.plan:
             prepared.plan()
         result = prepared.call()
-        backend.wait(result)
+        backend.framework.wait(result)
         first_s = time.perf_counter() - started
         return cls(backend, prepared, first_s, _judge(backend, prepared, result, expectation))
 
@@ -79,9 +86,9 @@ class Entry:
 
     def finish(self, timing: Timing, expectation: rule.Expectation, device: str) -> Outcome:
         """Checks one more call, because a kernel that keeps state can be right only the first time."""
-        prepared, wait = self.prepared, self.backend.wait
+        prepared = self.prepared
         result, peak_bytes = _call_watching_memory(prepared, device)
-        wait(result)
+        self.backend.framework.wait(result)
         last = _judge(self.backend, prepared, result, expectation)
         if last.status != Status.OK:
             return dataclasses.replace(
@@ -89,7 +96,7 @@ class Entry:
             )
         plan_us = None
         if prepared.plan:
-            planning = clock.Timed(prepared.plan, wait)
+            planning = clock.Timed(prepared.plan, self.backend.framework)
             plan_us = statistics.median(planning.host_and_wall_us()[1] for _ in range(PLANS))
         compile_s = max(0.0, self.first_s - (timing.wall_us.median + (plan_us or 0)) / 1e6)
         return dataclasses.replace(
@@ -101,27 +108,28 @@ class Entry:
         )
 
 
-def _measure_group(
-    group: Sequence[Backend], problem: Problem, expectation: rule.Expectation, device: str
-) -> list[Outcome]:
-    outcomes, entries = [], {}
-    for place, backend in enumerate(group):
+def _start(
+    backend: Backend, problem: Problem, expectation: rule.Expectation, entries: list[Entry]
+) -> Outcome:
+    """How its first call went. If that earns it a time, it joins the entries."""
+    try:
+        entry = Entry.start(backend, problem, expectation)
+    except Exception as error:
         try:
-            entry = Entry.start(backend, problem, expectation)
-        except Exception as error:
-            outcomes.append(_refusal(backend, error))
-            try:
-                clock.torch_wait(device)(None)
-            except RuntimeError:  # After a CUDA error every call fails, and the others would get the blame.
-                raise RuntimeError(f"{backend.name} left the device unusable: {error}") from error
-            continue
-        outcomes.append(entry.first)
-        if entry.eligible:
-            entries[place] = entry
-    timed = [clock.Timed(entry.prepared.call, entry.backend.wait) for entry in entries.values()]
-    for (place, entry), timing in zip(entries.items(), clock.time_in_turns(timed, device), strict=True):
-        outcomes[place] = entry.finish(timing, expectation, device)
-    return outcomes
+            framework.torch_on(problem.q.device.type).wait(None)
+        except RuntimeError:  # After a CUDA error every call fails, and the others would get the blame.
+            raise RuntimeError(f"{backend.name} left the device unusable: {error}") from error
+        return _refusal(backend, error)
+    if entry.eligible:
+        entries.append(entry)
+    return entry.first
+
+
+def _by_name(outcomes: dict[Backend, Outcome]) -> dict[str, Outcome]:
+    by_name: dict[str, list[Outcome]] = {}
+    for backend, outcome in outcomes.items():
+        by_name.setdefault(backend.name, []).append(outcome)
+    return {name: min(own, key=_rank) for name, own in by_name.items()}
 
 
 def _call_watching_memory(prepared: Prepared, device: str) -> tuple[object, int | None]:
@@ -160,4 +168,4 @@ def _refusal(backend: Backend, error: Exception) -> Outcome:
 
 
 def _rank(outcome: Outcome) -> tuple[int, float]:
-    return PRECEDENCE.index(outcome.status), outcome.timing.latency_us.median if outcome.timing else 0
+    return PRECEDENCE.index(outcome.status), outcome.timing.latency_us.median if outcome.timing else math.inf

@@ -5,20 +5,18 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from bench._src import jobs
-from bench._src.process.finding import Finding, Result, gist
+from bench._src import archive, jobs
+from bench._src.process.finding import Finding, Result
 from bench._src.process.supervisor import Supervisor
 from bench._src.results import Environment
-from bench._src.tune import space, trial
+from bench._src.tune import space
 from bench._src.tune.search import Search, Verdict
-from jax_attn._tools import cli, tuning
+from jax_attn._tools import CARDS, cli, tuning
 
 BUDGET_S = 500
 HEAD_DIM = 128
 TRIAL_LIMIT_S = 150  # A new child compiles the incumbent too, for every case.
-TABLES = Path(tuning.__file__).with_name("tables")
 
 
 def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.Exit:
@@ -30,7 +28,9 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
         if not (entries := table["head_dim"].get(str(head_dim))):
             known = ", ".join(table["head_dim"])
             raise cli.BadInput(f"--head_dim={head_dim} is not in the {card}'s table, which has {known}")
-        (path,) = cli.claim(out or TABLES, f"{card}.json")
+        (path,) = cli.claim(out or tuning.TABLES, f"{card}.json")
+        if path.exists() and '"measured"' in path.read_text("utf-8", "replace"):
+            archive.keep(path, out or Path("out"))
         deadline = time.monotonic() + (budget_s or BUDGET_S)
 
         def ask(job: Callable[[], Finding]) -> Finding | None:
@@ -39,10 +39,9 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
             finding = supervisor.ask(job, min(left_s, TRIAL_LIMIT_S))
             return None if finding.result == Result.HUNG and left_s < TRIAL_LIMIT_S else finding
 
-        searches = [
-            Search(kernel, space.cases(kernel, head_dim), entries[kernel]["values"], list(moves))
-            for kernel, moves in space.MOVES.items()
-        ]
+        # The plain decode kernel has an entry of its own, which matters only where the table has chosen it.
+        kernels = ["prefill", "decode", *["plain_decode"] * entries["decode"]["values"].get("plain", False)]
+        searches = [_search(kernel, entries[kernel]["values"], head_dim, card) for kernel in kernels]
         turns = list(searches)
         while turns:
             search = turns.pop(0)
@@ -59,16 +58,19 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
 def _card(environment: Environment, supervisor: Supervisor) -> str:
     if not environment.on_gpu:
         raise cli.BadInput(f"tune needs a GPU and JAX sees only a {environment.platform}")
-    finding = supervisor.ask(trial.table_name, TRIAL_LIMIT_S)
-    if finding.result != Result.PASSED:
-        raise cli.BadInput(f"the device cannot be used: {gist(finding.detail)}")
+    card = jobs.card(supervisor)
     # The kernels fall back on another card's table, which this card's times must not replace.
-    if finding.value not in environment.device_kind:
+    if card not in environment.device_kind.replace(" ", ""):
         raise cli.BadInput(f"tune does not support the {environment.device_kind}, which has no tuning table")
-    return finding.value
+    return card
 
 
-def _entry(search: Search, environment: Environment) -> dict[str, Any]:
+def _search(kernel: str, values: space.Values, head_dim: int, card: str) -> Search:
+    moves = space.moves(values, has_clusters=CARDS[card].capability == (9, 0))
+    return Search(kernel, space.cases(kernel, head_dim), values, moves)
+
+
+def _entry(search: Search, environment: Environment) -> dict[str, object]:
     return {
         "basis": "measured",
         "values": search.values,

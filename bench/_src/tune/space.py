@@ -8,32 +8,41 @@ from bench._src.suites.suite import MODEL, uniform
 
 type Values = dict[str, int]
 
-
-def _each(field: str, *values: int) -> list[Values]:
-    return [{field: value} for value in values]
-
-
-def _pipelines(*choices: tuple[int, ...]) -> list[Values]:
-    """These fields share an SM's shared memory, so they move together."""
-    return [dict(zip(("block_kv", "stages", "blocks_per_sm"), each, strict=False)) for each in choices]
+CLUSTERS = (1, 8, 4)  # CUDA promises no cluster of more than 8.
+LEAST_BLOCK_KV, LEAST_STAGES = 16, 2
 
 
-# Each is applied to the best entry so far. The variants come first, so that a short budget judges them.
-MOVES = {
-    "prefill": [
-        *_each("overlap", False, True),
-        *_each("ping_pong", False, True),
-        *_each("narrow", False, True),
-        *_pipelines((128, 2), (64, 4), (64, 3)),
-        *_each("min_tiles_per_split", 4, 2, 8),
-    ],
-    "decode": [
-        *_each("fused_append", False, True),
-        *_each("cluster", 1, 8, 4),  # CUDA promises no cluster of more than 8.
-        *_pipelines((64, 2, 2), (64, 4, 1), (64, 3, 1), (128, 2, 1)),
-        *_each("min_tiles_per_split", 4, 2, 8),
-    ],
-}
+def moves(entry: Values, *, has_clusters: bool) -> list[Values]:
+    """Changes around a table's entry, so that they suit its card and its head size.
+
+    Each is applied to the best entry so far. The variants come first, so that a short budget judges them.
+    """
+    tiles = entry["min_tiles_per_split"]
+    found: list[Values] = [
+        *({field: on} for field, value in entry.items() if isinstance(value, bool) for on in (False, True)),
+        *({"cluster": size} for size in CLUSTERS if has_clusters and "cluster" in entry),
+        *_pipelines(entry),
+        *({"min_tiles_per_split": count} for count in (tiles, max(1, tiles // 2), 2 * tiles)),
+    ]
+    return [move for place, move in enumerate(found) if move not in found[:place]]
+
+
+def _pipelines(entry: Values) -> list[Values]:
+    """These fields share an SM's shared memory, so they move together. Most keep the entry's bytes."""
+    keys, stages, blocks = entry.get("block_kv", 0), entry["stages"], entry.get("blocks_per_sm", 1)
+    choices = [(keys, stages + more, blocks) for more in (0, 1, -1)]
+    if keys:
+        choices += [(keys // 2, 2 * stages - fewer, blocks) for fewer in (0, 1) if keys >= 2 * LEAST_BLOCK_KV]
+        choices += [(2 * keys, stages // 2, blocks), (2 * keys, stages, blocks // 2)]
+    if "blocks_per_sm" in entry:
+        choices += [(keys, 2 * stages - fewer, blocks // 2) for fewer in (0, 1)]
+        choices.append((keys, stages // 2, 2 * blocks))
+    fields = "block_kv", "stages", "blocks_per_sm"
+    return [
+        {field: value for field, value in zip(fields, choice, strict=True) if field in entry}
+        for choice in choices
+        if choice[1] >= LEAST_STAGES and choice[2] >= 1
+    ]
 
 
 def cases(kernel: str, head_dim: int) -> Sequence[Shape]:
@@ -43,10 +52,10 @@ def cases(kernel: str, head_dim: int) -> Sequence[Shape]:
         q_lens, kv_lens = zip(*lengths, strict=True)
         return Shape(name=name, q_lens=q_lens, kv_lens=kv_lens, **MODEL)
 
-    if kernel == "decode":
+    if decode := kernel != "prefill":
         skewed = ragged("skewed", (1, 100_000), *((1, 50 + 3 * i) for i in range(200)))
         shapes = [uniform(4, 1, 1024), uniform(1, 1, 32768), skewed, uniform(64, 1, 4096)]
     else:
         mixed = ragged("mixed", *((1, 300 + 97 * i) for i in range(48)), (512, 2048))
         shapes = [uniform(1, 1024, 1024), uniform(2, 4, 16384), mixed, uniform(1, 8192, 8192)]
-    return [dataclasses.replace(each, head_dim=head_dim, append=kernel == "decode") for each in shapes]
+    return [dataclasses.replace(each, head_dim=head_dim, append=decode) for each in shapes]

@@ -1,16 +1,10 @@
-"""The jobs of a search. Like those of `jobs`, they import the frameworks in the child process."""
+"""The job of a search. Like those of `jobs`, it imports the frameworks in the child process."""
 
 from collections.abc import Sequence
 
 from bench._src.process.finding import Finding, Result
 from bench._src.shape import Shape
 from bench._src.tune.space import Values
-
-
-def table_name() -> Finding:
-    from bench._src.backends import candidates
-
-    return Finding(Result.PASSED, value=candidates.table_name())
 
 
 def run(kernel: str, cases: Sequence[Shape], entries: Sequence[Values]) -> Finding:

@@ -1,5 +1,4 @@
 import os
-import time
 from functools import partial
 
 import pytest
@@ -47,8 +46,15 @@ def test_other_children_go_on_beside_a_hang_and_stopping_ends_all_descendants(su
         assert held_by_grandchild.read() == ""
 
 
-def test_the_deadline_ends_a_running_job_and_starts_no_other(supervisor):
-    jobs = [Job(stand_ins.hangs, PATIENT), Job(stand_ins.passes, PATIENT)]
-    assert [found.result for _, found, _ in supervisor.each(jobs, 1, time.monotonic() + 0.5)] == [
-        Result.LEFT_OUT
-    ]
+@pytest.mark.parametrize("end", [stand_ins.aborts, stand_ins.raises])
+def test_what_a_job_sent_before_its_fault_is_kept_and_never_passed_to_the_next_job(supervisor, end):
+    assert supervisor.ask(partial(stand_ins.sends, "so far", end), PATIENT).value == "so far"
+    assert supervisor.ask(partial(stand_ins.sends, "so far", stand_ins.passes), PATIENT).value is None
+    assert supervisor.ask(end, PATIENT).value is None
+
+
+def test_a_child_imports_nothing_from_the_working_folder(supervisor, tmp_path, monkeypatch):
+    for name in "bench", "tempfile":
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the user has a script of this name')")
+    monkeypatch.chdir(tmp_path)
+    assert supervisor.ask(stand_ins.passes, PATIENT).result == Result.PASSED

@@ -4,6 +4,7 @@ import pytest
 
 from bench._src.qualify import goals, timed_cases
 from bench._src.results import Outcome, Status
+from bench._src.sources import ROOT
 from bench._src.suites.suite import uniform
 from bench._src.work import useful
 from tests.bench import made_up
@@ -24,7 +25,7 @@ def test_the_step_is_judged_by_its_warm_time_at_1024_tokens(us, words):
     assert words in str(found) and (found.value, found.cases) == (us, [timed_cases.LAST_STEP.name])
 
 
-@pytest.mark.parametrize(("rate", "words"), [(700, "met: 700 on"), (612, "missed: by 10.0%")])
+@pytest.mark.parametrize(("rate", "words"), [(720, "met: 720 on"), (630, "missed: by 10.0%")])
 def test_prefill_is_judged_by_its_cold_rate(rate, words):
     cold_us = useful(timed_cases.LONG_PREFILL).flops / rate / 1e6
     (found,) = standings("prefill-grid", [timed_cases.LONG_PREFILL], {"pallas": cold_us / 2})
@@ -38,6 +39,32 @@ def test_decode_is_judged_against_the_fastest_peer_of_each_case():
     assert rate.value == pytest.approx(useful(timed_cases.LARGE_DECODE).bytes / 400e3)
     assert (large.value, mean.value, worst.value) == pytest.approx((2, 1.6**0.5, 0.8))
     assert mean.detail.endswith("on 2 cases, against a, b")
+
+
+def test_each_decode_goal_is_judged_on_its_own_case():
+    suite = timed_cases.DECODE_GOALS
+    found = standings(suite.name, suite.cases, *({"pallas": us} for us in (350, 198, 700, 7, 30)))
+    assert [(each.target, each.value, each.state) for each in found] == [
+        (180, 198, "missed"),
+        (0.9, 0.5, "missed"),
+        (8, 7, "met"),
+        (30, 30, "met"),
+    ]
+    alone = standings(suite.name, suite.cases[2:3], {"pallas": 700})
+    assert {each.state for each in alone} == {"unmeasured"} and "pages of 64" in alone[1].detail
+
+
+def test_each_prefill_goal_is_judged_on_its_own_case():
+    suite = timed_cases.PREFILL_GOALS
+    found = standings(suite.name, suite.cases, *({"pallas": us, "a": 100} for us in (90, 100, 200, 50)))
+    assert [(each.value, each.state) for each in found] == [(0.9, "met"), (0.5, "missed"), (2, "met")]
+
+
+def test_the_docs_state_every_goal():
+    page = (ROOT / "docs/qualification.md").read_text("utf-8")
+    assert [
+        goal for goal in goals.GOALS if f"| {goal.name} | {goal.target:,g} {goal.unit} |" not in page
+    ] == []
 
 
 @pytest.mark.parametrize(

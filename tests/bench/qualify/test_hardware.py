@@ -1,10 +1,13 @@
 import dataclasses
 
+import jax
 import pytest
 
 from bench._src import results
+from bench._src.process import python
 from bench._src.process.finding import Result
-from bench._src.qualify import hardware
+from bench._src.qualify import code_hash, hardware
+from bench._src.qualify.assembler import Assembler
 from bench._src.qualify.record import Check, Record
 from bench._src.sources import ROOT, kernel_hash
 from tests.bench import made_up
@@ -20,9 +23,10 @@ CHECKS = [
 ]
 
 
-def readme_after(folder, rehearsal=False, **changes):
+def readme_after(folder, rehearsal=False, code=None, **changes):
     environment = dataclasses.replace(made_up.GPU, **{"kernel_hash": kernel_hash()} | changes)
-    record = Record(environment, [], None, [], [], True, rehearsal, CHECKS)
+    record = Record(environment, [], None, [], [], True, rehearsal, CHECKS, code_hash=code)
+    record.keep([Assembler("/bin/ptxas", "13.0.88")])
     results.save(record, folder / "card.json")
     return hardware.updated(README, folder)
 
@@ -34,7 +38,7 @@ def test_the_readme_is_current():
 
 def test_a_record_becomes_a_row_that_hides_no_fault(tmp_path):
     row = "| Made-up card | **1 hung**, 1 passed | 1 left out | 1 not run "
-    row += "| **1 failed** | 2030-01-02, JAX 1.2 |"
+    row += "| **1 failed** | 2030-01-02, JAX 1.2, ptxas 13.0.88 |"
     readme = readme_after(tmp_path)
     assert readme.startswith("before\n<!-- hardware:start -->\n| GPU |")
     assert readme.endswith(f"{row}\n<!-- hardware:end -->\nafter\n")
@@ -42,6 +46,15 @@ def test_a_record_becomes_a_row_that_hides_no_fault(tmp_path):
 
 def test_a_record_of_other_sources_is_stale(tmp_path):
     assert "**stale**" in readme_after(tmp_path, kernel_hash="other")
+
+
+@pytest.mark.parametrize(("now", "stale"), [("same", False), ("other", True)])
+def test_an_edit_makes_a_record_stale_only_if_the_generated_code_changed(tmp_path, monkeypatch, now, stale):
+    then = code_hash.CodeHash("H100", ("decode",), "same")
+    monkeypatch.setattr(python, "output", lambda *_: f"code hash: {now}")
+    readme = readme_after(tmp_path, code=then, kernel_hash="edited", versions={"jax": jax.__version__})
+    assert ("stale" in readme) == stale
+    assert "only JAX 1.2 can tell" in readme_after(tmp_path, code=then, kernel_hash="edited")
 
 
 @pytest.mark.parametrize("changes", [{"rehearsal": True}, {"platform": "cpu"}])

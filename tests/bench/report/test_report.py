@@ -132,7 +132,7 @@ def test_results_read_back_as_they_were_saved(tmp_path):
     found = made_up.results(*ROWS, {"pallas": WRONG})
     found.suites = [dataclasses.replace(found.suites[0], skipped={"FP8 is not supported": 2})]
     results.save(found, tmp_path / "results.json")
-    assert results.load(tmp_path / "results.json") == found
+    assert results.load(tmp_path / "results.json", results.Results) == found
 
 
 def noisy(us):
@@ -154,6 +154,17 @@ def noisy(us):
 def test_a_regression_must_exceed_the_threshold_and_the_noise(now, regressed, improved):
     (change,) = changes.compare(made_up.results({"pallas": 100}), made_up.results({"pallas": now})).changes
     assert (change.regressed, change.improved) == (regressed, improved)
+
+
+def test_times_by_cuda_events_say_so_and_are_not_compared_with_cuptis(tmp_path):
+    outcome = made_up.outcome(200)
+    outcome = dataclasses.replace(outcome, timing=dataclasses.replace(outcome.timing, by_events="no trace"))
+    before, after = made_up.results({"pallas": 100}), made_up.results({"pallas": outcome})
+    assert "(no trace). Those are by CUDA events" in summary.setting(after)
+    assert "CUDA events" not in summary.setting(before)
+    assert csv_rows(after, tmp_path)[0]["by_events"] == "no trace"
+    (change,) = changes.compare(before, after).changes
+    assert (change.regressed, change.ratio) == (False, None)
 
 
 def test_runs_are_compared_by_the_sizes_that_ran():

@@ -1,19 +1,23 @@
 """`run` with a scripted child process, in which a case takes ten seconds of a made-up clock."""
 
 import dataclasses
+import itertools
 import json
+import random
 import types
 from pathlib import Path
 
 import pytest
 
-from bench._src import jobs, results
+from bench._src import archive, jobs, results
 from bench._src.process.finding import Finding, Result
 from bench._src.process.supervisor import Supervisor
 from bench._src.results import Outcome, Status
 from bench._src.run import command
+from bench._src.timing.partial import Partial
 from tests.bench import made_up
 
+OURS = {"pallas": made_up.outcome(1)}
 STEPS = "run", "--suite=kvcache-steps", "--length=9"
 SAVED = Path("out/results.json")
 
@@ -54,7 +58,7 @@ def script(monkeypatch):
 
 
 def measured(path=SAVED):
-    return sorted(max(each.case.kv_lens) for each in results.load(path).measurements)
+    return sorted(max(each.case.kv_lens) for each in results.load(path, results.Results).measurements)
 
 
 def interrupt():
@@ -95,6 +99,41 @@ def test_resume_adds_to_a_finished_run_and_without_it_that_run_is_set_aside(attn
     assert (measured(), measured(Path("out/previous.json"))) == ([1], [1, 5, 9])
 
 
+def test_aborted_starts_leave_the_finished_run_as_the_previous_one(attn_bench, script):
+    attn_bench(*STEPS)
+    finished = SAVED.read_bytes()
+    for dtype in "float16", "float32", "bfloat16":
+        script.events[1] = interrupt
+        assert attn_bench(*STEPS, f"--dtype={dtype}")[0] == 130
+    assert Path("out/previous.json").read_bytes() == finished
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_sequence_of_runs_loses_a_measurement(attn_bench, script, seed):
+    rng, times = random.Random(seed), itertools.count(100)
+    for _ in range(8):
+        script.events = {length: lambda: {"peer": next(times)} for length in range(1, 10)}
+        script.events[rng.choice([1, 9, 5, None])] = interrupt
+        attn_bench(*STEPS, f"--dtype={rng.choice(['float16', 'float32'])}", "--budget=40")
+    saved = [results.load(path, results.Results) for path in Path("out").rglob("*.json")]
+    kept = [each.latency_us("peer") for found in saved for each in found.measurements]
+    assert sorted(kept) == list(range(100, next(times)))
+
+
+def test_a_file_that_cannot_be_read_is_set_aside_too(attn_bench, script):
+    SAVED.parent.mkdir()
+    SAVED.write_text("the user's own")
+    attn_bench(*STEPS, "--budget=1")
+    attn_bench(*STEPS, "--budget=1")
+    assert Path("out/earlier/results-1.json").read_text() == "the user's own"
+
+
+def test_a_second_run_in_the_same_folder_is_refused_while_the_first_lasts(refusal, script):
+    SAVED.parent.mkdir()
+    with archive.sole_writer(SAVED):
+        assert "another attn-bench is writing" in refusal(*STEPS)
+
+
 @pytest.mark.parametrize(
     ("flags", "changes", "cause"),
     [
@@ -126,6 +165,8 @@ def test_measurements_that_do_not_belong_together_are_never_mixed(
         ({"peer": Outcome(Status.ERROR, "why")}, 0, "peer, error on b4-kv5-h32x8: why"),
         ({"pallas": Outcome(Status.UNSUPPORTED, "why")}, 0, "pallas, unsupported on b4-kv5-h32x8: why"),
         (Finding(Result.CRASHED, "why"), 3, "No result on b4-kv5-h32x8: crashed: why"),
+        (Finding(Result.CRASHED, "why", Partial(OURS, "peer")), 0, "peer, error on b4-kv5-h32x8: it ended"),
+        (Finding(Result.CRASHED, "why", Partial(OURS)), 3, "Only some results on b4-kv5-h32x8: crashed: why"),
         (Finding(Result.HUNG, "why"), 3, "No result on b4-kv5-h32x8: hung: why"),
     ],
 )
@@ -138,11 +179,11 @@ def test_a_fault_costs_one_case_and_sets_the_exit_status(attn_bench, script, eve
 
 def test_skipped_cases_are_counted_by_reason(attn_bench, script):
     case = {"q_lens": [1], "kv_lens": [7], "q_heads": 8, "kv_heads": 8}
-    cases = [case, case | {"kv_dtype": "fp8"}, case | {"kv_lens": [2**30]}]
+    cases = [case, case | {"dtype": "fp8"}, case | {"kv_lens": [2**30]}]
     Path("input").write_text(json.dumps(cases))
     status, out, _ = attn_bench("run", "--cases=input")
     assert (status, script.asked) == (0, [7])
-    assert "Measured 1 of 3 cases; skipped 1 (FP8 cases are not supported yet); skipped 1 (too" in out
+    assert "Measured 1 of 3 cases; skipped 1 (jax_attn takes no FP8 queries); skipped 1 (too" in out
 
 
 def test_only_a_cpu_scales_a_case_and_it_says_so(attn_bench, script):
@@ -151,4 +192,6 @@ def test_only_a_cpu_scales_a_case_and_it_says_so(attn_bench, script):
     _, out, _ = attn_bench("run", "--length=1000000", "--budget=1")
     assert script.asked[0] == 1_000_000 > script.asked[1]
     assert "1 of them scaled down for the CPU" in out
-    assert f"length {script.asked[1]} for 1000000" in results.load(SAVED).measurements[0].scaled
+    assert (
+        f"length {script.asked[1]} for 1000000" in results.load(SAVED, results.Results).measurements[0].scaled
+    )

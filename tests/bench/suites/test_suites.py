@@ -21,6 +21,15 @@ def test_flags_change_the_steps(listed):
     assert (last["page_size"], last["dtype"], last["table_width"]) == (16, "float16", 2)
 
 
+@pytest.mark.parametrize("suite", ["--length=9", "--suite=prefill-grid"])
+def test_flags_ask_for_a_models_options(listed, suite):
+    flags = "--kv_dtype=fp8", "--softcap=50", "--sinks", "--alibi", "--window_size=1023,0"
+    wanted = {"kv_dtype": "fp8", "softcap": 50, "sinks": True, "alibi": True, "window_size": [1023, 0]}
+    cases = listed(suite, *flags)
+    assert all(case.items() >= wanted.items() for case in cases)
+    assert listed("--cases=input", content=json.dumps(cases)) == cases
+
+
 def test_the_decode_grid_reaches_its_corners_within_4_gib(listed):
     points = {(len(c["kv_lens"]), c["kv_lens"][0]) for c in listed("--suite=decode-grid", "--heads=32/8")}
     powers = [2**power for power in range(18)]
@@ -80,6 +89,8 @@ def test_what_list_prints_reads_back_unchanged(listed, save):
         ({"kv_lens": [9, 2**31]}, "kv_lens holds 2147483648"),
         ({"kv_heads": 0}, "kv_heads holds 0"),
         ({"window_size": 4}, "window_size is 4; it must be a list of 2"),
+        ({"softcap": -1}, "softcap is -1.0; it must be a finite number"),
+        ({"sinks": [0.5]}, "sinks is [0.5]; it must be true or false"),
         ({"dtype": "int8"}, "dtype 'int8' is unknown"),
         ({"name": "\x1b[2J"}, "control character"),
     ],

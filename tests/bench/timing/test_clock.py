@@ -1,3 +1,4 @@
+import contextlib
 import types
 
 import pytest
@@ -5,8 +6,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
-from bench._src.timing import clock, cupti
+from bench._src.timing import clock, cupti, events
 from bench._src.timing.cupti import Activity
+from bench._src.timing.framework import Framework
 
 MARKER = "at::cuda::(anonymous namespace)::spin_kernel(long)"
 
@@ -16,6 +18,7 @@ class Machine:
 
     def __init__(self):
         self.now_us, self.trace, self.calls, self.cached = 0.0, [], [], None
+        self.lost = 0  # Records at the start of each trace.
 
     def record(self, name, us, device_type=DeviceType.CUDA):
         start, self.now_us = self.now_us, self.now_us + us
@@ -32,7 +35,7 @@ class Machine:
             self.record(name, kernel_us if self.cached == name else 2 * kernel_us)
             self.cached = name
 
-        return clock.Timed(launch, wait)
+        return clock.Timed(launch, Framework(wait, lambda: name))
 
     def evict(self):
         self.record("reduce", 300)
@@ -46,7 +49,7 @@ class Machine:
         return None
 
     def events(self):
-        return self.trace[::-1]
+        return self.trace[self.lost :][::-1]
 
 
 @pytest.fixture
@@ -81,6 +84,66 @@ def test_what_runs_beside_our_kernels_counts_in_the_latency_and_is_our_planning(
     assert (ours.latency_us.median, ours.outside_kernels_us, peer.outside_kernels_us) == (11, 1, None)
 
 
+def test_a_trace_may_lose_its_first_records(machine):
+    machine.lost = cupti.SPARE_MARKERS - 1
+    (timing,) = clock.time_in_turns([machine.backend("a", 30, 10)], "cuda")
+    assert (timing.latency_us.median, timing.by_events) == (11, "")
+
+
+class Stream:
+    """Runs what is queued in order, each piece no sooner than the host queued it."""
+
+    def __init__(self, machine):
+        self.machine, self.free_us = machine, 0
+
+    def queue(self, us):
+        self.free_us = max(self.free_us, self.machine.now_us) + us
+        return self.free_us
+
+    def event(self, enable_timing):
+        event = types.SimpleNamespace(synchronize=lambda: None)
+        event.record = lambda stream: setattr(event, "us", stream.queue(0))
+        event.elapsed_time = lambda end: (end.us - event.us) / 1e3
+        return event
+
+
+def no_profiler(**_):
+    raise RuntimeError("CUPTI_ERROR_NOT_INITIALIZED")
+
+
+@pytest.mark.parametrize(
+    ("lost", "reason"),
+    [(10**6, "work for 0 of"), (cupti.SPARE_MARKERS, "of 24 calls"), (None, "NOT_INITIALIZED")],
+)
+def test_without_a_whole_trace_events_time_the_device_and_not_the_host(machine, monkeypatch, lost, reason):
+    stream = Stream(machine)
+
+    def advance(us):
+        machine.now_us += us
+
+    def launch():
+        advance(300)
+        stream.queue(10 if machine.cached else 20)
+        machine.cached = True
+        machine.record("kernel", 0)
+
+    def sleep(cycles):
+        machine.record(MARKER, 0)
+        stream.queue(cycles / 2000)
+
+    machine.lost = lost
+    if lost is None:
+        monkeypatch.setattr(cupti, "profile", no_profiler)
+    monkeypatch.setattr(events, "time", types.SimpleNamespace(sleep=lambda seconds: advance(seconds * 1e6)))
+    monkeypatch.setattr(torch.cuda, "_sleep", sleep)
+    monkeypatch.setattr(torch.cuda, "Event", stream.event)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    framework = Framework(lambda _: advance(max(0, stream.free_us - machine.now_us)), lambda: stream)
+    (timing,) = clock.time_in_turns([clock.Timed(launch, framework)], "cuda")
+    assert (timing.latency_us.median, timing.cold_us.median) == pytest.approx((10, 20))
+    assert reason in timing.by_events
+
+
 def test_overlap_counts_once_and_gaps_do_not_count():
     spans = [(0, 10), (2, 4), (8, 12), (20, 21)]
     assert cupti.busy_us(Activity("kernel", *span) for span in spans) == 13
@@ -91,5 +154,5 @@ def test_a_trace_that_lost_a_record_is_refused(lost):
     trace = [Activity(name, i, i + 1) for i, name in enumerate([MARKER, "a", MARKER, "b", MARKER])]
     assert cupti.between_markers(trace, 2) == [[trace[1]], [trace[3]]]
     del trace[lost]
-    with pytest.raises(RuntimeError, match="CUPTI recorded"):
+    with pytest.raises(cupti.NoTrace, match="CUPTI recorded"):
         cupti.between_markers(trace, 2)

@@ -9,10 +9,12 @@ import torch
 import jax_attn
 from bench._src import backends
 from bench._src.backends import gather, jitted_step, triton
+from bench._src.process import interim
+from bench._src.process.finding import Finding, Result
 from bench._src.report import grids, summary
-from bench._src.results import Status
+from bench._src.results import Measurement, Outcome, Status
 from bench._src.shape import Shape
-from bench._src.timing import clock, measure
+from bench._src.timing import clock, measure, partial
 from parity._tools import bridge
 from tests.bench import made_up
 from torch_ref.peers.sdpa import SDPA
@@ -82,7 +84,7 @@ def test_a_backend_that_is_right_only_at_first_gets_no_time():
 def test_the_fastest_setting_counts_but_never_hides_a_wrong_one(delay):
     slow = dataclasses.replace(altered(TORCH, "sdpa", before=delay(1)), setting="slow")
     fast = dataclasses.replace(TORCH, setting="fast")
-    assert outcomes(slow, fast, slow)["sdpa"].setting == "fast"
+    assert outcomes(slow, fast, dataclasses.replace(slow))["sdpa"].setting == "fast"
     assert outcomes(fast, altered(TORCH, "sdpa", output=torch.neg))["sdpa"].status == Status.WRONG
 
 
@@ -129,6 +131,39 @@ def test_a_broken_device_is_blamed_on_who_broke_it(monkeypatch):
 
     with pytest.raises(RuntimeError, match="breaker left the device unusable: illegal address"):
         outcomes(altered(TORCH, "breaker", before=breaks), TORCH)
+
+
+def test_ours_has_its_time_before_a_peer_can_end_the_process(monkeypatch):
+    sent = []
+    monkeypatch.setattr(interim, "send", sent.append)
+    with pytest.raises(SystemExit):
+        measure.measure(DECODE, [XLA, TORCH, altered(TORCH, "fatal", before=sys.exit)], "cpu", guarded=True)
+    blank = Measurement("suite", DECODE, {})
+    by_us, *_, by_peer = (partial.measurement(blank, Finding(Result.CRASHED, "why", each)) for each in sent)
+    assert (by_us.fault, by_us.outcomes) == ("crashed: why", {})
+    assert by_peer.latency_us("xla") > 0 and not by_peer.fault
+    assert by_peer.outcomes["fatal"] == Outcome(Status.ERROR, "it ended the process: crashed: why")
+
+
+@pytest.mark.parametrize(
+    ("option", "keyword"),
+    [
+        ({"kv_dtype": "fp8"}, "v_scale"),
+        ({"kv_dtype": "float8_e5m2", "q_lens": (9, 3)}, "k_scale"),
+        ({"softcap": 1.0}, "softcap"),
+        ({"sinks": True}, "sinks"),
+        ({"alibi": True}, "alibi_slopes"),
+    ],
+    ids=str,
+)
+def test_an_option_reaches_the_timed_call_and_a_peer_without_it_is_not_timed(monkeypatch, option, keyword):
+    case, attend = dataclasses.replace(DECODE, **option), jax_attn.append_and_attend
+    found = outcomes(XLA, TORCH, backends.peer(gather.SETTINGS[-1], "cpu", in_jax=True), case=case)
+    assert {name for name, each in found.items() if each.timing} == {"xla", *["jax-gather"] * case.fp8}
+    assert found["sdpa"].status == Status.UNSUPPORTED and "cannot ask for" in found["sdpa"].reason
+    monkeypatch.setattr(jitted_step, "jitted", jitted_step.jitted.__wrapped__)
+    monkeypatch.setattr(jax_attn, "append_and_attend", lambda *a, **k: attend(*a, **k | {keyword: None}))
+    assert outcomes(XLA, case=case)["xla"].status == Status.WRONG
 
 
 def test_our_output_is_right_only_if_the_timed_call_appends(monkeypatch):

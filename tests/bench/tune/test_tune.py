@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import types
 
 import pytest
@@ -12,17 +13,24 @@ from bench._src.process import supervisor
 from bench._src.process.finding import Finding, Result
 from bench._src.results import Outcome, Spread, Status
 from bench._src.suites.suite import uniform
-from bench._src.tune import command, space, trial
+from bench._src.tune import command, space
 from jax_attn._tools import tuning
 from tests.bench import made_up
 
+ENTRIES = {
+    "prefill": {"overlap": False, "narrow": False, "block_kv": 128, "stages": 2, "min_tiles_per_split": 4},
+    "decode": {
+        "fused_append": False,
+        "cluster": 1,
+        "stages": 2,
+        "blocks_per_sm": 2,
+        "min_tiles_per_split": 4,
+    },
+}
 TABLE = {
-    "format_version": 1,
+    "format_version": tuning.FORMAT_VERSION,
     "head_dim": {
-        head_dim: {
-            kernel: {"basis": "reasoned", "values": {k: v for move in moves[::-1] for k, v in move.items()}}
-            for kernel, moves in space.MOVES.items()
-        }
+        head_dim: {kernel: {"basis": "reasoned", "values": values} for kernel, values in ENTRIES.items()}
         for head_dim in ("80", "128")
     },
 }
@@ -39,8 +47,6 @@ def tune(attn_bench, monkeypatch, tmp_path):
 
         def ask(_, job, limit_s):
             nonlocal now
-            if job is trial.table_name:
-                return Finding(Result.PASSED, value="H100")
             now += min(TRIAL_S, limit_s)
             if limit_s < TRIAL_S:
                 return Finding(Result.HUNG)
@@ -51,7 +57,8 @@ def tune(attn_bench, monkeypatch, tmp_path):
         monkeypatch.setattr(jobs, "identify", lambda _: (device, []))
         monkeypatch.setattr(supervisor.Supervisor, "ask", ask)
         monkeypatch.setattr(command, "time", types.SimpleNamespace(monotonic=lambda: now))
-        monkeypatch.setattr(command, "TABLES", tmp_path)
+        monkeypatch.setattr(jobs, "card", lambda _: "H100")
+        monkeypatch.setattr(tuning, "TABLES", tmp_path)
         monkeypatch.setattr(tuning, "table", lambda _: json.loads(json.dumps(TABLE)))
         monkeypatch.setattr(
             candidates, "compare", lambda _, __, *entries: [made_up.outcome(card(each)) for each in entries]
@@ -133,16 +140,34 @@ def test_without_a_comparison_on_a_supported_gpu_nothing_is_written(
     assert (found, table) == (status, None) and cause in printed
 
 
-def test_every_move_reaches_the_kernels_tuning():
-    tuned = tuning.look_up("H100", 128)
-    for kernel, moves in space.MOVES.items():
+def test_a_second_search_keeps_what_the_first_measured(tune, tmp_path):
+    tune(with_overlap(50))
+    first = (tmp_path / "H100.json").read_bytes()
+    tune(with_overlap(200))
+    assert (
+        (tmp_path / "out/earlier/H100-1.json").read_bytes() == first != (tmp_path / "H100.json").read_bytes()
+    )
+
+
+@pytest.mark.parametrize("card", [path.stem for path in tuning.TABLES.glob("*.json")])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_every_move_reaches_the_kernels_tuning_and_stays_near_the_entrys_bytes(monkeypatch, card, head_dim):
+    def size(values):
+        return math.prod(values.get(field, 1) for field in ("block_kv", "stages", "blocks_per_sm"))
+
+    monkeypatch.setattr(candidates, "table_name", lambda: card)
+    tuned = dataclasses.asdict(tuning.look_up(card, head_dim))
+    for kernel, entry in tuned.items():
+        moves = space.moves(entry, has_clusters=True)
+        assert {field for move in moves for field in move} == entry.keys()
         for move in moves:
-            found = dataclasses.asdict(candidates.changed(kernel, move, 128).tuning)
-            assert found == dataclasses.asdict(tuned) | {kernel: vars(getattr(tuned, kernel)) | move}
+            found = dataclasses.asdict(candidates.changed(kernel, move, head_dim).tuning)
+            assert found == tuned | {kernel: entry | move}
+            assert size(entry | move) <= 1.5 * size(entry)
 
 
 def test_on_a_cpu_a_candidate_is_checked_and_never_timed():
     assert backends.ours("", candidates.changed("decode", {}, 64)).interpreted
     case = uniform(1, 1, 3, q_heads=1, kv_heads=1, head_dim=64)
-    (found,) = candidates.compare(case, "decode", {"block_kv": 128})
+    (found,) = candidates.compare(case, "decode", {"stages": 3})
     assert (found.status, found.timing) == (Status.OK, None)

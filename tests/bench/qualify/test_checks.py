@@ -1,0 +1,138 @@
+import dataclasses
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import io_callback
+
+import jax_attn
+from bench._src.backends import candidates, command_buffers, jitted_step
+from bench._src.process.finding import Finding, Result
+from bench._src.qualify import (
+    ampere,
+    checks,
+    costs,
+    model_step,
+    timed_cases,
+    variants,
+)
+from bench._src.results import Outcome, Status
+from bench._src.suites.suite import uniform
+from parity._tools import Case, runner
+from tests.bench import made_up, stand_ins
+
+TINY = Case(name="tiny", kv_lens=(9, 3), q_heads=2, kv_heads=1, head_dim=64, window_size=(2, 0), append=True)
+
+
+@pytest.mark.parametrize(
+    ("attend", "result"), [(jax_attn.paged_attention, "passed"), (stand_ins.window_off_by_one, "failed")]
+)
+def test_parity_fails_a_wrong_output(attend, result):
+    assert checks.parity(TINY, "xla", runner.Subject(attend, jax_attn.append_kv)).result == result
+
+
+def test_repeat_finds_one_changed_bit(monkeypatch):
+    assert checks.repeat(TINY, "xla", 3, "cpu").result == Result.PASSED
+    attend, runs = jax_attn.append_and_attend, iter([False, False, True])
+
+    def racy(*args, **options):
+        out, lse, *caches = attend(*args, **options)
+        slips = io_callback(lambda: next(runs), jax.ShapeDtypeStruct((), bool))
+        return out, lse.at[0, 0].set(jnp.where(slips, jnp.nextafter(lse[0, 0], 99), lse[0, 0])), *caches
+
+    monkeypatch.setattr(jax_attn, "append_and_attend", racy)
+    assert checks.repeat(TINY, "xla", 3, "cpu") == Finding(Result.FAILED, "run 3 has other bits than run 1")
+
+
+@pytest.mark.parametrize(("spoilt", "detail"), [(0, "output used"), (3, "the caches differ")])
+def test_repeat_fails_an_answer_that_is_always_the_same_and_wrong(monkeypatch, spoilt, detail):
+    attend = jax_attn.append_and_attend
+
+    def wrong(*args, **options):
+        return [-each if i == spoilt else each for i, each in enumerate(attend(*args, **options))]
+
+    monkeypatch.setattr(jax_attn, "append_and_attend", wrong)
+    found = checks.repeat(TINY, "xla", 2, "cpu")
+    assert found.result == Result.FAILED and detail in found.detail
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("option", costs.OPTIONS)
+def test_every_option_can_be_timed(option):
+    assert costs.measure(dataclasses.replace(TINY, append=False), option, "xla").value.us > 0
+
+
+def test_an_option_that_is_wrong_gets_no_time(monkeypatch):
+    attend = jax_attn.paged_attention
+    monkeypatch.setattr(jax_attn, "paged_attention", lambda *args, sinks, **rest: attend(*args, **rest))
+    found = costs.measure(dataclasses.replace(TINY, append=False), "sinks-window", "xla")
+    assert (found.result, found.value) == (Result.FAILED, None)
+
+
+@pytest.mark.full
+def test_a_model_step_is_timed_both_ways_and_only_if_they_agree(monkeypatch):
+    found = model_step.measure(model_step.TINY, "xla")
+    assert list(found.value.timings) == ["jax_attn", "gather, xla backend"]
+    assert str(found.value).count("µs to the result") == 2
+    monkeypatch.setattr(
+        jax_attn, "append_and_attend", partial(jax_attn.append_and_attend, window_size=(63, 0))
+    )
+    found = model_step.measure(model_step.TINY, "xla")
+    assert (found.result, found.value) == (Result.FAILED, None)
+
+
+def test_the_timed_model_has_the_size_of_qwen3_14b():
+    decoder = jax.eval_shape(partial(model_step._decoder, model_step.QWEN3_14B))
+    assert round(sum(weight.size for weight in jax.tree.leaves(decoder)) / 1e9, 1) == 14.8
+
+
+def test_the_comparison_with_fa2_says_why_it_has_no_time():
+    found = ampere.compare(uniform(1, 1, 9), 1.05, on_hopper=False)
+    assert found.result == Result.UNSUPPORTED and "need an NVIDIA GPU" in found.detail
+    assert "unmeasured" in str(found.value)
+
+
+@pytest.mark.parametrize(
+    ("plain", "result", "words"),
+    [
+        (8, Result.PASSED, "8.0 µs for the default's 10.0: faster"),
+        (10.1, Result.PASSED, "a tie"),
+        (12, Result.PASSED, "slower"),
+        (Outcome(Status.WRONG), Result.FAILED, "wrong; the default: ok"),
+    ],
+)
+def test_a_variant_is_timed_beside_the_default(monkeypatch, plain, result, words):
+    def compare(case, kernel, *entries):
+        return [made_up.outcome(plain if changes == {"overlap": False} else 10) for changes in entries]
+
+    monkeypatch.setattr(candidates, "compare", compare)
+    found = variants.compare(variants.Variant("prefill", "overlap", False), timed_cases.LONG_PREFILL)
+    assert found.result == result and words in str(found.value)
+
+
+# As XLA lists them when it compiles for an H100.
+LOOSE = "001: kCustomCall [source | sink] kCustomCall\n"
+CAPTURED = f"000: kCommandBuffer [source | sink] \n    {LOOSE}"
+
+
+@pytest.mark.parametrize(
+    ("thunks", "donate", "result", "detail"),
+    [
+        (CAPTURED, (1, 2), Result.PASSED, "hold 1 of 1"),
+        (CAPTURED + LOOSE, (1, 2), Result.FAILED, "hold 1 of 2"),
+        (CAPTURED, (1,), Result.FAILED, "other memory"),
+        (None, (1, 2), Result.NOT_RUN, "lists no kernel"),
+    ],
+)
+def test_the_timed_program_must_be_in_place_and_captured(monkeypatch, thunks, donate, result, detail):
+    def in_place(q, k_cache, v_cache, *_):
+        return q, -k_cache, -v_cache
+
+    monkeypatch.setattr(
+        jitted_step, "jitted", lambda *_, **__: (None, jax.jit(in_place, donate_argnums=donate))
+    )
+    if thunks:
+        monkeypatch.setattr(command_buffers, "dumped_thunks", lambda _: thunks)
+    found = checks.program(TINY, "xla")
+    assert found.result == result and detail in found.detail

@@ -1,0 +1,124 @@
+import pickle
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import jax_attn
+from bench._src.qualify import (
+    ampere,
+    checks,
+    goals,
+    plan,
+    sanitizer,
+    timed_cases,
+    variants,
+)
+from bench._src.qualify.record import BesideFa2
+from bench._src.shape import Published
+from bench._src.suites import NAMES, Suite
+from bench._src.suites.suite import uniform
+from jax_attn._src.scheduler.stream_k import UNSPLIT
+from jax_attn._tools import tuning
+from parity._tools import all_cases
+from tests.bench import made_up
+from tests.jax_attn.kernels import walks
+
+
+def planned(suites=None, memory=80 * 2**30, card="H100"):
+    return plan.batches(plan.GPU, suites or timed_cases.suites(), memory, card)
+
+
+def tasks_of(batches, *stages):
+    return [task for batch in batches for task in batch.tasks if not stages or task.stage in stages]
+
+
+@pytest.fixture(scope="module")
+def batches():
+    return planned()
+
+
+def test_the_gpu_plan_can_be_sent_to_children_and_leaves_no_built_in_case_out(batches):
+    tasks = tasks_of(batches)
+    assert len({(each.stage, each.name) for each in tasks}) == len(tasks)
+    assert {each.stage for each in tasks} == {*plan.STAGES, "provenance"}
+    pickle.dumps(batches)
+    parity = {each.name for each in tasks if getattr(each.run, "func", None) is checks.parity}
+    assert parity >= set(all_cases("full")) >= {"field/huge-pool-decode", "field/huge-pool-prefill"}
+
+
+def test_first_comes_parity_of_each_kernel_then_a_time_for_each_goal_then_the_variants(batches):
+    first, timed, plain, *_ = batches
+    parity = tasks_of([first], "smallest")
+    assert {each.kernel for each in parity} == {"paged_prefill", "paged_decode"}
+    assert len(first.tasks) <= first.children and timed.children == 1
+    assert [each.name for each in tasks_of([first], "provenance")] == ["code-hash", "ptxas"]
+    blanks = [each.blank for each in timed.tasks]
+    for goal in goals.GOALS:
+        assert any(each.suite == goal.suite and goal.covers(each.case) for each in blanks), goal
+    compared = {each.name.partition("/")[0] for each in tasks_of(batches, "timing") if "=" in each.name}
+    assert compared == {each.name for each in plain.tasks} >= {"overlap=false", "fused_append=false"}
+    assert {each.blank.suite for each in tasks_of(batches) if each.blank} >= {*NAMES, "xla-path"}
+
+
+def test_every_switch_of_the_h100s_kernels_has_a_variant():
+    tuned = tuning.look_up("H100", 128)
+    switches = {
+        name
+        for entry in (tuned.prefill, tuned.decode)
+        for name, x in vars(entry).items()
+        if isinstance(x, bool)
+    }
+    assert switches <= {variant.field for variant in variants.of("H100")}
+
+
+def test_an_h100_checks_sanitizes_and_times_the_other_cards_kernels(batches):
+    names = {each.name.partition("/")[0] for each in tasks_of(batches, "ampere")}
+    assert names == {"A100", "L40S", "repeat", *sanitizer.TOOLS}
+    assert [each.run.func for each in tasks_of(batches, "ampere-timing")] == [ampere.compare] * 2
+    lines = [str(BesideFa2("case", 1.05, made_up.outcome(10), made_up.outcome(us))) for us in (10.4, 10.6)]
+    assert lines == ["case: 1.04 times its speed; 1.05 is missed", "case: 1.06 times its speed; 1.05 is met"]
+
+
+def test_a_smaller_card_gets_a_plan_that_fits_it_and_its_published_table():
+    case = uniform(2, 1, 64, published=Published(12.5, "NVIDIA A10", "vLLM"))
+    batches = planned(timed_cases.suites(Suite("decode-grid", "", [case])), 22 * 2**30, "L40S")
+    assert not tasks_of(batches, "model", "ampere")
+    assert [batch.children for batch in batches if tasks_of([batch], "workloads")] == [2]
+    assert {each.name for each in tasks_of(batches, "variants")} == {"fused_append=false", "narrow=false"}
+    assert case in [each.blank.case for each in batches[1].tasks]
+
+
+@pytest.mark.parametrize("stages", [("smallest", "sanitizer"), ("repeat",)], ids="-".join)
+def test_a_stage_reaches_every_way_of_sharing_out_the_work(batches, monkeypatch, request, stages):
+    def cases_of(stage):
+        runs = (each.run for each in tasks_of(batches, stage))
+        return {(pickle.loads(run.args[1]) if stage == "sanitizer" else run).args[0] for run in runs}
+
+    cases = {case.name: case for case in set.intersection(*map(cases_of, stages))}
+    launches = []
+
+    def kernel(body, *, kernel_name, cluster=(), out_type=(), **_):
+        launches.append((kernel_name, bool(cluster)))
+        return lambda *_: jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), out_type)
+
+    monkeypatch.setattr(plgpu, "kernel", kernel)
+    request.addfinalizer(jax.clear_caches)  # They would keep what was traced without the kernels.
+    for case in cases["decode-cluster"], cases["decode-stream-k"]:
+        assert case.append
+        batch, width = len(case.kv_lens), max(case.page_counts)
+        q, new, pool = (
+            jax.ShapeDtypeStruct((*shape, case.head_dim), case.dtype)
+            for shape in [(batch, case.q_heads), (batch, case.kv_heads), (999, case.page_size, case.kv_heads)]
+        )
+        step = partial(jax_attn.append_and_attend, implementation=jax_attn.Pallas(gpu="H100"))
+        jax.eval_shape(step, q, pool, pool, new, new, jnp.zeros((batch, width), int), jnp.zeros(batch, int))
+    assert launches == [("paged_decode", True), ("paged_decode", False), ("paged_combine", False)]
+
+    case = cases["prefill-split-kv"]
+    at = walks.Setting(case.kv_heads, case.q_heads // case.kv_heads, capacity=max(case.page_counts) * 64)
+    walk = walks.prefill(at, case.q_lens, case.kv_lens, sum(case.q_lens))
+    narrow_when_cut = {len(split.rows) * at.group <= 64 for split in walk.splits if split.partial != UNSPLIT}
+    assert narrow_when_cut == {True, False}
