@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Packs FlashAttention-4 into dist/fa4.tar.xz, for an x86-64 machine with no network that already has
-# Python 3.12, torch 2.11 for CUDA 13, cuda-bindings and einops. docs/benchmarks.md shows how to unpack it.
+# Python 3.12, torch 2.11 for CUDA 13, cuda-bindings and einops. docs/qualification.md shows how to unpack it.
 # Usage: scripts/pack_fa4.sh [PYTHON], where PYTHON has pip.
 set -euo pipefail
 
