@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax import Array
 from torch import Tensor
 
 import jax_attn
+from jax_attn._tools import Implementation, is_interpreted
 from parity._src import bridge, rule
 from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS, Case, Inputs
@@ -32,9 +33,8 @@ UNFUSED = Subject(jax_attn.paged_attention, jax_attn.append_kv)
 LIBRARY = dataclasses.replace(UNFUSED, append_and_attend=jax_attn.append_and_attend)
 
 
-def device_for(implementation: str) -> str:
-    interpreted = implementation == "interpret" or getattr(implementation, "interpret", False)
-    return "cpu" if interpreted else bridge.default_device()
+def device_for(implementation: str | Implementation) -> str:
+    return "cpu" if is_interpreted(cast(Implementation, implementation)) else bridge.default_device()
 
 
 def static_options(case: Case) -> Arguments:

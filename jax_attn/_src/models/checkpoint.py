@@ -1,8 +1,9 @@
 """Reads a checkpoint into a `Decoder`, and shards it over the devices."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,15 @@ from jax_attn._src.models.config import Config, Shapes
 from jax_attn._src.models.decoder import AXIS, Decoder
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+_STORED = (*_DTYPES, "F64")
+
+
+class _Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], np.ndarray]
 
 
 def load(model: str | Path, *, dtype: DTypeLike = jnp.bfloat16, tensor_parallel: int = 1) -> Decoder:
@@ -30,10 +39,12 @@ def load(model: str | Path, *, dtype: DTypeLike = jnp.bfloat16, tensor_parallel:
     config = read_config(model)
     mesh = _mesh(config, count("tensor_parallel", tensor_parallel))
     tensors = dict(_tensors(model))
+    if config.tied and _EMBEDDING not in tensors and _HEAD in tensors:  # Either name may be the one saved.
+        tensors[_EMBEDDING] = tensors.pop(_HEAD)
     outer = {
         name: shape
         for name, shape in config.outer_shapes.items()
-        if name in tensors or not (config.tied and name == "lm_head.weight")
+        if name in tensors or not (config.tied and name == _HEAD)
     }
     if config.layers > len(tensors):
         raise ValueError(
@@ -50,13 +61,12 @@ def load(model: str | Path, *, dtype: DTypeLike = jnp.bfloat16, tensor_parallel:
         sharding = mesh and jax.NamedSharding(mesh, _spec(name, array.shape, mesh.size))
         return jax.device_put(array.astype(dtype, copy=False), sharding)
 
-    def read(name: str) -> np.ndarray:
-        return tensors[name].get_tensor(name)
-
     return Decoder(
-        {name: placed(name, read(name)) for name in outer},
+        {name: placed(name, tensors[name].read()) for name in outer},
         {
-            name: placed(name, np.stack([read(each) for each in stacks[name]], dtype=dtype, casting="unsafe"))
+            name: placed(
+                name, np.stack([tensors[each].read() for each in stacks[name]], dtype=dtype, casting="unsafe")
+            )
             for name in stacks
         },
         config,
@@ -75,11 +85,16 @@ def read_config(model: str | Path) -> Config:
         raise ValueError(f"the config.json of {model}: {error}") from error
 
 
-def _tensors(model: str | Path) -> Iterator[tuple[str, Any]]:
-    """Each tensor's name, and the open file that holds it."""
+def default_dtype(implementation: str | None) -> str:
+    """The kernels need 16 bits, and a CPU is faster without them."""
+    return "float32" if jax.default_backend() == "cpu" and implementation in (None, "xla") else "bfloat16"
+
+
+def _tensors(model: str | Path) -> Iterator[tuple[str, _Stored]]:
     import safetensors
 
-    index = files.read_json(files.folder(model) / _INDEX).get("weight_map")
+    folder = files.folder(model)  # Saving one file over shards leaves their index behind.
+    index = None if (folder / _WHOLE).exists() else files.read_json(folder / _INDEX).get("weight_map")
     names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else [_WHOLE]
     for path in (files.weights(model, name) for name in names):
         try:
@@ -87,19 +102,21 @@ def _tensors(model: str | Path) -> Iterator[tuple[str, Any]]:
         except (OSError, safetensors.SafetensorError) as error:
             raise ValueError(f"{path} cannot be read as safetensors: {error}") from error
         # Old checkpoints store the rotary frequencies, which the config gives too.
-        yield from ((key, file) for key in file.offset_keys() if not key.endswith("rotary_emb.inv_freq"))
+        for key in (key for key in file.offset_keys() if not key.endswith("rotary_emb.inv_freq")):
+            view, read = file.get_slice(key), functools.partial(file.get_tensor, key)
+            name = key if key.startswith(("model.", "lm_head.")) else f"model.{key}"  # A base model's.
+            yield name, _Stored(tuple(view.get_shape()), view.get_dtype(), read)
 
 
-def _check(model: str | Path, tensors: dict[str, Any], shapes: Shapes) -> None:
+def _check(model: str | Path, tensors: dict[str, _Stored], shapes: Shapes) -> None:
     for name in sorted(shapes.keys() - tensors.keys()):
         raise ValueError(f"{model} lacks the tensor {name}, which its config.json implies")
-    for name, file in tensors.items():
+    for name, (shape, dtype, _) in tensors.items():
         if name not in shapes:
             raise ValueError(f"{model} has the tensor {name}, for which the decoder has no place")
-        shape, dtype = tuple(file.get_slice(name).get_shape()), file.get_slice(name).get_dtype()
-        if shape != shapes[name] or dtype not in _DTYPES:
+        if shape != shapes[name] or dtype not in _STORED:
             raise ValueError(
-                f"{name} in {model} is {dtype} {shape}; it must be {shapes[name]}, in {', '.join(_DTYPES)}"
+                f"{name} in {model} is {dtype} {shape}; it must be {shapes[name]}, in {', '.join(_STORED)}"
             )
 
 

@@ -10,7 +10,7 @@ USAGE = """
 Usage: attn-generate [--model=ID_OR_DIR] --prompt=TEXT [--prompt=TEXT ...] [flags]
 
 Generates greedily from a Llama, Qwen2 or Qwen3 checkpoint, through the paged cache.
-Exit status: 0 success, 2 bad input or a bad flag, 3 a fault in this tool or the library.
+Exit status: 0 success, 1 --check failed, 2 bad input or a bad flag, 3 a fault in this tool or the library.
 """
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = ("bfloat16", "float16", "float32")
@@ -48,6 +48,12 @@ IMPLEMENTATION = flags.DEFINE_enum(
 TENSOR_PARALLEL = flags.DEFINE_integer(
     "tensor_parallel", 1, "Devices that share the heads and the MLP.", 1, flag_values=FLAGS
 )
+CHECK = flags.DEFINE_bool(
+    "check",
+    False,
+    "Compute every attention call with XLA too, and fail if the kernels differ.",
+    flag_values=FLAGS,
+)
 CHAT = flags.DEFINE_bool("chat", False, "Put each prompt in the model's chat template.", flag_values=FLAGS)
 JSON = flags.DEFINE_bool("json", False, "Print a line of JSON for each prompt, in order.", flag_values=FLAGS)
 
@@ -66,6 +72,7 @@ def _generate() -> cli.Exit:
         num_pages=NUM_PAGES.value,
         implementation=IMPLEMENTATION.value,
         tensor_parallel=TENSOR_PARALLEL.value,
+        checked=CHECK.value,
         chat=CHAT.value,
         as_json=JSON.value,
     )

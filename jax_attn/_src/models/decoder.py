@@ -1,19 +1,23 @@
 """Llama, Qwen2 and Qwen3 in plain JAX. The weights keep their checkpoint's names, stacked by layer."""
 
 import dataclasses
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
+from jax_attn import Pallas
 from jax_attn._src.models.config import Config
 from jax_attn.cache import PagedKVCache, Step
 
 AXIS = "heads"
 
+type Implementation = str | Pallas | None
 type Weights = dict[str, Array]
+type Carry = tuple[Array, PagedKVCache]
 
 
 @jax.tree_util.register_dataclass
@@ -36,34 +40,46 @@ class Decoder:
             axis=AXIS if self.mesh else None,
         )
 
-    def __call__(self, cache: PagedKVCache, step: Step, **options: Any) -> tuple[Array, PagedKVCache]:
+    def __call__(self, cache: PagedKVCache, step: Step, **options: object) -> tuple[Array, PagedKVCache]:
         """The float32 [batch, vocabulary] logits after each sequence's last token, and the cache."""
         logits, cache, _ = self.with_states(cache, step, **options)
         return logits, cache
 
     def with_states(
-        self, cache: PagedKVCache, step: Step, **options: Any
+        self, cache: PagedKVCache, step: Step, **options: object
     ) -> tuple[Array, PagedKVCache, Array]:
         """Also returns every layer's output, [layers, rows, hidden]. `options` are the attention's."""
-        angles = step.positions[:, None, None] * jnp.float32(
-            self.config.frequencies
-        )  # [rows, 1, head_dim / 2]
+        frequencies = jnp.float32(self.config.frequencies)[None, None]
+        angles = step.positions.astype(jnp.float32)[:, None, None] * frequencies  # [rows, 1, head_dim / 2]
+        cos, sin = (self.config.rope_gain * wave(angles) for wave in (jnp.cos, jnp.sin))
 
         # The cache is carried whole: scanning over its layers would copy it.
-        def layer(carry: tuple[Array, PagedKVCache], inputs: tuple[Array, Weights]) -> tuple[Any, Array]:
-            (x, cache), (index, weights) = carry, inputs
+        def layer(window: int | None, carry: Carry, index: Array) -> tuple[Carry, Array]:
+            x, cache = carry
+            weights = {
+                name: lax.dynamic_index_in_dim(w, index, keepdims=False) for name, w in self.layers.items()
+            }
+            own = options if window is None else {"window_size": (window - 1, 0)} | options
             q, k, v = self._project(weights, self._norm(weights, "input_layernorm", x))
-            out, cache = cache.attend(_rotate(q, angles), _rotate(k, angles), v, step, index, **options)
+            out, cache = cache.attend(_rotate(q, cos, sin), _rotate(k, cos, sin), v, step, index, **own)
             x += _linear(weights, "self_attn.o_proj", out.reshape(len(x), -1))
             x += _mlp(weights, self._norm(weights, "post_attention_layernorm", x))
             return (x, cache), x
 
         embedding = self.outer["model.embed_tokens.weight"]
-        (x, cache), states = lax.scan(
-            layer, (embedding[step.tokens], cache), (jnp.arange(self.config.layers), self.layers)
-        )
+        x, first = embedding[step.tokens], 0
+        states = []
+        for count, window in self.config.windows or [(self.config.layers, None)]:
+            indices = jnp.arange(first, first + count, dtype=jnp.int32)
+            (x, cache), outputs = lax.scan(functools.partial(layer, window), (x, cache), indices)
+            states.append(outputs)
+            first += count
         x = self._norm(self.outer, "model.norm", x[step.last_rows])
-        return _matmul(x, self.outer.get("lm_head.weight", embedding), jnp.float32), cache, states
+        return (
+            _matmul(x, self.outer.get("lm_head.weight", embedding), jnp.float32),
+            cache,
+            jnp.concatenate(states),
+        )
 
     def _project(self, weights: Weights, x: Array) -> list[Array]:
         def heads(name: str) -> Array:
@@ -76,12 +92,11 @@ class Decoder:
     def _norm(self, weights: Weights, name: str, x: Array) -> Array:
         wide = x.astype(jnp.float32)
         wide *= lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.config.norm_eps)
-        return wide.astype(x.dtype) * weights[f"{name}.weight"]
+        return wide.astype(x.dtype) * jnp.broadcast_to(weights[f"{name}.weight"], x.shape)
 
 
-def _rotate(x: Array, angles: Array) -> Array:
+def _rotate(x: Array, cos: Array, sin: Array) -> Array:
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
@@ -91,10 +106,11 @@ def _mlp(weights: Weights, x: Array) -> Array:
 
 
 def _linear(weights: Weights, name: str, x: Array) -> Array:
-    return _matmul(x, weights[f"{name}.weight"], x.dtype) + weights.get(f"{name}.bias", 0)
+    y = _matmul(x, weights[f"{name}.weight"], x.dtype)
+    return y + weights[f"{name}.bias"][None] if f"{name}.bias" in weights else y
 
 
-def _matmul(x: Array, weight: Array, dtype: Any) -> Array:
+def _matmul(x: Array, weight: Array, dtype: DTypeLike) -> Array:
     """A GPU would otherwise round float32 operands to 11 bits."""
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
     return jnp.einsum("ri,oi->ro", x, weight, precision=precision, preferred_element_type=dtype)

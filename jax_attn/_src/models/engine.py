@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import Array
 
 from jax_attn._src.cache.counts import count
 from jax_attn._src.models.config import Config
-from jax_attn._src.models.decoder import Decoder
+from jax_attn._src.models.decoder import Decoder, Implementation
 from jax_attn.cache import OutOfPages, PageAllocator, PagedKVCache, Step, StepBuilder
 
 
@@ -42,7 +41,7 @@ class Engine:
         page_size: int = 64,
         max_batch: int = 64,
         max_tokens: int = 512,
-        implementation: Any = None,
+        implementation: Implementation = None,
     ) -> None:
         self._decoder, self._implementation = decoder, implementation
         self._pages = PageAllocator(num_pages, page_size)
@@ -145,7 +144,7 @@ def pages_needed(request: Request, config: Config, page_size: int, num_pages: in
 
 @functools.partial(jax.jit, static_argnames="implementation", donate_argnames="cache")
 def next_tokens(
-    decoder: Decoder, cache: PagedKVCache, step: Step, implementation: Any
+    decoder: Decoder, cache: PagedKVCache, step: Step, implementation: Implementation
 ) -> tuple[Array, PagedKVCache]:
     """-1 stands for logits that are not finite."""
     logits, cache = decoder(cache, step, implementation=implementation)

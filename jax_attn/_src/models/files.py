@@ -5,9 +5,13 @@ import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-_SMALL = ["*config.json", "model.safetensors.index.json", "tokenizer.json", "chat_template.jinja"]
+from jax_attn._src.models.fields import Json
+
+_SMALL = [
+    *("*config.json", "model.safetensors.index.json", "tokenizer.json", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "*.jinja"),
+]
 
 
 def folder(model: str | Path) -> Path:
@@ -52,11 +56,18 @@ def needed(path: Path) -> Path:
     return path
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read as UTF-8 text: {error}") from error
+
+
+def read_json(path: Path) -> Json:
     """Empty if there is no such file."""
     try:
         found = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read as JSON: {error}") from error
     if not isinstance(found, dict):
         raise ValueError(f"{path} holds a {type(found).__name__}; it must hold a JSON object")

@@ -5,7 +5,7 @@ import numpy as np
 import rich
 import rich.table
 
-from jax_attn._tools import Request, Text, checkpoint, cli, default_dtype, pages_needed
+from jax_attn._tools import Request, Text, checkpoint, cli, pages_needed
 from parity._src.commands import model_errors
 from parity._src.commands.model_errors import Errors
 from parity._src.result import FORMAT_VERSION
@@ -14,7 +14,7 @@ from parity._src.result import FORMAT_VERSION
 def run(
     model: str, prompt: str, steps: int, dtype: str | None, implementation: str | None, as_json: bool
 ) -> cli.Exit:
-    dtype = dtype or default_dtype(implementation)
+    dtype = dtype or checkpoint.default_dtype(implementation)
     with cli.bad_input(ValueError):
         config, tokens = checkpoint.read_config(model), Text(model).encode(prompt)
         pages_needed(Request(tokens, steps + 1), config, model_errors.PAGE_SIZE)

@@ -7,9 +7,11 @@ import pytest
 import safetensors.numpy
 import transformers
 
-from jax_attn._src.models import command
+from jax_attn._src.models import checkpoint, command
+from jax_attn._src.models import generate as generate_module
+from jax_attn._src.models.engine import Request
 from jax_attn._src.models.text import Text
-from tests.jax_attn.models import checkpoints
+from tests.jax_attn.models import checkpoints, tokenizer_files
 
 PROMPTS = ["naïve, <b>", "x"]
 
@@ -56,26 +58,69 @@ def test_json_and_streamed_text_are_transformers_and_stop_at_the_end_of_sequence
     assert generate(own_copy, *flags)[1] == "".join(f"{text}\n" for text in texts)
 
 
-@pytest.mark.parametrize("model", ["tiny", pytest.param(checkpoints.SMOL, marks=pytest.mark.full)])
-def test_the_chat_template_is_applied_as_by_transformers(model, qwen3):
-    model = qwen3 if model == "tiny" else model
-    messages = [{"role": "user", "content": "Is {{ 12 }} <b>é</b>?"}]
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(model).apply_chat_template(
-        messages, add_generation_prompt=True
+def test_the_stream_and_the_json_keep_the_space_after_the_prompt(own_copy, generate, monkeypatch):
+    vocabulary = tokenizer_files.llama_2(own_copy)
+    checkpoints.edit(own_copy / "config.json", vocab_size=len(vocabulary))
+
+    class Scripted:
+        def __init__(self, *_, **__):
+            pass
+
+        def add(self, prompt, count):
+            tokens = [vocabulary[token] for token in ("▁b", "<0xC3>", "<0xA9>", "<0xE4>")]
+            return Request(prompt, count, tokens, finished=True)
+
+    monkeypatch.setattr(checkpoint, "load", lambda *_, **__: None)
+    monkeypatch.setattr(generate_module, "Engine", Scripted)
+    assert generate(own_copy, "--prompt=a")[1] == " bé\ufffd\n"
+    assert json.loads(generate(own_copy, "--prompt=a", "--json")[1])["text"] == " bé\ufffd"
+
+
+CHECK = "--prompt=a", "--max_new_tokens=2", "--implementation=interpret", "--check"
+WRONG_KERNEL = """
+import sys
+from jax_attn._src.kernels import entry
+from jax_attn._src.models import command
+from jax_attn._src.xla import attention
+
+def attend(call, target):
+    out, lse = attention.attend(call := call.appended())
+    return out * 1.05, lse, call.cache
+
+entry.attend, sys.modules["torch"] = attend, None
+command.run()
+"""
+
+
+def test_check_fails_a_wrong_kernel_with_one_line_and_no_torch(qwen3):
+    """In a process of its own, because JAX would repeat the error at exit."""
+    child = subprocess.run(
+        [sys.executable, "-c", WRONG_KERNEL, f"--model={qwen3}", *CHECK], capture_output=True, text=True
     )
-    assert Text(model).encode(messages[0]["content"], chat=True) == theirs["input_ids"]
+    assert (child.returncode, child.stdout, child.stderr.count("\n")) == (1, "", 1), child.stderr
+    assert "in step 0, the Pallas kernels and XLA differ: the output is worst at row 0" in child.stderr
 
 
 @pytest.mark.full
-def test_it_runs_the_interpreted_kernels_and_imports_no_torch(qwen3):
+def test_it_checks_the_interpreted_kernels_and_imports_no_torch(qwen3):
     program = (
         "import sys; sys.modules['torch'] = None; from jax_attn._src.models import command; command.run()"
     )
-    flags = f"--model={qwen3}", "--prompt=ab", "--max_new_tokens=2", "--implementation=interpret", "--json"
+    flags = (
+        f"--model={qwen3}",
+        "--prompt=ab",
+        "--max_new_tokens=2",
+        "--implementation=interpret",
+        "--json",
+        "--check",
+    )
     child = subprocess.run(
         [sys.executable, "-c", program, *flags], capture_output=True, text=True, timeout=400
     )
     assert child.returncode == 0, child.stderr
+    assert (
+        "interpreted on the host, agree with XLA" in child.stderr and "all 4 attention calls" in child.stderr
+    )
     assert [json.loads(child.stdout)["token_ids"]] == checkpoints.greedy(qwen3, [Text(qwen3).encode("ab")], 2)
 
 
@@ -84,8 +129,9 @@ def test_it_runs_the_interpreted_kernels_and_imports_no_torch(qwen3):
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "architectures is"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "'yarn'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4.0}}, "'longrope'"),
+        ({"rope_scaling": {"type": "yarn", "factor": "4"}}, "factor is '4'"),
+        ({"tie_word_embeddings": "false"}, "must be true or false"),
         ({"rope_scaling": {"type": "linear"}}, "factor is None"),
         ({"rope_scaling": "linear"}, "must be an object"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
@@ -93,8 +139,8 @@ def test_it_runs_the_interpreted_kernels_and_imports_no_torch(qwen3):
         ({"quantization_config": {"bits": 4}}, "quantization_config is"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "'sliding_attention'"),
         (
-            {"layer_types": None, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-            "sliding",
+            {"layer_types": None, "use_sliding_window": True, "sliding_window": -8, "max_window_layers": 1},
+            "sliding_window is -8",
         ),
         ({"hidden_size": "32"}, "hidden_size is '32'"),
         ({"num_key_value_heads": 3}, "4/3 heads"),
@@ -138,6 +184,8 @@ def test_damaged_weights_give_no_text(own_copy, refusal):
         (["--prompt=x", "--page_size=4", "--num_pages=15"], "needs 16 pages of 4"),
         (["--prompt=x", "--tensor_parallel=3"], "2 KV heads"),
         (["--prompt=x", "--implementation=interpret", "--dtype=float32"], "bfloat16 or float16"),
+        (["--prompt=x", "--check", "--implementation=xla"], "runs no kernel"),
+        (["--prompt=x", "--check", "--dtype=float32"], "--check has no kernel to check: "),
     ],
 )
 def test_a_bad_flag_is_one_line(flags, words, qwen3, refusal):

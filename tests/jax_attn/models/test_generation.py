@@ -19,6 +19,8 @@ _rng = random.Random(0)
 PROMPTS = [[_rng.randrange(256) for _ in range(length)] for length in (21, 1, 9, 14)]
 PROMPTS.append(PROMPTS[0][:17])  # It can reuse the first one's pages.
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 SMALL_STEPS = {"max_batch": 4, "max_tokens": 16}
 
 
@@ -29,7 +31,8 @@ def full(*values):
 @pytest.mark.parametrize(
     ("kind", "fields", "devices"),
     [
-        ("qwen2", {"shard": "20KB", "tie_word_embeddings": True}, 1),
+        ("qwen2", {"shard": "20KB", "tie_word_embeddings": True, "rope_scaling": YARN} | SLIDING, 1),
+        full("qwen2", {"shard": "20KB", "tie_word_embeddings": True}, 1),
         ("qwen3", {"head_dim": 16, "attention_bias": True}, 2),
         full("qwen3", {"head_dim": 16, "rope_theta": 500.0}, 1),
         full("llama", {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 128}}, 1),
