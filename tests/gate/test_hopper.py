@@ -36,8 +36,8 @@ def assert_sound_on_hopper(jax, call, assembler):
 def test_the_prefill_loop(jax, assembler):
     """bf16, causal, 20/4 heads, head_dim 128, 64-token pages; instructions per 64 x 128 tile of scores."""
     unmasked, masked = assert_sound_on_hopper(jax, Call(), assembler)["paged_prefill"].matmul_loops
-    assert len(unmasked) <= 473
-    assert len(masked) <= 640
+    assert len(unmasked) <= 473  # These are the lengths of FlashAttention-4's loops.
+    assert len(masked) <= 568
     for loop in unmasked, masked:
         assert count(loop, "HGMMA.64x128x16") == 16
         assert overlapped_exponentials(loop) >= 64

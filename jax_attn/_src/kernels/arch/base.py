@@ -83,6 +83,10 @@ class Architecture(abc.ABC):
     def value_columns(self, head_dim: int) -> int:
         """The widest accumulator for which prefill has registers. A wider head takes several passes."""
 
+    def q_in_shared_memory(self, head_dim: int) -> bool:
+        """Whether prefill's products read the queries from there, and not from registers."""
+        return False
+
     @abc.abstractmethod
     def set_max_registers(self, *, producer: bool, converting: bool) -> None:
         """At the start of each of prefill's warpgroups."""

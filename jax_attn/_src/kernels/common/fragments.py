@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.core.softmax import Softmax
 from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.refs import Fragment, Index, PerRow, SmemRef
+from jax_attn._src.kernels.refs import Fragment, GmemRef, Index, PerRow, SmemRef
 
 ROWS = 64  # of one wgmma
 MATRIX = plgpu.Layout.WGMMA
@@ -45,6 +45,16 @@ def store(arch: Architecture, smem: SmemRef, value: Fragment) -> None:
     """The only way into shared memory, because TMA and `wgmma` need the fence."""
     smem[...] = value.astype(smem.dtype)
     arch.fence()
+
+
+def store_global(arch: Architecture, target: GmemRef, value: Fragment) -> None:
+    """Straight from the registers. Pallas would refuse, because a warp's elements are not adjacent."""
+    if arch.target.interpret:
+        target[...] = value
+    else:
+        plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX))(
+            lambda _, ref, array: array.store_untiled(ref, optimized=False)
+        )(target, value)
 
 
 def rows_of(smem: SmemRef, warpgroup: Index) -> SmemRef:

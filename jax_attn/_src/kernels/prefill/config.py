@@ -46,9 +46,9 @@ class Config:
             for width in (cache.head_dim, v_columns)
         )
         scratch = Scratch(
-            smem.barrier(count=2) if tuned.ping_pong else None,
-            EpilogueScratch.declare(arch, padded(v_columns), call.out_dtype, v_columns, pack),
-            QScratch.declare(padded(cache.head_dim), dtype, pack),
+            smem.barrier(count=2) if tuned.ping_pong and arch.target.interpret else None,
+            EpilogueScratch.declare(arch, padded(v_columns), call.out_dtype, pack),
+            QScratch.declare(arch, (tuned.block_kv, cache.head_dim), padded(cache.head_dim), dtype, pack),
             k,
             v,
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -23,17 +22,13 @@ from jax_attn._src.scheduler.stream_k import UNSPLIT
 
 class EpilogueScratch(NamedTuple):
     out: SmemRef  # [panels, rows, columns]; a wider output goes through in several passes
-    partial: SmemRef
     full: Barrier
     empty: Barrier
 
     @classmethod
-    def declare(
-        cls, arch: Architecture, columns: int, dtype: DTypeLike, width: int, pack: PackGQA
-    ) -> "EpilogueScratch":
+    def declare(cls, arch: Architecture, columns: int, dtype: DTypeLike, pack: PackGQA) -> "EpilogueScratch":
         return cls(
             smem.panel_buffer(pack.rows, columns, dtype, at_most=arch.output_panels),
-            smem.panel_buffer(pack.rows, width, jnp.float32, at_most=arch.output_panels),
             smem.barrier(arrivals=pack.rows // fragments.ROWS),
             smem.barrier(),
         )
@@ -50,13 +45,9 @@ class Epilogue:
     pack: PackGQA
     scratch: EpilogueScratch
 
-    def prepare(self, warpgroup: Index) -> None:
+    def prepare(self, warpgroup: Index, work: WorkTile) -> None:
         """Once before each `store`. Called early, it lets the consumer in front store its rows and go on."""
-
-        @pl.when(self._sends(warpgroup))
-        def _() -> None:
-            self.arch.wait_for_copies_out(read_only=True)
-            plgpu.barrier_arrive(self.scratch.empty)
+        pl.when(True if self.partials is None else work.partial == UNSPLIT)(lambda: self._free(warpgroup))
 
     def store(self, warpgroup: Index, out: Fragment, lse: PerRow, work: WorkTile) -> None:
         rows = pl.ds(warpgroup * fragments.ROWS, fragments.ROWS)
@@ -64,15 +55,12 @@ class Epilogue:
         def to_output() -> None:
             if self.lse_ref is not None:
                 self.lse_ref[work.index, work.head, rows] = lse
-            self._pass_through(self.scratch.out, warpgroup, out, functools.partial(self._send_ragged, work))
+            self._pass_through(warpgroup, out, work)
 
         def to_partial(partials: Partials) -> None:
-            def send(panels: Panels) -> None:
-                for panel, columns in panels:
-                    self.arch.copy_out(panel, partials.outs.at[work.partial, :, columns], commit=False)
-
+            """Its rows are not ragged, and four threads fill a sector, so it needs no shared memory."""
             partials.lses[work.partial, rows] = lse
-            self._pass_through(self.scratch.partial, warpgroup, out, send)
+            fragments.store_global(self.arch, partials.outs.at[work.partial, rows], out)
 
         if (partials := self.partials) is None:
             to_output()
@@ -85,17 +73,21 @@ class Epilogue:
     def _sends(self, warpgroup: Index) -> Predicate:
         return warpgroup == self.pack.rows // fragments.ROWS - 1
 
-    def _pass_through(
-        self, buffer: SmemRef, warpgroup: Index, out: Fragment, send: Callable[[Panels], None]
-    ) -> None:
-        if padding := -out.shape[1] % buffer.shape[-1]:
-            out = jnp.concatenate([out, fragments.zeros(padding)], axis=1)
-        for number, panels in enumerate(smem.passes(buffer, out.shape[1])):
-            if number:
-                self.prepare(warpgroup)
-            self._pass(panels, warpgroup, out, send)
+    def _free(self, warpgroup: Index) -> None:
+        @pl.when(self._sends(warpgroup))
+        def _() -> None:
+            self.arch.wait_for_copies_out(read_only=True)
+            plgpu.barrier_arrive(self.scratch.empty)
 
-    def _pass(self, panels: Panels, warpgroup: Index, out: Fragment, send: Callable[[Panels], None]) -> None:
+    def _pass_through(self, warpgroup: Index, out: Fragment, work: WorkTile) -> None:
+        if padding := -out.shape[1] % self.scratch.out.shape[-1]:
+            out = jnp.concatenate([out, fragments.zeros(padding)], axis=1)
+        for number, panels in enumerate(smem.passes(self.scratch.out, out.shape[1])):
+            if number:
+                self._free(warpgroup)
+            self._pass(panels, warpgroup, out, work)
+
+    def _pass(self, panels: Panels, warpgroup: Index, out: Fragment, work: WorkTile) -> None:
         plgpu.barrier_wait(self.scratch.empty)
         for panel, columns in panels:
             fragments.store(self.arch, fragments.rows_of(panel, warpgroup), out[:, columns])
@@ -104,7 +96,7 @@ class Epilogue:
         @pl.when(self._sends(warpgroup))
         def _() -> None:
             plgpu.barrier_wait(self.scratch.full)
-            send(panels)
+            self._send_ragged(work, panels)
             self.arch.commit_copies_out()
 
     def _send_ragged(self, work: WorkTile, panels: Panels) -> None:

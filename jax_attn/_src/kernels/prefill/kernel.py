@@ -4,6 +4,7 @@ The pipelines run on from one work tile to the next, so the next one's loads ove
 """
 
 import dataclasses
+from typing import cast
 
 import jax.numpy as jnp
 from jax import lax
@@ -63,7 +64,7 @@ class _Warpgroup:
 
     def consume_work_tile(self, number: Index, first_step: Index) -> Index:
         work = self.scheduler.work_tile(self.block, number)
-        self.epilogue.prepare(self.number)
+        self.epilogue.prepare(self.number, work)
         mainloop = self._mainloop(work, first_step)
         softmax, acc = self._attend(work, mainloop)  # QK, mask, softmax and PV, tile by tile
         work = self.scheduler.work_tile(self.block, number)  # The mainloop has no registers to keep it in.
@@ -94,7 +95,9 @@ class _Warpgroup:
     def _attend(self, work: WorkTile, mainloop: Mainloop) -> tuple[Softmax, Fragment]:
         def attend() -> tuple[Softmax, Fragment]:
             q = self.q.consume(self.number, self.call.cache.head_dim)
-            return mainloop.run(self._options(work).rows(q, self._positions(work.queries)))
+            rows = self._options(work).rows(q, self._positions(work.queries))
+            operand = self.q.as_operand(self.number, cast(Fragment, rows.q))
+            return mainloop.run(dataclasses.replace(rows, q=operand))
 
         def stand_by() -> tuple[Softmax, Fragment]:
             @pl.when(work.tiles.count > 0)
@@ -149,7 +152,7 @@ def kernel(
         QLoader(arch, call.q, config.pack, scratch.q),
         ProducerConsumerPipeline.over(arch, keys, scratch.k),
         ProducerConsumerPipeline.over(arch, dataclasses.replace(values, columns=columns), scratch.v),
-        PingPongBarrier(scratch.ping_pong, number),
+        PingPongBarrier(config.tuned.ping_pong, scratch.ping_pong, number),
         Epilogue(arch, out_ref, lse_ref, partials, config.pack, scratch.epilogue),
     )
     lax.cond(number == CONSUMERS, warpgroup.producer, warpgroup.consumer)

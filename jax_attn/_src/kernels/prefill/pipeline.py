@@ -8,13 +8,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jax_attn._src.core.integers import rem
+from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.pool import Cache, Pool
 from jax_attn._src.kernels.arch.base import Architecture
 from jax_attn._src.kernels.common import smem
 from jax_attn._src.kernels.common.convert import SeenRows, needs_conversion
 from jax_attn._src.kernels.common.paged_kv import PagedKV
 from jax_attn._src.kernels.common.pipeline import KVPipeline, PipelineScratch
+from jax_attn._src.kernels.jax_private.barriers import wait_for_phase
 from jax_attn._src.kernels.refs import Barrier, Index, SmemRef
 from jax_attn._src.scheduler.tiles import KVTiles
 
@@ -63,7 +64,11 @@ class ProducerConsumerPipeline:
     # The consumers' side.
 
     def wait(self, step: Index) -> None:
-        self.ready.wait(step)
+        ready = self.ready
+        if ready.arch.target.interpret:
+            ready.wait(step)
+        else:
+            wait_for_phase(ready.scratch.full, rem(step, ready.stages), div(step, ready.stages))
 
     def tile(self, step: Index) -> SmemRef:
         return self.ready.tile(step)

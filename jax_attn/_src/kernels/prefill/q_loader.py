@@ -18,13 +18,19 @@ from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, Index, SmemRe
 
 class QScratch(NamedTuple):
     rows: SmemRef  # [rows, head_dim]
+    operand: SmemRef | None  # the same rows as the tensor cores read them, unless they stay in registers
     full: Barrier
     empty: Barrier
 
     @classmethod
-    def declare(cls, columns: int, dtype: DTypeLike, pack: PackGQA) -> "QScratch":
+    def declare(
+        cls, arch: Architecture, k_tile: tuple[int, int], columns: int, dtype: DTypeLike, pack: PackGQA
+    ) -> "QScratch":
+        head_dim, line = k_tile[1], smem.operand_line(arch, k_tile, dtype)  # Both operands have one swizzle.
+        operand = smem.swizzled_buffer((pack.rows, head_dim), dtype, (8, line))
         return cls(
             smem.ragged_buffer((pack.rows, columns), dtype),
+            operand if arch.q_in_shared_memory(head_dim) else None,
             smem.barrier(arrivals=pack.group),
             smem.barrier(arrivals=pack.rows // fragments.ROWS),
         )
@@ -62,6 +68,14 @@ class QLoader:
         rows = fragments.load(self.arch, fragments.rows_of(self.scratch.rows, warpgroup))
         plgpu.barrier_arrive(self.scratch.empty)
         return rows[:, :head_dim]
+
+    def as_operand(self, warpgroup: Index, rows: Fragment) -> Fragment | SmemRef:
+        """Where the consumer keeps its rows until the work tile ends."""
+        if self.scratch.operand is None:
+            return rows
+        operand = fragments.rows_of(self.scratch.operand, warpgroup)
+        fragments.store(self.arch, operand, rows)
+        return operand
 
     def skip(self) -> None:
         """In place of `consume`, for a consumer that has no rows."""

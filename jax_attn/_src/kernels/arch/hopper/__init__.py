@@ -54,6 +54,13 @@ class Hopper(Architecture):
     def value_columns(self, head_dim: int) -> int:
         return head_dim if head_dim <= 192 else head_dim // 2
 
+    def q_in_shared_memory(self, head_dim: int) -> bool:
+        """In registers they spill, and ptxas before 13.1 may overwrite them if block_kv equals head_dim.
+
+        At 256 there is no room for them, and no tile has as many keys.
+        """
+        return head_dim <= 192
+
     def set_max_registers(self, *, producer: bool, converting: bool) -> None:
         kept = _CONVERTING_PRODUCER_REGISTERS if converting else _PRODUCER_REGISTERS
         if producer:

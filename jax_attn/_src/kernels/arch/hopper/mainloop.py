@@ -8,12 +8,13 @@ import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.softmax import Softmax, by_row
+from jax_attn._src.kernels.arch.hopper.mask import masked
 from jax_attn._src.kernels.common import fragments
 from jax_attn._src.kernels.common.scores import QueryRows
 from jax_attn._src.kernels.prefill.mainloop import Mainloop
@@ -111,10 +112,19 @@ class OverlappedMainloop(Mainloop):
     def _softmax(
         self, rows: QueryRows, softmax: Softmax, qk: Fragment, step: Index, *, on_edge: bool
     ) -> tuple[Softmax, Fragment, PerRow]:
-        softmax, weights, alpha = softmax.update(*rows.scores(qk, self.first_key(step), on_edge=on_edge))
+        softmax, weights, alpha = softmax.update(*self._scores(rows, qk, step, on_edge=on_edge))
         # Waiting for the next keys here keeps ptxas from hoisting the wait for V's product above the softmax.
         pl.when(step < self.last_step if on_edge else True)(lambda: self.k.wait(step + 1))
         return softmax, weights, alpha
+
+    def _scores(
+        self, rows: QueryRows, qk: Fragment, step: Index, *, on_edge: bool
+    ) -> tuple[Fragment, float | Array]:
+        first_key = self.first_key(step)
+        if self.arch.target.interpret or not on_edge:
+            return rows.scores(qk, first_key, on_edge=on_edge)
+        scores, scale = rows.scores(qk, first_key, on_edge=False)
+        return masked(scores, first_key, rows.positions, rows.end_key, rows.mask), scale
 
     def _qk(self, rows: QueryRows, step: Index, behind: Callable[[], None] | None = None) -> Fragment:
         """[rows, block_kv] products with K. `behind` issues one more `wgmma`, which is left running."""
