@@ -249,9 +249,6 @@ def _attend(
     )
     if new is not None:
         arrays.new_tokens(*new, cache, rows=total_q)
-        new = append.as_stored(
-            new, ScoreParams(k_scale=params.k_scale, v_scale=params.v_scale), dtype=cache.dtype
-        )
         if q_offsets is not None:  # The queries may then not see the pages that are appended to.
             arrays.metadata(arrays.given_metadata(*metadata, page_starts), cache, Mask(0, 0), "q", total_q)
     call = Call(

@@ -17,7 +17,7 @@ from jax_attn._src.core.scores import ScoreParams
 class Call:
     q: Any  # [total_q, q_heads, head_dim]. Inside a kernel, every array of a call is a ref.
     cache: Cache
-    new: tuple[Any, Any] | None  # to append first, as the pool stores them
+    new: tuple[Any, Any] | None  # to append first, before their scales and their cast
     meta: Metadata
     params: ScoreParams
     scale: float = dataclasses.field(metadata={"static": True})  # times `params.scale`
@@ -35,7 +35,14 @@ class Call:
     def with_pools(self, arrays: tuple[Any, ...]) -> "Call":
         return dataclasses.replace(self, cache=dataclasses.replace(self.cache, arrays=arrays))
 
+    def new_as_stored(self) -> tuple[Any, Any]:
+        assert self.new is not None
+        scales = ScoreParams(k_scale=self.params.k_scale, v_scale=self.params.v_scale)
+        return append.as_stored(self.new, scales, dtype=self.cache.dtype)
+
     def appended(self) -> "Call":
         if self.new is None:
             return self
-        return dataclasses.replace(self, cache=append.append(self.cache, self.new, self.meta), new=None)
+        return dataclasses.replace(
+            self, cache=append.append(self.cache, self.new_as_stored(), self.meta), new=None
+        )

@@ -105,7 +105,7 @@ def _attend(call: Call, *, target: Target | None, check: bool) -> Result:
         out, lse = vary_like((out.astype(call.out_dtype), lse if call.with_lse else None), call)
         if call.new is None:  # Returning pools that were only read would copy them.
             return out, lse, ()
-        return out, lse, vary_like(cache.arrays, (call.cache, call.new, call.meta))
+        return out, lse, vary_like(cache.arrays, (call.cache, call.new_as_stored(), call.meta))
 
     def by_xla() -> Result:
         appended = call.appended()

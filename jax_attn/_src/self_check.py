@@ -102,9 +102,8 @@ def _error(got: Array, want: Array) -> Array:
 
 def _judge_append(call: Call, before: Cache, after: Cache) -> tuple[list[_WrongVectors], Array]:
     """Also returns which rows append to the same slot as another. Either token may then stay there."""
-    assert call.new is not None
     pages, slots = append.destinations(call.meta, before, len(call.q))
-    k_new, v_new = map(_fingerprint, call.new)
+    k_new, v_new = map(_fingerprint, call.new_as_stored())
     contested = _repeated(pages, slots) & before.holds(pages)
     keys, values = (
         jnp.where(contested[:, None, None], pool.read(pages, slots), new)

@@ -57,6 +57,10 @@ class Call:
     def card(self):
         return self.runs_on or self.gpu
 
+    @property
+    def is_prefill(self):
+        return self.batch_invariant or (self.total_q or 0) > 8 * self.batch
+
     def lower(self):
         array = functools.partial(
             jax.ShapeDtypeStruct,
@@ -101,7 +105,7 @@ class Call:
         implementation = jax_attn.Pallas(gpu=self.gpu)
         if self.tuning:
             table = tuning.look_up(architecture(CARDS[self.gpu]).table, self.head_dim)
-            kernel = "prefill" if self.total_q else "decode"
+            kernel = "prefill" if self.is_prefill else "decode"
             entry = dataclasses.replace(getattr(table, kernel), **dict(self.tuning))
             implementation = Candidate(gpu=self.gpu, tuning=dataclasses.replace(table, **{kernel: entry}))
 

@@ -19,7 +19,6 @@ class Lowering:
 
     @property
     def transfers_out_of_phase(self):
-        assert any(in_phase for _, in_phase in self.transfers)
         return [ref for ref, in_phase in self.transfers if not in_phase]
 
 

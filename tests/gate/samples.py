@@ -41,11 +41,12 @@ def _variants():
     yield from (Call(total_q=total_q, **fields) for fields in common for total_q in (1000, None))
     yield from (Call(total_q=total_q, **fields) for fields in OPTIONS for total_q in (1000, None))
     yield Call(total_q=None, batch=200, traced=EVERY_TRACED, window_size=(2000, 0), page_size=48)
-    yield Call(total_q=1, batch=1)
+    yield Call(total_q=1, batch=1, batch_invariant=True)
+    yield Call(total_q=64, batch=8, append=True, window_size=(500, 0))  # speculative decode
     yield Call(pages=65537)
     yield Call(total_q=None, batch=77, pages=65537, append=True)
     yield Call(tuning=(("ping_pong", False), ("narrow", False)))
-    yield dataclasses.replace(STEPS, tuning=(("cluster", 1), ("fused_append", False)))
+    yield dataclasses.replace(STEPS, tuning=(("dependent_launch", False), ("fused_append", False)))
 
 
 def _on_hopper():

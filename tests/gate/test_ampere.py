@@ -23,11 +23,11 @@ def assert_sound_with_mma(jax, call, assemblers=ASSEMBLERS):
         for name, kernel in assert_sound(jax, call, assembler).items():
             assert kernel.architecture == ARCHITECTURES[call.card]
             assert "wgmma" not in kernel.ptx and "cp.async.bulk" not in kernel.ptx
-            if name.startswith("paged_combine"):
+            if name.startswith(("paged_combine", "paged_append")):
                 continue
             assert not count(kernel.code, ("HGMMA", "UTMA", "UBLKCP"))
             assert all(count(loop, "HMMA.16816.F32") for loop in kernel.matmul_loops)
-            if call.total_q or call.batch_invariant:  # Its loads are in the loop of a warpgroup of their own.
+            if call.is_prefill:  # Its loads are in the loop of a warpgroup of their own.
                 assert count(kernel.code, "LDGSTS.E.BYPASS") and kernel.registers <= 168
             else:
                 assert all(count(loop, "LDGSTS.E.BYPASS") for loop in kernel.matmul_loops)
@@ -46,7 +46,7 @@ def test_each_card(jax, call):
     assert_sound_with_mma(jax, call)
     if call.append:
         executable = program.executable(jax, call)
-        assert executable.launches == ["paged_decode", "paged_combine"] and executable.temporary_bytes < 2**25
+        assert executable.launches == ["paged_decode"] and executable.temporary_bytes < 2**25
 
 
 @pytest.mark.full

@@ -1,6 +1,5 @@
 """The kernels' machine code for an H100, from each supported JAX and each assembler."""
 
-import dataclasses
 import itertools
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from tests.gate import program
 from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
-from tests.gate.samples import DECODE, ON_HOPPER, STEPS
+from tests.gate.samples import ON_HOPPER
 from tests.gate.sass import count, overlapped_exponentials
 from tests.gate.soundness import assemblies, assert_sound, sampled
 
@@ -18,7 +17,7 @@ NEWEST_JAX, NEWEST_PTXAS = JAX_VERSIONS[-1], ASSEMBLERS[-1]
 
 def assert_sound_on_hopper(jax, call, assembler):
     kernels = assert_sound(jax, call, assembler)
-    if call.total_q or call.batch_invariant:
+    if call.is_prefill:
         # With any other count, the warpgroups' trade of registers would hang.
         assert kernels["paged_prefill"].registers == 168
     else:
@@ -47,36 +46,6 @@ def test_the_prefill_loop(jax, assembler):
 def test_the_gate_sees_a_lost_overlap():
     prefill = assemblies(NEWEST_JAX, Call(tuning=(("overlap", False),)), NEWEST_PTXAS)["paged_prefill"]
     assert [overlapped_exponentials(loop) for loop in prefill.matmul_loops] == [0, 0]
-
-
-ONE, TWO = ["paged_decode"], ["paged_decode", "paged_combine"]
-OTHER_STEPS = [
-    ({"max_pages": 4}, ONE),
-    ({"num_splits": 1}, ONE),
-    ({"batch": 1, "q_heads": 128, "kv_heads": 1}, TWO),
-    ({"batch": 2048, "window_size": (4095, 0)}, TWO),
-]
-
-
-@pytest.mark.parametrize(
-    ("jax", "call", "launches"),
-    [
-        *(sampled(jax, *step, quick=True) for jax in JAX_VERSIONS for step in [(STEPS, ONE), (DECODE, TWO)]),
-        *(
-            sampled(jax, dataclasses.replace(DECODE, **change), launches, quick=False)
-            for jax in JAX_VERSIONS[-2:]
-            for change, launches in OTHER_STEPS
-        ),
-    ],
-)
-def test_a_decode_step_is_one_or_two_launches_and_copies_no_pool(jax, call, launches):
-    for assembler in ASSEMBLERS if jax == NEWEST_JAX else ["13.0.88"]:
-        assert_sound_on_hopper(jax, call, assembler)
-    executable = program.executable(jax, call)
-    assert executable.launches == launches
-    pool_bytes = call.pages * call.page_size * call.kv_heads * call.head_dim * 2
-    assert executable.aliased_bytes == 2 * pool_bytes
-    assert executable.temporary_bytes < 2**25  # The partials, which follow the SMs.
 
 
 def shares(index):
@@ -114,8 +83,7 @@ POOLS = [
 def test_every_head_dim_lowers_with_every_class_of_pool(head_dim, total_q):
     """Each takes another route through shared memory. The versions of JAX share the pools between them."""
     for index, pool in enumerate(POOLS, start=head_dim // 16):
-        tokens = 1024 if pool.get("page_size") and not total_q else 8192  # A cluster, or `paged_combine`.
-        sizes = {"head_dim": head_dim, "max_pages": tokens // pool.get("page_size", 64), "batch": 2}
+        sizes = {"head_dim": head_dim, "max_pages": 8192 // pool.get("page_size", 64), "batch": 2}
         call = Call(total_q=total_q, append=True, **sizes, **pool)
         assert program.lowering(JAX_VERSIONS[index % len(JAX_VERSIONS)], call).transfers_out_of_phase == [], (
             call

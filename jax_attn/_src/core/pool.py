@@ -112,6 +112,29 @@ class Pool:
         """The ref of [slots, columns] within one page."""
         return self.array.at[*self._index(page, slots, head), self.columns]
 
+    @property
+    def vector_stride(self) -> int:
+        """The bytes between consecutive `vector_index`es."""
+        return self.array.shape[-1] * self.array.dtype.itemsize * (2 if self._interleaved else 1)
+
+    @property
+    def byte_offset(self) -> int:
+        """Of this pool's first column within that stride."""
+        first = self.columns.start + (self.half * self.array.shape[-1] if self._interleaved else 0)
+        return first * self.array.dtype.itemsize
+
+    def vector_index(self, page: Array, slot: Array, head: Array) -> Array:
+        """Counts the heads' vectors in the order of memory. It is the same for K and for V."""
+        indices = self._index(page, slot, head)[: -1 if self._interleaved else None]
+        index = indices[0]
+        for size, along in zip(self.array.shape[1:], indices[1:], strict=False):
+            index = index * size + along
+        return index
+
+    @property
+    def _interleaved(self) -> bool:
+        return KV in LAYOUTS[self.cache.layout]
+
     def _scattered(self, pages: Array, slots: Array, tokens: Array) -> Array:
         places = self.array.at[self._all_heads(pages, slots)]
         return places.set(tokens, mode="drop", wrap_negative_indices=False)

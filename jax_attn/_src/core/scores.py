@@ -29,14 +29,14 @@ class ScoreParams:
     def gain(self, scale: float, kv_head: Array) -> float | Array:
         """What turns the product of a query and a stored key into a score."""
         return math.prod(
-            (_pick(x, kv_head) for x in (self.scale, self.k_scale) if x is not None), start=scale
+            (of_head(x, kv_head) for x in (self.scale, self.k_scale) if x is not None), start=scale
         )
 
     def slope(self, seq: Array, head: Array) -> Array:
         return self.slopes[seq if self.slopes.shape[0] > 1 else 0, head]
 
     def real_values(self, out: Array, kv_head: Array) -> Array:
-        return out if self.v_scale is None else out * _pick(self.v_scale, kv_head)
+        return out if self.v_scale is None else out * of_head(self.v_scale, kv_head)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,5 +69,6 @@ def with_sinks(out: Array, lse: Array, sinks: Array) -> tuple[Array, Array]:
     )
 
 
-def _pick(values: Any, index: Array) -> Array:
+def of_head(values: Any, index: Array) -> Array:
+    """From one value for each KV head, or one for all."""
     return values[index if values.shape[0] > 1 else 0]

@@ -1,6 +1,7 @@
-"""Which calls the kernels serve, and which of the two serves each."""
+"""Which calls the kernels serve, and which kernel serves each."""
 
 import dataclasses
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,17 @@ from jax import Array
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.pool import FP8, Cache
+from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.append import append
+from jax_attn._src.kernels.arch.base import Architecture
 from jax_attn._src.kernels.arch.select import architecture
+from jax_attn._src.kernels.decode import config as decode_config
 from jax_attn._src.kernels.decode import launch as decode
+from jax_attn._src.kernels.decode.plain import launch as plain_decode
+from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.prefill import launch as prefill
 from jax_attn._src.kernels.target import Target
+from jax_attn._src.kernels.warp.append import NewTokens
 
 _HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256)
 _MAX_GROUP = 128
@@ -24,12 +32,13 @@ def check_support(call: Call, target: Target) -> None:
     """Raises NotImplementedError with the reason if the kernels cannot serve this call."""
     arch, q, head_dim, softcap = architecture(target), call.q, call.cache.head_dim, call.softcap
     heads = max(q.size, call.cache.arrays[0].size) // head_dim
+    kernel = _kernel(call, arch)
     limits = {
         f"compute capability 8.9 to convert FP8, and the {target.name} has {target.compute_capability}": (
-            call.cache.dtype not in FP8 or arch.converts_fp8
+            call.cache.dtype not in FP8 or arch.converts_fp8 or kernel is decode
         ),
         f"JAX 0.12.1 or later to be interpreted, and this is {jax.__version__}": (
-            not target.interpret or jax.__version_info__ >= (0, 12, 1)
+            not target.interpret or versions.HAS_INTERPRETER
         ),
         f"bfloat16 or float16, and q has dtype {q.dtype}": q.dtype in (jnp.bfloat16, jnp.float16),
         f"a head_dim in {_HEAD_DIMS}, and q has {head_dim}": head_dim in _HEAD_DIMS,
@@ -41,7 +50,7 @@ def check_support(call: Call, target: Target) -> None:
     for need, met in limits.items():
         if not met:
             raise NotImplementedError(f"the Pallas kernels need {need}")
-    needed = (prefill if _takes_prefill(call) else decode).shared_bytes(call, arch)
+    needed = kernel.shared_bytes(call, arch)
     if needed > target.shared_bytes:
         raise NotImplementedError(
             f"the Pallas kernels need {needed:,} bytes of shared memory for this pool at head_dim "
@@ -50,18 +59,42 @@ def check_support(call: Call, target: Target) -> None:
 
 
 def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
-    """The output, in q's dtype or float32; the LSE if it is wanted; and the cache after the append."""
+    """The output, perhaps in float32; the LSE if it is wanted; and the cache after the append."""
     arch = architecture(target)
+    kernel, tuned = _kernel(call, arch), arch.tuning(call.cache.head_dim)
+    if kernel is decode:
+        return decode.attend(call if _fuses_append(call, tuned.decode) else _appended(call, arch), arch)
     if call.out_dtype != call.q.dtype:
         call = dataclasses.replace(call, out_dtype=jnp.dtype(jnp.float32))
-    if _takes_prefill(call):
-        call = dataclasses.replace(call.appended(), num_splits=1 if call.batch_invariant else call.num_splits)
-        return *prefill.attend(call, arch), call.cache
-    # The block that reads a token appends it, and with offsets there may be none.
-    fused = arch.tuning(call.cache.head_dim).decode.fused_append and call.meta.entries.q_offset is None
-    return decode.attend(call if fused else call.appended(), arch)
+    if kernel is plain_decode:
+        call = call if _fuses_append(call, tuned.plain_decode) else _appended(call, arch)
+        return plain_decode.attend(dataclasses.replace(call, new=call.new and call.new_as_stored()), arch)
+    call = dataclasses.replace(
+        _appended(call, arch), num_splits=1 if call.batch_invariant else call.num_splits
+    )
+    return *prefill.attend(call, arch), call.cache
 
 
-def _takes_prefill(call: Call) -> bool:
-    """The two kernels round differently, and so does a combine."""
-    return call.batch_invariant or call.meta.cu_q_lens is not None
+def _kernel(call: Call, arch: Architecture) -> ModuleType:
+    if call.batch_invariant or not decode_config.fits(call):  # The kernels round differently.
+        return prefill
+    if arch.target.interpret or (arch.tuning(call.cache.head_dim).decode.plain and arch.has_plain_decode):
+        return plain_decode if call.meta.cu_q_lens is None else prefill
+    return decode
+
+
+def _fuses_append(call: Call, tuned: tuning.Decode | tuning.PlainDecode) -> bool:
+    """The block that reads a token appends it. With offsets there may be none, with `cu_q_lens` others."""
+    one_reader = call.meta.entries.q_offset is None and call.meta.cu_q_lens is None
+    return (
+        tuned.fused_append
+        and one_reader
+        and NewTokens.of(call.new or (), call.params).convertible(call.cache)
+    )
+
+
+def _appended(call: Call, arch: Architecture) -> Call:
+    new = NewTokens.of(call.new or (), call.params)
+    if call.new is None or arch.target.interpret or not new.convertible(call.cache):
+        return call.appended()
+    return dataclasses.replace(call, cache=append(call.cache, new, call.meta, arch), new=None)

@@ -102,6 +102,15 @@ class Quota:
     def exact(cls, total: Array, blocks: Array) -> "Quota":
         return cls(jnp.maximum(_ceiling(total, blocks), 1), jnp.int32(0))
 
+    def ranges_of(self, start: Array, cost: Array) -> tuple[Array, Array]:
+        """The first of the ranges that share the work tile at `start`, and their number.
+
+        Range r starts at r * tiles, unless that is within `slack` of an end of the work tile.
+        """
+        first = lax.div(start + jnp.minimum(self.slack, cost - 1), self.tiles)
+        last = lax.div(jnp.maximum(start + cost - self.slack - 1, 0), self.tiles)
+        return first, jnp.maximum(last - first, 0) + 1
+
 
 @dataclasses.dataclass(frozen=True)
 class TileSpace:

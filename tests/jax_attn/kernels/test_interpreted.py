@@ -61,9 +61,11 @@ CASES = {
     "no-ping-pong": full(MIXED, varied("prefill", ping_pong=False)),
     "no-narrow-tiles": full(MIXED, varied("prefill", narrow=False)),
     "other-prefill-tiles": full(MIXED, varied("prefill", block_kv=64, stages=3, min_tiles_per_split=2)),
-    "no-cluster": full(case((600,)), varied("decode", cluster=1)),
-    "no-fused-append": full(case((200, 7)), varied("decode", fused_append=False)),
-    "other-decode-tiles": full(case((900, 7)), varied("decode", block_kv=128, stages=3, blocks_per_sm=1)),
+    "no-cluster": full(case((600,)), varied("plain_decode", cluster=1)),
+    "no-fused-append": full(case((200, 7)), varied("plain_decode", fused_append=False)),
+    "other-decode-tiles": full(
+        case((900, 7)), varied("plain_decode", block_kv=128, stages=3, blocks_per_sm=1)
+    ),
 }
 
 
@@ -78,7 +80,7 @@ import jax.numpy as jnp, jax_attn
 from jax_attn._src.kernels.arch.hopper import Hopper
 from jax_attn._src.kernels.common import fragments
 from jax_attn._src.kernels.common.pipeline import KVPipeline
-from jax_attn._src.kernels.decode.epilogue import QLoader
+from jax_attn._src.kernels.decode.plain.epilogue import QLoader
 from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerPipeline
 {fault}
 q, pool = jnp.ones((1, 2, 64), jnp.bfloat16), jnp.ones((8, 64, 1, 64), jnp.bfloat16)

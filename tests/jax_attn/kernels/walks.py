@@ -16,8 +16,8 @@ from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.scores import ScoreParams
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.common.pack_gqa import PackGQA
-from jax_attn._src.kernels.decode import lengths
-from jax_attn._src.kernels.decode.tile_scheduler import TileScheduler as DecodeScheduler
+from jax_attn._src.kernels.decode.plain import lengths
+from jax_attn._src.kernels.decode.plain.tile_scheduler import TileScheduler as DecodeScheduler
 from jax_attn._src.kernels.prefill.tile_scheduler import TileScheduler as PrefillScheduler
 from jax_attn._src.scheduler.stream_k import UNSPLIT
 from jax_attn._src.scheduler.tiles import QueryTile
@@ -65,10 +65,10 @@ def prefill(setting, q_lens, kv_lens, total_q):
 def decode(setting, kv_lens):
     kv_lens = np.int32(kv_lens)
     call = jax.eval_shape(functools.partial(_call, setting), kv_lens)
-    work = DecodeScheduler.plan(call, setting.kv_heads, TUNING.decode, setting.num_sms)
+    work = DecodeScheduler.plan(call, setting.kv_heads, TUNING.plain_decode, setting.num_sms)
     ranges, counts, split_counts = _plan_decode(setting, work, kv_lens)
     splits = _splits(counts, functools.partial(_decode_split, setting, work, kv_lens, ranges))
-    return Walk(splits, np.asarray(split_counts), work.side_by_side, TUNING.decode.block_kv)
+    return Walk(splits, np.asarray(split_counts), work.side_by_side, TUNING.plain_decode.block_kv)
 
 
 def _call(setting, kv_lens, bounds=None):

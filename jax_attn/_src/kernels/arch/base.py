@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.jax_private import interpreter
+from jax_attn._src.kernels.jax_private import interpreter, versions
 from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, SmemRef
 from jax_attn._src.kernels.target import Target
 from jax_attn._src.kernels.tuning import Tuning
@@ -91,6 +91,14 @@ class Architecture(abc.ABC):
     def set_max_registers(self, *, producer: bool, converting: bool) -> None:
         """At the start of each of prefill's warpgroups."""
 
+    def wait_for_previous_kernel(self) -> None:  # noqa: B027 (Most cards start a kernel only after it.)
+        """Before any access to global memory. A kernel that calls this is launched ahead of its turn."""
+
+    @property
+    def has_plain_decode(self) -> bool:
+        """Outside the interpreter."""
+        return False
+
     def cluster_barrier(self) -> Barrier:
         """Its declaration."""
         raise NotImplementedError(f"the {self.target.name} has no clusters; its table needs cluster: 1")
@@ -130,7 +138,7 @@ class Architecture(abc.ABC):
             body(self._declaring(scratch, refs[-1]), block, *refs)
 
         clusters: dict[str, Any] = {"cluster": (cluster,), "cluster_names": ("cluster",)}
-        return plgpu.kernel(
+        return versions.kernel(
             kernel,
             kernel_name=name,
             grid=(blocks // cluster,),
@@ -141,7 +149,9 @@ class Architecture(abc.ABC):
             scratch_types=[scratch],
             # The only sum across warps is of one int32 each. Its room is rounded up to a KiB.
             compiler_params=self.compiler_params(
-                approx_math=True, reduction_scratch_bytes=128 * sums_across_warps
+                approx_math=True,
+                lowering_semantics=versions.LOWERING,
+                reduction_scratch_bytes=128 * sums_across_warps,
             ),
             interpret=interpreter.parameters() if self.target.interpret else None,
             **(clusters if cluster > 1 else {}),

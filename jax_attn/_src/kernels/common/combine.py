@@ -21,6 +21,7 @@ from jax_attn._src.kernels.common.partials import COMBINED_ROWS as _ROWS
 from jax_attn._src.kernels.common.partials import CombineInfo, CombineParams, Partials
 from jax_attn._src.kernels.common.records import Records
 from jax_attn._src.kernels.common.scores import RowHeads
+from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.refs import Fragment, GmemRef, Index, PerRow, SmemRef
 from jax_attn._src.scheduler.stream_k import partial_index
 
@@ -80,8 +81,8 @@ class Combine:
         def load(split: Index) -> tuple[Fragment, PerRow]:
             its_block = block + jnp.minimum(split, splits - 1) * self.params.block_stride
             rows = partial_index(its_block, split == 0), pl.ds(top, _ROWS)
-            out = plgpu.load(self.partials.outs.at[rows], layout=layout, optimized=False)
-            lse = plgpu.load(self.partials.lses.at[rows], layout=layout.reduce(1), optimized=False)
+            out = versions.load(self.partials.outs.at[rows], layout=layout, optimized=False)
+            lse = versions.load(self.partials.lses.at[rows], layout=layout.reduce(1), optimized=False)
             return out, lse + jnp.where(split < splits, jnp.float32(0), jnp.float32(-jnp.inf))
 
         def add(turn: Index, softmax: SplitSoftmax) -> SplitSoftmax:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.kernels.arch.base import Architecture
 from jax_attn._src.kernels.common import fragments, smem
+from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.refs import Index, Predicate, SmemRef
 from jax_attn._src.scheduler.tiles import QueryTile
 
@@ -61,7 +62,7 @@ class SeenRows:
         row = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout) + top
         for left in range(0, target.shape[1], width):
             chunk = pl.ds(top, self._rows), pl.ds(left, width)
-            held = plgpu.load(source.at[chunk], layout=layout, optimized=source is target)
+            held = versions.load(source.at[chunk], layout=layout, optimized=source is target)
             if held.dtype != target.dtype:  # FP8 converts only by way of float32.
                 held = held.astype(jnp.float32).astype(target.dtype)
             seen = (row >= self.first) & (row < self.end)

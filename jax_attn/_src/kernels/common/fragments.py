@@ -8,6 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.core.softmax import Softmax
 from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.refs import Fragment, GmemRef, Index, PerRow, SmemRef
 
 ROWS = 64  # of one wgmma
@@ -36,7 +37,7 @@ def empty_softmax() -> Softmax:
 
 def load(arch: Architecture, smem: SmemRef) -> Fragment:
     """With a fence, after which TMA may overwrite what was read."""
-    value = plgpu.load(smem, layout=MATRIX, optimized=False)
+    value = versions.load(smem, layout=MATRIX, optimized=False)
     arch.fence()
     return value
 

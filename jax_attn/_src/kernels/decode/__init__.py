@@ -1,1 +1,1 @@
-"""The decode kernel, for one query a sequence. Start at `kernel.py`."""
+"""The decode kernel, for one query a sequence or a few. Start at `kernel.py`."""

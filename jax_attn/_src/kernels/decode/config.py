@@ -1,75 +1,112 @@
-"""The static choices for one decode call: its tile scheduler and its shared memory."""
+"""The static choices for one decode call: how its four warps share a work tile, and its shared memory."""
 
 import dataclasses
-from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
+from jax_attn._src.core.pool import FP8
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments, smem
-from jax_attn._src.kernels.common.combine import CombineScratch
-from jax_attn._src.kernels.common.convert import needs_conversion
-from jax_attn._src.kernels.common.pack_gqa import GroupSlices
-from jax_attn._src.kernels.common.partials import CombineParams
-from jax_attn._src.kernels.common.pipeline import PipelineScratch
-from jax_attn._src.kernels.decode.append import AppendScratch
-from jax_attn._src.kernels.decode.epilogue import RowsScratch
-from jax_attn._src.kernels.decode.tile_scheduler import SplitKV, TileScheduler
-from jax_attn._src.kernels.refs import Barrier, SmemRef
+from jax_attn._src.kernels.warp.convert import Fp8ToHalf
+from jax_attn._src.kernels.warp.epilogue import RowBuffer
+from jax_attn._src.kernels.warp.paged_kv import TileLayout
 
-_MAX_CONVERTED_WITH_Q_IN_REGISTERS = 192  # head_dim
+WARPS = 4
+MMA_KEYS, MMA_QUERIES = 16, 8
+_STAGE_BYTES = 32 * 1024  # of K and V, for the whole block: what the table's `stages` count
+_MAX_TWO_QUERY_TILES = 192  # channels. Past them, a warp has registers for one.
+_RESERVED_BYTES = 1024  # of shared memory, by CUDA for each block
 
-
-class ClusterScratch(NamedTuple):
-    barrier: Barrier
-    combine: CombineScratch
+# With `cu_q_lens`, shapes bound only the mean number of queries a sequence. These limits keep the worst case,
+# one prompt among empty sequences, within a few times prefill's cost.
+_MAX_MEAN_QUERIES = 8
+_MAX_TOTAL_QUERIES = 512
 
 
-class Scratch(NamedTuple):
-    cluster: ClusterScratch | None
-    operand: SmemRef | None
-    q_operand: SmemRef | None
-    k: PipelineScratch
-    v: PipelineScratch
-    rows: RowsScratch
-    append: AppendScratch | None
+def fits(call: Call) -> bool:
+    """Whether the shapes are those of decode, plain or speculative."""
+    total_q, batch = call.q.shape[0], call.meta.batch
+    tokens = pl.cdiv(total_q, batch)
+    few = (
+        tokens <= _MAX_MEAN_QUERIES
+        and total_q <= _MAX_TOTAL_QUERIES
+        and tokens * call.group <= _max_rows(call)
+    )
+    return call.meta.cu_q_lens is None or few
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    slices: GroupSlices
-    scheduler: TileScheduler
-    combine: CombineParams
-    scratch: Scratch
+    """The warps form `kv_warps` pipelines, which divide the keys. The `q_warps` of each divide the rows."""
+
+    tuned: tuning.Decode
+    tokens: int  # of a work tile
+    heads: int
+    slices: int  # of a GQA group
+    q_warps: int
+    k: TileLayout  # of a pipeline's stage
+    v: TileLayout
+    channels: int  # of V
+    stages: int
+    fp8: Fp8ToHalf | None
+    operand_dtype: np.dtype
 
     @classmethod
     def of(cls, call: Call, arch: Architecture) -> "Config":
-        tuned, slices = arch.tuning(call.cache.head_dim).decode, GroupSlices(call.group, fragments.ROWS)
-        scheduler = TileScheduler.plan(call, call.cache.kv_heads * slices.count, tuned, arch.target.num_sms)
-        combine = CombineParams(slices.heads, slices.heads, scheduler.side_by_side, scheduler.splits)
-        return cls(slices, scheduler, combine, _scratch(call, arch, scheduler))
+        """With as many pipelines as the rows and the card's shared memory leave room for."""
+        cache, tuned = call.cache, arch.tuning(call.cache.head_dim).decode
+        slices = pl.cdiv(call.group, _max_rows(call))
+        heads, tokens = pl.cdiv(call.group, slices), pl.cdiv(call.q.shape[0], call.meta.batch)
+        k_bytes, v_bytes = (pool.width * cache.dtype.itemsize for pool in cache.pools())
+        fp8 = Fp8ToHalf(cache.dtype, arch.converts_fp8) if cache.dtype in FP8 else None
+        dtype = np.dtype(jnp.float16) if fp8 else call.q.dtype
+        for q_warps in 1, 2, 4:
+            row_bytes = TileLayout(1, k_bytes).size + TileLayout(1, v_bytes).size
+            kv_warps = WARPS // q_warps
+            keys = 2 * MMA_KEYS if 2 * MMA_KEYS * kv_warps * row_bytes <= _STAGE_BYTES else MMA_KEYS
+            stages = max(tuned.stages * _STAGE_BYTES // (keys * kv_warps * row_bytes), 2)
+            layouts = TileLayout(keys, k_bytes), TileLayout(keys, v_bytes)
+            config = cls(
+                tuned, tokens, heads, slices, q_warps, *layouts, cache.pools()[1].width, stages, fp8, dtype
+            )
+            has_registers = config.query_tiles * MMA_QUERIES * WARPS <= _max_rows(call)
+            if has_registers and config.shared_bytes <= arch.target.shared_bytes:
+                break
+        return config
+
+    @property
+    def kv_warps(self) -> int:
+        return WARPS // self.q_warps
+
+    @property
+    def block_kv(self) -> int:
+        return self.kv_warps * self.k.rows
+
+    @property
+    def query_tiles(self) -> int:
+        """Of a warp, each the columns of one `mma`."""
+        return pl.cdiv(self.tokens * self.heads, self.q_warps * MMA_QUERIES)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.k.size + self.v.size
+
+    @property
+    def row_buffer(self) -> RowBuffer:
+        """It takes the pipelines' memory once they are drained."""
+        return RowBuffer(self.kv_warps, self.q_warps * self.query_tiles * MMA_QUERIES, self.channels)
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.kv_warps * self.stages * self.stage_bytes, self.row_buffer.size)
+
+    def resident_blocks(self, arch: Architecture) -> int:
+        fitting = (arch.target.shared_bytes + _RESERVED_BYTES) // (self.shared_bytes + _RESERVED_BYTES)
+        return arch.target.num_sms * min(self.tuned.blocks_per_sm, fitting)
 
 
-def _scratch(call: Call, arch: Architecture, scheduler: TileScheduler) -> Scratch:
-    q, cache, head_dim = call.q, call.cache, call.cache.head_dim
-    converted = needs_conversion(cache, q.dtype)
-    shape = _stages(call, arch, scheduler.tuned), scheduler.tuned.block_kv, head_dim
-    cluster = operand = q_operand = None
-    if scheduler.split_kv is SplitKV.CLUSTER:
-        cluster = ClusterScratch(arch.cluster_barrier(), CombineScratch.declare(head_dim, call.out_dtype))
-    if converted:
-        operand = smem.operand_buffer(arch, shape[1:], q.dtype)
-    if converted and head_dim > _MAX_CONVERTED_WITH_Q_IN_REGISTERS:
-        line = smem.operand_line(arch, shape, q.dtype)
-        q_operand = smem.swizzled_buffer((fragments.ROWS, head_dim), q.dtype, (8, line))
-    k, v = (PipelineScratch.declare(arch, cache, shape, converted=converted) for _ in "kv")
-    append = AppendScratch.declare(cache) if call.new else None
-    return Scratch(cluster, operand, q_operand, k, v, RowsScratch.declare(q), append)
-
-
-def _stages(call: Call, arch: Architecture, tuned: tuning.Decode) -> int:
-    """As many as fill the bytes that the table plans for: more for FP8, and fewer for padded rows."""
-    cache, converted = call.cache, needs_conversion(call.cache, call.q.dtype)
-    one = PipelineScratch.declare(arch, cache, (1, tuned.block_kv, cache.head_dim), converted=converted)
-    planned = tuned.stages * cache.head_dim * call.q.dtype.itemsize
-    return max(planned // (one.tiles.shape[-1] * cache.dtype.itemsize), min(tuned.stages, 2))
+def _max_rows(call: Call) -> int:
+    return WARPS * MMA_QUERIES * (2 if call.cache.head_dim <= _MAX_TWO_QUERY_TILES else 1)

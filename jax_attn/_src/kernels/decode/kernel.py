@@ -1,31 +1,146 @@
-"""The decode kernel: a block reads one KV head of one sequence at a time, for all the heads of its group.
+"""The decode kernel: a block of four warps reads one KV head of one sequence at a time, for its whole group.
 
-A single warpgroup issues the loads and computes. The group is padded to the 64 rows of a product; rows do not
-mix, so the padding may hold anything. With two blocks an SM, one loads while the other changes work tiles.
+Memory bounds it, so it is built to keep bytes in flight: each warp runs a `cp.async` pipeline of its own, and
+the warps meet only at the end of a work tile. One launch schedules, appends, attends and combines.
 """
 
+import dataclasses
+
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
-from jax_attn._src.core.integers import rem
+from jax_attn._src.core.integers import div, rem
 from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments
-from jax_attn._src.kernels.common.combine import Combine
-from jax_attn._src.kernels.common.pack_gqa import Placement
-from jax_attn._src.kernels.common.paged_kv import PagedKV
-from jax_attn._src.kernels.common.partials import CombineInfo, Partials
-from jax_attn._src.kernels.common.pipeline import KVPipeline
-from jax_attn._src.kernels.common.records import Records
-from jax_attn._src.kernels.common.scores import RowHeads, TileOptions
-from jax_attn._src.kernels.decode.append import FusedAppend
-from jax_attn._src.kernels.decode.config import Config, Scratch
-from jax_attn._src.kernels.decode.epilogue import Epilogue, QLoader
-from jax_attn._src.kernels.decode.mainloop import Mainloop
-from jax_attn._src.kernels.refs import GmemRef, Index
-from jax_attn._src.scheduler.stream_k import WorkRange
-from jax_attn._src.scheduler.tiles import QueryTile
+from jax_attn._src.kernels.decode.config import MMA_QUERIES, Config
+from jax_attn._src.kernels.decode.mainloop import ByRow, Mainloop
+from jax_attn._src.kernels.decode.pipeline import KVPipeline
+from jax_attn._src.kernels.decode.q_loader import QueryOperand
+from jax_attn._src.kernels.decode.tile_scheduler import TileScheduler, WorkTile
+from jax_attn._src.kernels.refs import GmemRef, Index, Predicate, SmemRef
+from jax_attn._src.kernels.warp import ptx
+from jax_attn._src.kernels.warp.append import NewTokens
+from jax_attn._src.kernels.warp.combine import Combine, Partials
+from jax_attn._src.kernels.warp.epilogue import THREADS, Epilogue
+from jax_attn._src.kernels.warp.paged_kv import PagedKV, sees_bad_page
+from jax_attn._src.kernels.warp.ptx import SmemAddress
+from jax_attn._src.kernels.warp.scores import RowScores
+from jax_attn._src.kernels.warp.softmax import RowState
+
+
+@dataclasses.dataclass(frozen=True)
+class _Thread:
+    call: Call
+    config: Config
+    out_ref: GmemRef
+    lse_ref: GmemRef | None
+    partials: Partials | None
+    smem: SmemAddress
+    index: Index
+
+    def attend(self, work: WorkTile) -> None:
+        q = self._load_q(work)
+        if self.call.new:
+            self._append(work, NewTokens.of(self.call.new, self.call.params))
+        mainloop = Mainloop(self.config, self._pipeline(work), self.lane)
+        bad_page = mainloop.prologue()
+        combine = Combine(self.partials, work.split, self.index) if self.partials else None
+        if combine:
+            combine.prepare()  # while the first tiles are on their way
+        q, scores = self._scores(work, q, mainloop)
+        states, bad_page = mainloop.run(q, scores, bad_page)  # QK, mask, softmax and PV, tile by tile
+        self._store(mainloop, states, self._is_invalid(work, bad_page))
+        self._epilogue(work, mainloop).run(combine)
+
+    @property
+    def lane(self) -> Index:
+        return rem(self.index, ptx.LANES)
+
+    @property
+    def q_warp(self) -> Index:
+        return rem(div(self.index, ptx.LANES), self.config.q_warps)
+
+    @property
+    def kv_warp(self) -> Index:
+        return div(self.index, ptx.LANES * self.config.q_warps)
+
+    @property
+    def first_row(self) -> Index:
+        """Of the work tile, in this warp."""
+        return self.q_warp * (self.config.query_tiles * MMA_QUERIES)
+
+    def _load_q(self, work: WorkTile) -> list[QueryOperand]:
+        firsts = (self.first_row + tile * MMA_QUERIES for tile in range(self.config.query_tiles))
+        return [QueryOperand.load(self.call.q, work.rows, first, self.lane, self.config) for first in firsts]
+
+    def _append(self, work: WorkTile, new: NewTokens) -> None:
+        """The block that will read a sequence's newest token first writes it."""
+        call, queries = self.call, work.rows.queries
+
+        @pl.when((work.tiles.count > 0) & (work.split.index == work.split.count - 1))
+        def _() -> None:
+            page = call.meta.page(queries.table_start, div(queries.position, call.cache.page_size))
+            slot = rem(queries.position, call.cache.page_size)
+
+            @pl.when(call.cache.holds(page) & ~call.cache.lacks_layer())
+            def _() -> None:
+                for first in range(0, new.vectors, THREADS):
+                    new.write(
+                        call.cache, queries.first_row, work.rows.kv_head, first + self.index, page, slot
+                    )
+
+            ptx.sync_block()
+
+    def _pipeline(self, work: WorkTile) -> KVPipeline:
+        call, config, queries = self.call, self.config, work.rows.queries
+        first_key, end_key = queries.key_range(call.mask)
+        rows = config.k.rows // config.q_warps
+        paged_kv = PagedKV(
+            call.meta,
+            call.cache,
+            queries.table_start,
+            work.rows.kv_head,
+            first_key,
+            jnp.minimum(end_key, work.tiles.stop * config.block_kv),
+            self.q_warp * rows,
+            rows,
+            self.lane,
+        )
+        return KVPipeline(config, paged_kv, work.tiles, self.kv_warp, self.smem)
+
+    def _scores(
+        self, work: WorkTile, q: list[QueryOperand], mainloop: Mainloop
+    ) -> tuple[list[QueryOperand], ByRow[RowScores]]:
+        if self.config.operand_dtype != self.call.q.dtype:
+            q = [each.bfloat16_to_half() for each in q]
+        scores = [
+            RowScores.of(
+                self.call, work.rows, row, q[i // 2].unit_of(rem(row, MMA_QUERIES)) * mainloop.key_unit
+            )
+            for i, row in enumerate(mainloop.rows(self.first_row))
+        ]
+        return q, scores
+
+    def _is_invalid(self, work: WorkTile, bad_page: Predicate) -> Predicate:
+        """Also a barrier of the block, after which no warp reads its pipeline."""
+        call, queries = self.call, work.rows.queries
+        if call.meta.cu_q_lens is not None:  # A bad page spoils all of a sequence, and not only who reads it.
+            others = dataclasses.replace(
+                queries, end_key=jnp.where(work.whole_sequence, jnp.int32(0), queries.end_key)
+            )
+            bad_page |= sees_bad_page(call.meta, call.cache, others, self.lane)
+        return ptx.any_thread(bad_page | (queries.invalid != 0) | call.cache.lacks_layer())
+
+    def _store(self, mainloop: Mainloop, states: ByRow[RowState], invalid: Predicate) -> None:
+        for state, row in zip(states, mainloop.rows(self.first_row), strict=True):
+            state = dataclasses.replace(
+                state, row_sum=jnp.where(invalid, jnp.float32(jnp.nan), state.row_sum)
+            )
+            mainloop.store(state, self.config.row_buffer.row(self.smem, self.kv_warp, row))
+
+    def _epilogue(self, work: WorkTile, mainloop: Mainloop) -> Epilogue:
+        refs, buffer = (self.out_ref, self.lse_ref), self.config.row_buffer
+        return Epilogue(self.call, *refs, buffer, self.smem, work.rows, self.index, mainloop.value_unit)
 
 
 def kernel(
@@ -35,56 +150,13 @@ def kernel(
     out_ref: GmemRef,
     lse_ref: GmemRef | None,
     partials: Partials | None,
-    infos: Records[CombineInfo] | None,
-    scratch: Scratch,
+    scratch: tuple[SmemRef],
     *,
-    config: Config,
+    scheduler: TileScheduler,
     written: tuple[GmemRef, ...],
 ) -> None:
-    call, scheduler, slices = call.with_pools(written or call.cache.arrays), config.scheduler, config.slices
-    pools, block_kv = call.cache.pools(), scheduler.tuned.block_kv
-    k, v = KVPipeline(arch, pools[0], scratch.k), KVPipeline(arch, pools[1], scratch.v)
-    q = QLoader(arch, call.q, slices.heads, scratch.rows)
-    epilogue = Epilogue(arch, out_ref, lse_ref, partials, slices.heads, scratch.rows)
-    work_range = scheduler.work_range(block, call)
-
-    def attend(index: Index, first_step: Index) -> Index:
-        split = work_range.split(index, block)
-        seq, head_tile = scheduler.seq_and_head_tile(block, split.work_tile)
-        head = slices.kv_head(head_tile)
-        heads = RowHeads(slices.first_head(head_tile), slices.heads, fragments.row_numbers)
-        q.start(seq, heads.first)
-        query = QueryTile.of_decode(seq, call.meta.entries[seq], call.meta, call.cache, call.mask)
-        all_tiles = query.kv_tiles(call.mask, block_kv)
-        tiles = all_tiles.split(split.first, split.stop)
-        if call.new and scratch.append:
-            append = FusedAppend(arch, pools, call.new, scratch.append)
-            reads_new_token = (tiles.count > 0) & (tiles.stop == all_tiles.stop)
-            pl.when(reads_new_token)(lambda: append.write(call.meta, query, head))
-
-        paged_kv = PagedKV(call.meta, call.cache, query, head, block_kv)
-        mainloop = Mainloop(arch, paged_kv, tiles, first_step, k, v, scratch.operand, scratch.q_operand)
-        invalid = mainloop.prologue()
-        options = TileOptions(call, query, head, heads)
-        softmax, acc, invalid = mainloop.run(options.rows(q.wait(), query.position), invalid)
-        epilogue.store(*options.finish(softmax, acc, invalid, split.partial), seq, heads.first, split.partial)
-        return first_step + tiles.count
-
-    lax.fori_loop(jnp.int32(0), work_range.count, attend, jnp.int32(0))
-    epilogue.flush()
-    if infos is not None:  # The combine is the next launch.
-        infos[block] = _combine_info(config, block, work_range, work_range.opened_splits)
-    elif partials is not None and scratch.cluster:
-        arch.cluster_sync(scratch.cluster.barrier)
-        worker, workers = rem(block, scheduler.splits), scheduler.splits
-        first, info = block - worker, _combine_info(config, block, work_range, jnp.int32(workers))
-        combine = Combine(
-            arch, partials, config.combine, out_ref, lse_ref, call.params.sinks, scratch.cluster.combine
-        )
-        combine.run(first, info, worker=worker, workers=workers)
-
-
-def _combine_info(config: Config, block: Index, work_range: WorkRange, splits: Index) -> CombineInfo:
-    seq, head_tile = config.scheduler.seq_and_head_tile(block, work_range.end.work_tile)
-    one = jnp.int32(1)
-    return CombineInfo(splits, seq, one, config.slices.first_head(head_tile), Placement(one, jnp.int32(0)))
+    call, config = call.with_pools(written or call.cache.arrays), scheduler.config
+    if config.tuned.dependent_launch:
+        arch.wait_for_previous_kernel()
+    thread = _Thread(call, config, out_ref, lse_ref, partials, ptx.shared_address(*scratch), ptx.thread())
+    scheduler.for_each(call, block, thread.lane, thread.attend)

@@ -1,105 +1,170 @@
-"""Decode's tile scheduler. Each block derives its work from `kv_lens`, so nothing runs before the kernel."""
+"""Decode's tile scheduler: stream-K, with each warp finding its block's range from the lengths by itself.
+
+So nothing runs before the kernel. The tile space is that of `scheduler/stream_k.py`: sequence by sequence,
+query tile by query tile.
+"""
 
 import dataclasses
-import enum
-import functools
 import math
-import operator
+from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
-from jax_attn._src.core.metadata import Entry
-from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.decode import lengths
-from jax_attn._src.kernels.refs import Index
-from jax_attn._src.scheduler.stream_k import MAX_TILES, Quota, SplitPoint, TileSpace, WorkRange
-from jax_attn._src.scheduler.tiles import QueryTile, max_kv_tiles
+from jax_attn._src.kernels.decode.config import Config
+from jax_attn._src.kernels.refs import Index, Predicate
+from jax_attn._src.kernels.warp import ptx
+from jax_attn._src.kernels.warp.combine import SplitInfo
+from jax_attn._src.kernels.warp.epilogue import PackedRows
+from jax_attn._src.kernels.warp.sequences import Sequences
+from jax_attn._src.scheduler.stream_k import MAX_TILES, Quota
+from jax_attn._src.scheduler.tiles import KVTiles, QueryTile, max_kv_tiles, max_query_tiles
 
 # Blocks that walk the same tokens side by side, a KV head each: their rows are neighbours in memory.
 _SIDE_BY_SIDE = 8
 
 
-class SplitKV(enum.Enum):
-    NONE = enum.auto()  # A block for each work tile.
-    CLUSTER = enum.auto()  # A cluster for each, in equal splits, combined before the launch ends.
-    STREAM_K = enum.auto()  # Equal ranges of all the live tiles, combined by a second launch.
+@dataclasses.dataclass(frozen=True)
+class WorkTile:
+    """One query tile on one KV head, and the KV tiles of theirs that fall to this block."""
+
+    rows: PackedRows
+    tiles: KVTiles
+    split: SplitInfo
+    whole_sequence: Predicate  # The query tile is its sequence's only one.
 
 
 @dataclasses.dataclass(frozen=True)
 class TileScheduler:
-    """Work tile `seq * head_tiles + i` is one sequence on one KV head, or on a slice of that head's group."""
-
-    batch: int
-    head_tiles: int
-    tuned: tuning.Decode
-    split_kv: SplitKV
-    blocks: int
-    side_by_side: int = 1
+    config: Config
+    side_by_side: int
+    repeats: int  # A query tile stands this often in the tile space, for `side_by_side` head tiles each time.
+    ranges: int
+    max_splits: int
     exact: bool = False  # The caller chose the number of splits.
 
     @classmethod
-    def plan(cls, call: Call, head_tiles: int, tuned: tuning.Decode, num_sms: int) -> "TileScheduler":
-        batch, num_splits = call.meta.batch, call.num_splits
-        scheduler = functools.partial(cls, batch, head_tiles, tuned)
-        work_tiles, resident = batch * head_tiles, num_sms * tuned.blocks_per_sm
-        max_cost = max_kv_tiles(call.mask, 1, call.meta.capacity(call.cache), tuned.block_kv)
-        splits = min(num_splits or pl.next_power_of_2(-(-max_cost // tuned.min_tiles_per_split)), max_cost)
-        if splits == 1 or batch > lengths.MAX_BATCH or work_tiles * max_cost >= MAX_TILES:
-            return scheduler(SplitKV.NONE, work_tiles)
-        side_by_side = math.gcd(head_tiles, _SIDE_BY_SIDE)
-        if num_splits is not None:
-            return scheduler(SplitKV.STREAM_K, work_tiles * splits, side_by_side, exact=True)
-        if splits <= tuned.cluster and work_tiles * splits <= resident:
-            return scheduler(SplitKV.CLUSTER, work_tiles * splits)
-        return scheduler(
-            SplitKV.STREAM_K, min(work_tiles * splits, resident), math.gcd(side_by_side, resident)
-        )
+    def plan(cls, call: Call, config: Config, resident_blocks: int) -> "TileScheduler":
+        total_q, batch, head_tiles = call.q.shape[0], call.meta.batch, call.cache.kv_heads * config.slices
+        side_by_side = math.gcd(head_tiles, _SIDE_BY_SIDE, pl.next_power_of_2(resident_blocks // 8 or 1))
+        repeats = head_tiles // side_by_side
+        work_tiles = max_query_tiles(total_q, batch, config.tokens) * repeats
+        max_cost = max_kv_tiles(call.mask, config.tokens, call.meta.capacity(call.cache), config.block_kv)
+        splits = min(call.num_splits or pl.cdiv(max_cost, config.tuned.min_tiles_per_split), max_cost)
+        if splits == 1 or work_tiles * max_cost >= MAX_TILES:
+            return cls(config, side_by_side, repeats, work_tiles, max_splits=1)
+        if call.num_splits is not None:
+            ranges = batch * repeats * splits
+            return cls(config, side_by_side, repeats, ranges, min(ranges, max_cost), exact=True)
+        ranges = min(work_tiles * splits, resident_blocks // side_by_side)
+        return cls(config, side_by_side, repeats, ranges, min(ranges, splits + 1))
 
     @property
-    def splits(self) -> int:
-        """The blocks for each work tile, on average."""
-        return -(-self.blocks // (self.batch * self.head_tiles))
+    def blocks(self) -> int:
+        return self.ranges * self.side_by_side
 
-    def work_range(self, block: Index, call: Call) -> WorkRange:
-        zero = jnp.int32(0)
-        if self.split_kv is SplitKV.NONE:
-            return WorkRange(SplitPoint(block, zero, zero), SplitPoint(block + 1, zero, zero))
-        if self.split_kv is SplitKV.CLUSTER:
-            work_tile, split = div(block, self.splits), rem(block, self.splits)
-            tiles = cdiv(self._cost(call.meta.entries[div(work_tile, self.head_tiles)], call), self.splits)
-            return WorkRange(
-                *(SplitPoint(work_tile, at * tiles, self.splits - at) for at in (split, split + 1))
+    def for_each(self, call: Call, block: Index, lane: Index, attend: Callable[[WorkTile], None]) -> None:
+        """Calls `attend` with each of this block's work tiles."""
+        sequences, number = Sequences.checked(call.meta, call.q.shape[0], lane), div(block, self.side_by_side)
+        search = _Search.over(len(sequences), lambda seq: self._sequence_cost(call, sequences, seq), lane)
+        quota = self._quota(search.total)
+        place = number * quota.tiles
+        end = jnp.where(place < search.total, jnp.minimum(place + quota.tiles, search.total), jnp.int32(0))
+
+        def step(state: tuple[Index, Index, Index]) -> tuple[Index, Index, Index]:
+            seq, index, start = state
+            queries = self._query_tile(call, sequences, seq, div(index, self.repeats))
+            count, cost = sequences.tiles(seq, self.config.tokens), self._cost(call, queries)
+            first_range, splits = (
+                quota.ranges_of(start, cost) if self.max_splits > 1 else _unsplit(start, quota)
             )
+            first_block = first_range * self.side_by_side + rem(block, self.side_by_side)
+            split = SplitInfo(number - first_range, splits, first_block, self.side_by_side)
 
-        space, ranges = self._tile_space(call), self.blocks // self.side_by_side
-        length = space.before(jnp.int32(self.batch)) * space.repeats
-        if self.exact:
-            quota = Quota.exact(length, jnp.int32(ranges))
-        else:
-            quota = Quota.balanced(length, ranges, self.tuned.min_tiles_per_split)
-        return space.work_range(div(block, self.side_by_side), length, quota)
+            @pl.when((count > 0) & (split.index >= 0) & (split.index < splits))
+            def _() -> None:
+                first = jnp.where(split.index == 0, jnp.int32(0), place - start)
+                stop = jnp.where(split.index == splits - 1, jnp.int32(MAX_TILES), end - start)
+                tiles = queries.kv_tiles(call.mask, self.config.block_kv).split(first, stop)
+                head_tile = rem(index, self.repeats) * self.side_by_side + rem(block, self.side_by_side)
+                attend(WorkTile(self._rows(call, queries, head_tile), tiles, split, count == 1))
 
-    def seq_and_head_tile(self, block: Index, work_tile: Index) -> tuple[Index, Index]:
-        """In the tile space a work tile stands for `side_by_side` of them, of which this block has one."""
-        work_tile = work_tile * self.side_by_side + rem(block, self.side_by_side)
-        return div(work_tile, self.head_tiles), rem(work_tile, self.head_tiles)
+            more = index + 1 < count * self.repeats
+            start += jnp.where(count > 0, cost, jnp.int32(0))
+            return jnp.where(more, seq, seq + 1), jnp.where(more, index + 1, jnp.int32(0)), start
 
-    def _cost(self, entry: Entry, call: Call) -> Array:
-        query = QueryTile.of_decode(jnp.int32(0), entry, call.meta, call.cache, call.mask)
-        return query.kv_tiles(call.mask, self.tuned.block_kv).cost
+        seq, start = search.locate(place)
+        lax.while_loop(lambda state: state[2] < end, step, (seq, jnp.int32(0), start))
 
-    def _tile_space(self, call: Call) -> TileSpace:
-        entries = call.meta.entries
-        costs = [(seq, self._cost(entry, call)) for seq, entry in lengths.load(entries)]
+    def _quota(self, total: Index) -> Quota:
+        least = 1 if self.exact or self.max_splits == 1 else self.config.tuned.min_tiles_per_split
+        tiles = jnp.maximum(cdiv(total, self.ranges), least)
+        return Quota(tiles, jnp.int32(0) if self.exact else div(tiles, 32))
 
-        def before(end: Index) -> Index:
-            earlier = (jnp.where(seq < end, cost, jnp.int32(0)) for seq, cost in costs)
-            total = functools.reduce(operator.add, earlier)
-            return total.sum(dtype=jnp.int32) if total.ndim else total
+    def _query_tile(self, call: Call, sequences: Sequences, seq: Index, index: Index) -> QueryTile:
+        return sequences.query_tile(seq, index, self.config.tokens, call.cache, call.mask)
 
-        repeats = self.head_tiles // self.side_by_side
-        return TileSpace(self.batch, repeats, lambda seq: self._cost(entries[seq], call), before)
+    def _cost(self, call: Call, queries: QueryTile) -> Index:
+        """Where nothing is split, each work tile gets a block, and the hardware balances them."""
+        return queries.kv_tiles(call.mask, self.config.block_kv).cost if self.max_splits > 1 else jnp.int32(1)
+
+    def _sequence_cost(self, call: Call, sequences: Sequences, seq: Index) -> Index:
+        def add(index: Index, total: Index) -> Index:
+            return total + self._cost(call, self._query_tile(call, sequences, seq, index)) * self.repeats
+
+        return lax.fori_loop(jnp.int32(0), sequences.tiles(seq, self.config.tokens), add, jnp.int32(0))
+
+    def _rows(self, call: Call, queries: QueryTile, head_tile: Index) -> PackedRows:
+        kv_head, heads = div(head_tile, self.config.slices), self.config.heads
+        first_head = kv_head * call.group + rem(head_tile, self.config.slices) * heads
+        return PackedRows(queries, kv_head, first_head, heads, (kv_head + 1) * call.group)
+
+
+def _unsplit(start: Index, quota: Quota) -> tuple[Index, Index]:
+    return lax.div(start, quota.tiles), jnp.int32(1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    """A warp's search of the sequences from `first` to before `end`, each lane adding up a run of them."""
+
+    cost: Callable[[Index], Index]
+    lane: Index
+    first: Index
+    end: Index
+    run: int
+    before: Index  # this lane's run, in the tile space
+    after: Index
+
+    @classmethod
+    def over(
+        cls,
+        count: int,
+        cost: Callable[[Index], Index],
+        lane: Index,
+        within: tuple[Index, Index, Index] | None = None,
+    ) -> "_Search":
+        first, end, start = within or (jnp.int32(0), jnp.int32(count), jnp.int32(0))
+        run = pl.cdiv(count, ptx.LANES)
+        own = first + lane * run
+        total = lax.fori_loop(
+            own, jnp.minimum(own + run, end), lambda seq, sum: sum + cost(seq), jnp.int32(0)
+        )
+        after = start + ptx.prefix_sum(total)
+        return cls(cost, lane, first, end, run, after - total, after)
+
+    @property
+    def total(self) -> Index:
+        return ptx.shuffle(self.after, jnp.int32(ptx.LANES - 1))
+
+    def locate(self, place: Index) -> tuple[Index, Index]:
+        """The sequence that holds this place, and where it starts. They are arbitrary if none does."""
+        lane = ptx.count_lanes(self.after <= place)
+        first, start = self.first + lane * self.run, ptx.shuffle(self.before, lane)
+        if self.run == 1:
+            return first, start
+        within = first, jnp.minimum(first + self.run, self.end), start
+        return _Search.over(self.run, self.cost, self.lane, within).locate(place)

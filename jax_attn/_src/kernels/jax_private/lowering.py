@@ -1,4 +1,4 @@
-"""What compute capability 8.x needs of JAX's private names. They are known to work on 0.11.2 to 0.12.2.
+"""What compute capability 8.x needs of JAX's private names. They are known to work on 0.10.2 to 0.12.2.
 
 The functions of JAX that are wrapped here behave as before for every kernel but ours.
 """
@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
+from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.jax_private.ref_types import Ref
 
 
@@ -70,12 +71,10 @@ def _lowering(**changes: Any) -> Iterator[None]:
 
 @functools.cache
 def _wrap_the_lowering() -> None:
-    from jax._src.pallas.mosaic_gpu import pallas_call_registration as registration
-
     utils: Any = mgpu.utils
     lower, infer_arch, thread_idx = (
-        registration.mpmd_map_mgpu_lowering_rule,
-        utils._infer_arch,
+        getattr(*versions.lowering_rule()),
+        getattr(*versions.architecture_guess()),
         utils.thread_idx,
     )
 
@@ -93,8 +92,9 @@ def _wrap_the_lowering() -> None:
             ir.IntegerType.get_signless(32), [], _FRESH_THREAD_INDEX, "=r", has_side_effects=True
         )
 
-    registration.mpmd_map_mgpu_lowering_rule = lower_for_the_card
-    utils._infer_arch, utils.thread_idx = lambda: _LOWERING.get().capability or infer_arch(), thread_index
+    setattr(*versions.lowering_rule(), lower_for_the_card)
+    setattr(*versions.architecture_guess(), lambda: _LOWERING.get().capability or infer_arch())
+    utils.thread_idx = thread_index
 
 
 @functools.cache

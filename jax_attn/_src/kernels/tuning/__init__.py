@@ -26,6 +26,16 @@ class Prefill:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decode:
+    stages: int  # of 32 KiB of K and V each, in a block's shared memory
+    blocks_per_sm: int  # at most; fewer if they do not fit
+    min_tiles_per_split: int  # A block gets no fewer.
+    fused_append: bool
+    dependent_launch: bool  # The launch overlaps the end of the previous kernel, where the card can.
+    plain: bool  # Take the plain variant, where the card has it.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlainDecode:
     block_kv: int
     stages: int
     blocks_per_sm: int
@@ -40,6 +50,7 @@ class Tuning:
 
     prefill: Prefill
     decode: Decode
+    plain_decode: PlainDecode
 
 
 def table(card: str) -> dict[str, Any]:
@@ -54,4 +65,6 @@ def table(card: str) -> dict[str, Any]:
 @functools.cache
 def look_up(card: str, head_dim: int) -> Tuning:
     entries = table(card)["head_dim"][str(head_dim)]
-    return Tuning(Prefill(**entries["prefill"]["values"]), Decode(**entries["decode"]["values"]))
+    return Tuning(
+        **{field.name: field.type(**entries[field.name]["values"]) for field in dataclasses.fields(Tuning)}
+    )

@@ -9,6 +9,7 @@ from jaxlib.mlir.dialects import llvm
 
 from jax_attn._src.kernels.arch.base import Architecture
 from jax_attn._src.kernels.arch.hopper.mainloop import OverlappedMainloop
+from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, SmemRef
 
 # Prefill's three warpgroups start with 168 registers a thread, and trade within that.
@@ -19,6 +20,7 @@ _CONVERTING_PRODUCER_REGISTERS = 56
 
 class Hopper(Architecture):
     converts_fp8 = True
+    has_plain_decode = versions.HAS_CONCATENATE
     output_panels = 2
     prefill_mainloop = OverlappedMainloop
 
@@ -67,6 +69,9 @@ class Hopper(Architecture):
             plgpu.set_max_registers(kept, action="decrease")
         else:
             plgpu.set_max_registers((_REGISTERS - kept) // 2, action="increase")
+
+    def wait_for_previous_kernel(self) -> None:
+        plgpu.griddepcontrol_wait()
 
     def cluster_barrier(self) -> Barrier:
         return cast(Barrier, plgpu.ClusterBarrier(collective_axes=("cluster",)))

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.core.metadata import Entry
+from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.refs import GmemRef
 
 _THREADS = 128
@@ -29,7 +30,7 @@ def load(entries: Entry) -> Iterator[tuple[Array, Entry]]:
 
     def vector(first: int, ref: GmemRef) -> Array:
         if first + _THREADS <= batch:
-            return plgpu.load(ref.at[pl.ds(first, _THREADS)], layout=layout, optimized=False)
+            return versions.load(ref.at[pl.ds(first, _THREADS)], layout=layout, optimized=False)
         values = thread
         for seq in range(first, batch):  # A vector load would read past the end.
             values = jnp.where(thread == seq - first, ref[seq], values)

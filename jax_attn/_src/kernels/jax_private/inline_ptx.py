@@ -1,0 +1,98 @@
+"""Inline PTX on scalars, as one primitive. `inline_mgpu` costs a region and a layout search for each use."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.core import Primitive
+from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, memref
+
+from jax_attn._src.kernels.jax_private.ref_types import Ref
+
+_CONSTRAINTS = {"int32": "r", "float32": "f", "bool": "b"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    """An address in global memory. It stays a sum of int32 terms, because JAX may have no 64-bit integers."""
+
+    ref: Ref
+    indices: tuple[Array, ...] = ()  # not negative
+    strides: tuple[int, ...] = ()  # in bytes
+
+    def plus(self, index: Array, stride: int) -> "Pointer":
+        return Pointer(self.ref, (*self.indices, index), (*self.strides, stride))
+
+
+def asm(
+    text: str,
+    *operands: Array | Pointer,
+    results: Sequence[DTypeLike] = (),
+    pure: bool = False,
+    writes: bool = False,
+) -> list[Array]:
+    """`text` names the results and then the operands $0, $1 and so on.
+
+    Code that is not `pure` keeps its place among the rest. One that `writes` may do so through any pointer.
+    """
+    flat = [y for x in operands for y in ((x.ref, *x.indices) if isinstance(x, Pointer) else (x,))]
+    strides = tuple(x.strides if isinstance(x, Pointer) else None for x in operands)
+    dtypes = tuple(map(np.dtype, results))
+    return _primitive().bind(*flat, text=text, strides=strides, results=dtypes, pure=pure, writes=writes)
+
+
+@functools.cache
+def _primitive() -> Primitive:
+    from jax._src import state
+    from jax._src.pallas.mosaic_gpu import core, lowering
+
+    primitive = Primitive("inline_ptx")
+    primitive.multiple_results = True
+
+    @primitive.def_effectful_abstract_eval
+    def _(*avals: Any, results: tuple[np.dtype, ...], pure: bool, writes: bool, **_: object) -> Any:
+        kinds = (state.ReadEffect, state.WriteEffect) if writes else (state.ReadEffect,)
+        effects = {kind(i) for i, x in enumerate(avals) if isinstance(x, state.AbstractRef) for kind in kinds}
+        return [jax.core.ShapedArray((), x) for x in results], set() if pure else {
+            core._memory_effect,
+            *effects,
+        }
+
+    @lowering.register_lowering_rule(primitive, mgpu.LoweringSemantics.Warpgroup)
+    def _(ctx: Any, *flat: Any, text: str, strides: Any, results: Any, pure: bool, writes: bool) -> Any:
+        given = iter(zip(flat, ctx.avals_in, strict=True))
+        values, constraints = [], [f"={_CONSTRAINTS[dtype.name]}" for dtype in results]
+        for terms in strides:
+            value, aval = next(given)
+            if terms is None:
+                values.append(lowering._ensure_ir_value(value, aval.dtype))
+            else:
+                indices = [lowering._ensure_ir_value(next(given)[0], np.dtype(np.int32)) for _ in terms]
+                values.append(_address(value, indices, terms))
+            constraints.append(_CONSTRAINTS[aval.dtype.name] if terms is None else "l")
+        types = [mgpu.utils.dtype_to_ir_type(dtype) for dtype in results]
+        packed = llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None
+        clobbers = [] if pure else ["~{memory}"]
+        out = llvm.inline_asm(
+            packed, values, text, ",".join(constraints + clobbers), has_side_effects=not pure
+        )
+        if len(types) > 1:
+            return [llvm.extractvalue(kind, out, [i]) for i, kind in enumerate(types)]
+        return [out] * len(types)
+
+    return primitive
+
+
+def _address(ref: ir.Value, indices: list[ir.Value], strides: tuple[int, ...]) -> ir.Value:
+    i64 = ir.IntegerType.get_signless(64)
+    address = arith.index_castui(i64, memref.extract_aligned_pointer_as_index(ref))
+    for index, stride in zip(indices, strides, strict=True):
+        address = arith.addi(address, arith.muli(arith.extui(i64, index), arith.constant(i64, stride)))
+    return address

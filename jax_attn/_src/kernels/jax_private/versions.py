@@ -1,0 +1,43 @@
+"""Where the JAX versions from 0.10.2 on differ. Each function has the newest one's behaviour on all."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_attn._src.kernels.jax_private.ref_types import Ref
+
+_VERSION = jax.__version_info__
+
+HAS_INTERPRETER = _VERSION >= (0, 12, 1)
+HAS_CONCATENATE = _VERSION >= (0, 11)  # of arrays in registers
+HAS_MMA = _VERSION >= (0, 11)
+# Before 0.11, the default is the other one.
+LOWERING = plgpu.LoweringSemantics.Warpgroup
+
+
+def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
+    launch = plgpu.kernel(body, **options)
+    # Before 0.11.1, the `vmap` rule that is wrapped round a kernel loses track of the refs that it writes.
+    return launch if _VERSION >= (0, 11, 1) else launch.fun
+
+
+def load(ref: Ref, **options: Any) -> Array:
+    return plgpu.load(ref, *[()] * (_VERSION < (0, 11)), **options)
+
+
+def lowering_rule() -> tuple[Any, str]:
+    """The module that holds the function which lowers a kernel, and that function's name."""
+    from jax._src.pallas.mosaic_gpu import pallas_call_registration as registration
+
+    name = "mpmd_map_mgpu_lowering_rule"
+    return registration, name if hasattr(registration, name) else "pallas_call_lowering"
+
+
+def architecture_guess() -> tuple[Any, str]:
+    """Likewise, the function that says which compute capability to lower for."""
+    from jax.experimental.mosaic.gpu import core, utils
+
+    return utils if hasattr(utils, "_infer_arch") else core, "_infer_arch"

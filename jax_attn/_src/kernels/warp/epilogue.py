@@ -1,0 +1,136 @@
+"""The epilogue: from the warps' registers, through shared memory, to the output or to a partial."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jax_attn._src.call import Call
+from jax_attn._src.core.integers import cdiv, div, rem
+from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.refs import GmemRef, Index, Predicate
+from jax_attn._src.kernels.warp import convert, ptx
+from jax_attn._src.kernels.warp.combine import Combine
+from jax_attn._src.kernels.warp.convert import VECTOR
+from jax_attn._src.kernels.warp.ptx import SmemAddress
+from jax_attn._src.kernels.warp.softmax import RowState
+from jax_attn._src.scheduler.tiles import QueryTile
+
+THREADS = 128  # of a block
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedRows:
+    """GQA packing: row `token * heads + i` of a work tile is that token's query on the ith of `heads`."""
+
+    queries: QueryTile
+    kv_head: Index
+    first_head: Index
+    heads: int
+    end_head: Index  # The last slice of a large group may have fewer.
+
+    @property
+    def count(self) -> Index:
+        return self.queries.tokens * self.heads
+
+    def token(self, row: Index) -> Index:
+        """A row that has no query gets that of another."""
+        return jnp.minimum(div(row, self.heads), self.queries.tokens - 1)
+
+    def head(self, row: Index) -> Index:
+        return jnp.minimum(self.first_head + rem(row, self.heads), self.end_head - 1)
+
+    def has_head(self, row: Index) -> Predicate:
+        return self.first_head + rem(row, self.heads) < self.end_head
+
+    def vector_index(self, row: Index, q_heads: int) -> Index:
+        """Among the [total_q, q_heads] of q and of the output."""
+        return (self.queries.first_row + self.token(row)) * q_heads + self.head(row)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowBuffer:
+    """Shared memory for [copies, rows] of float32: the channels, `row_max`, `row_sum` and padding.
+
+    Each copy holds a row's state over the keys that one warp took.
+    """
+
+    copies: int
+    rows: int
+    channels: int
+
+    @property
+    def _statistics(self) -> int:
+        return 4 * pl.cdiv(self.channels, 32) * 32
+
+    @property
+    def _pitch(self) -> int:
+        return self._statistics + 16  # Rows then start four banks apart, which spreads a warp's stores.
+
+    @property
+    def size(self) -> int:
+        return self.copies * self.rows * self._pitch
+
+    def row(self, base: SmemAddress, copy: Index | int, row: Index) -> SmemAddress:
+        return base + (copy * self.rows + row) * self._pitch
+
+    def store_statistics(self, row: SmemAddress, state: RowState) -> None:
+        ptx.store(row, [state.row_max, state.row_sum], self._statistics)
+
+    def load(self, row: SmemAddress, channel: Index) -> RowState:
+        row_max, row_sum = ptx.load(row, 2, jnp.float32, self._statistics)
+        return RowState(row_max, row_sum, ptx.load(row + 4 * channel, VECTOR, jnp.float32))
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    call: Call
+    out_ref: GmemRef  # [total_q, q_heads, channels]
+    lse_ref: GmemRef | None  # [total_q, q_heads]
+    buffer: RowBuffer
+    smem: SmemAddress
+    rows: PackedRows
+    thread: Index
+    value_unit: float  # what the accumulated values are to be multiplied by
+
+    def run(self, combine: Combine | None) -> None:
+        """Once each warp has stored its rows in the buffer, which is free again when this returns."""
+
+        def send(row: Index, channel: Index) -> None:
+            copies = (self.buffer.row(self.smem, copy, row) for copy in range(self.buffer.copies))
+            state = RowState.combined(*(self.buffer.load(address, channel) for address in copies))
+            if combine is None:
+                self._store_output(row, channel, state)
+            else:
+                lax.cond(
+                    combine.split.count > 1, combine.store_partial, self._store_output, row, channel, state
+                )
+
+        ptx.sync_block()
+        self._each_vector(send)
+        ptx.sync_block()
+        if combine is not None:
+            combine.run(self._each_vector, self._store_output)
+
+    def _each_vector(self, visit: Callable[[Index, Index], None]) -> None:
+        across = self.buffer.channels // VECTOR
+
+        @pl.loop(jnp.int32(0), cdiv(self.rows.count * across, THREADS))
+        def _(turn: Index) -> None:
+            vector = turn * THREADS + self.thread
+            row = div(vector, across)
+            live = (row < self.rows.count) & self.rows.has_head(row)
+            pl.when(live)(lambda: visit(row, rem(vector, across) * VECTOR))
+
+    def _store_output(self, row: Index, channel: Index, state: RowState) -> None:
+        params, (_, q_heads, channels), dtype = self.call.params, self.out_ref.shape, self.out_ref.dtype
+        if params.sinks is not None:
+            state = state.with_sink(params.sinks[self.rows.head(row)])
+        out, lse = state.finish(params.real_values(jnp.float32(self.value_unit), self.rows.kv_head))
+        vector = self.rows.vector_index(row, q_heads)
+        target = Pointer(self.out_ref).plus(vector, channels * dtype.itemsize).plus(channel, dtype.itemsize)
+        convert.store_vector(target, out, dtype)
+        if (lse_ref := self.lse_ref) is not None:
+            pl.when(channel == 0)(lambda: ptx.store(Pointer(lse_ref).plus(vector, 4), [lse]))

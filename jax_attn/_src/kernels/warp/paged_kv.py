@@ -1,0 +1,142 @@
+"""The paged loader on `cp.async`: gathers rows of the pool, from pages of any size, straight into place."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_attn._src.core.integers import cdiv, div, rem
+from jax_attn._src.core.metadata import Metadata
+from jax_attn._src.core.pool import Cache, Pool
+from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.refs import Index, Predicate
+from jax_attn._src.kernels.warp import ptx
+from jax_attn._src.kernels.warp.ptx import Packed, SmemAddress
+from jax_attn._src.scheduler.tiles import QueryTile
+
+LINE = 128  # bytes
+_CHUNK = 16
+_ROWS_AT_ONCE = ptx.LANES * _CHUNK // LINE
+_UNSEEN = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class TileLayout:
+    """Rows in shared memory, as [rows / 8, lines, 8, 128 bytes] under the 128-byte swizzle.
+
+    That is what `wgmma` reads, and `ldmatrix` meets no bank conflict in it.
+    """
+
+    rows: int
+    row_bytes: int
+
+    @property
+    def lines(self) -> int:
+        return -(-self.row_bytes // LINE)
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.lines * LINE
+
+    def offset(self, row: Index, chunk: Index) -> Index:
+        """Of one of the eight 16-byte chunks of a row's first line."""
+        return div(row, 8) * (self.lines * 8 * LINE) + rem(row, 8) * LINE + (chunk ^ rem(row, 8)) * _CHUNK
+
+    def reader(self, tile: SmemAddress, lane: Index, *, across_first: bool = False) -> "TileReader":
+        down, across = (
+            (div(lane, 16), div(lane, 8) & 1) if across_first else (div(lane, 8) & 1, div(lane, 16))
+        )
+        first = tile + self.offset(8 * down + rem(lane, 8), across)
+        return TileReader(self, [first ^ (2 * _CHUNK * i) for i in range(4)])
+
+    def copy_row(self, target: SmemAddress, source: Pointer, lane: Index, unseen: Predicate) -> None:
+        """A lane's chunk of each line. What is unseen, or past the row's end, becomes 0: 0 * NaN is NaN."""
+        size = math.gcd(self.row_bytes, _CHUNK)
+        for line in range(self.lines):
+            for byte in range(0, _CHUNK, size):
+                left = self.row_bytes - line * LINE - byte
+                zeros = unseen if left > LINE - _CHUNK else unseen | (rem(lane, 8) * _CHUNK >= left)
+                offsets = line * 8 * LINE + byte, line * LINE + byte
+                ptx.copy_async(target, source, zeros, size=size, offsets=offsets)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileReader:
+    layout: TileLayout
+    quarters: list[SmemAddress]  # of a line. The swizzle keeps them from being constant offsets.
+
+    def matrices(self, row: int, byte: int, *, transposed: bool = False) -> list[Packed]:
+        """16 rows of 32 bytes, as four 8 x 8 matrices: down and then across, unless `across_first`."""
+        offset = row * self.layout.lines * LINE + byte // LINE * 8 * LINE
+        return ptx.load_matrices(self.quarters[byte % LINE // 32], offset, transposed=transposed)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PageLookup:
+    """One key for each lane. Its table entry may still be on its way."""
+
+    page: Index
+    slot: Index
+    seen: Predicate
+
+
+@dataclasses.dataclass(frozen=True)
+class PagedKV:
+    """One KV head of a sequence. This warp copies `rows` rows of each tile, from `first_row` on."""
+
+    meta: Metadata
+    cache: Cache
+    table_start: Index
+    head: Index
+    first_key: Index  # No key outside these is read, and no table entry of theirs.
+    end_key: Index
+    first_row: Index
+    rows: int
+    lane: Index
+
+    def look_up(self, tile_key: Index) -> PageLookup:
+        """For the tile that starts at this key."""
+        key = tile_key + self.first_row + rem(self.lane, self.rows)
+        seen = (key >= self.first_key) & (key < self.end_key)
+        column = div(key, self.cache.page_size)
+        page = lax.cond(seen, lambda: self.meta.page(self.table_start, column), lambda: jnp.int32(0))
+        return PageLookup(page, rem(key, self.cache.page_size), seen)
+
+    def is_bad(self, lookup: PageLookup) -> Predicate:
+        """Whether this lane's page is outside the pool. Such a page is not read."""
+        return (lookup.page < 0) | (lookup.page >= self.cache.num_pages)
+
+    def copy(self, lookup: PageLookup, *tiles: tuple[Pool, TileLayout, SmemAddress]) -> None:
+        """Starts the copies of K's rows, V's, or both."""
+        vector = tiles[0][0].vector_index(lookup.page, lookup.slot, self.head)
+        vector = jnp.where(lookup.seen & self.cache.holds(lookup.page), vector, jnp.int32(_UNSEEN))
+        chunk = rem(self.lane, 8)
+        for first in range(0, self.rows, _ROWS_AT_ONCE):
+            row = first + div(self.lane, 8)
+            its_vector = ptx.shuffle(vector, row)
+            unseen, its_vector = its_vector < 0, jnp.maximum(its_vector, 0)
+            for pool, layout, tile in tiles:
+                source = vector_pointer(pool, its_vector, chunk, _CHUNK)
+                target = tile + layout.offset(self.first_row + row, chunk)
+                layout.copy_row(target, source, self.lane, unseen)
+
+
+def vector_pointer(pool: Pool, vector: Index, piece: Index, piece_bytes: int) -> Pointer:
+    """To a piece of one head's vector. The term that changes most often comes last."""
+    pointer = Pointer(pool.array).plus(jnp.int32(1), pool.byte_offset)
+    return pointer.plus(piece, piece_bytes).plus(vector, pool.vector_stride)
+
+
+def sees_bad_page(meta: Metadata, cache: Cache, queries: QueryTile, lane: Index) -> Predicate:
+    """Whether any page that the sequence sees is outside the pool."""
+    first, end = div(queries.first_key, cache.page_size), cdiv(queries.end_key, cache.page_size)
+
+    def check(turn: Index, bad: Predicate) -> Predicate:
+        page = meta.page(queries.table_start, jnp.minimum(first + turn * ptx.LANES + lane, end - 1))
+        return bad | (page < 0) | (page >= cache.num_pages)
+
+    turns = cdiv(jnp.maximum(end - first, 0), ptx.LANES)
+    return ptx.any_lane(lax.fori_loop(jnp.int32(0), turns, check, jnp.bool_(False)))

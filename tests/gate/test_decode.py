@@ -1,0 +1,100 @@
+"""Decode's launches and loops."""
+
+import dataclasses
+import re
+
+import pytest
+
+from tests.gate import program
+from tests.gate.call import Call
+from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
+from tests.gate.samples import DECODE, STEPS
+from tests.gate.sass import count
+from tests.gate.soundness import assert_sound, sampled
+
+pytestmark = needs_linux
+NEWEST_JAX = JAX_VERSIONS[-1]
+PLAIN = (("plain", True),)
+
+WIDE_TABLE = dataclasses.replace(STEPS, max_pages=2048)
+FP8 = dataclasses.replace(DECODE, batch=64, cache_dtype="float8_e4m3fn")
+OTHER_STEPS = [
+    {},
+    {"max_pages": 2},
+    {"num_splits": 1},
+    {"batch": 1, "q_heads": 128, "kv_heads": 1},
+    {"batch": 2048, "window_size": (4095, 0)},
+]
+
+
+def assert_launches(jax, call, launches):
+    for assembler in ASSEMBLERS if jax == NEWEST_JAX else ["13.0.88"]:
+        assert_sound(jax, call, assembler)
+    executable = program.executable(jax, call)
+    assert executable.launches == launches
+    pool_bytes = call.pages * call.page_size * call.kv_heads * call.head_dim * (1 if call.cache_dtype else 2)
+    assert executable.aliased_bytes == 2 * pool_bytes
+    assert executable.temporary_bytes < 2**25  # The partials, which follow the SMs.
+
+
+@pytest.mark.parametrize(
+    ("jax", "call"),
+    [
+        *(sampled(jax, WIDE_TABLE, quick=True) for jax in JAX_VERSIONS),
+        *(sampled(jax, FP8, quick=jax == NEWEST_JAX) for jax in JAX_VERSIONS),
+        *(sampled(NEWEST_JAX, dataclasses.replace(DECODE, **change), quick=False) for change in OTHER_STEPS),
+    ],
+)
+def test_a_step_is_one_launch_and_copies_no_pool(jax, call):
+    assert_launches(jax, call, ["paged_decode"])
+
+
+@pytest.mark.full
+def test_speculative_decode_takes_the_decode_kernel():
+    assert_launches(NEWEST_JAX, dataclasses.replace(FP8, total_q=4 * 64), ["paged_append", "paged_decode"])
+
+
+@pytest.mark.parametrize(
+    ("jax", "call", "launches"),
+    [
+        sampled(NEWEST_JAX, dataclasses.replace(STEPS, head_dim=64), ["paged_decode"], quick=True),
+        sampled(JAX_VERSIONS[-2], STEPS, ["paged_decode"], quick=False),
+        *(
+            sampled(
+                NEWEST_JAX,
+                dataclasses.replace(DECODE, **change),
+                ["paged_decode", "paged_combine"],
+                quick=False,
+            )
+            for change in [{}, {"head_dim": 32}, {"head_dim": 256, "page_size": 12}]
+        ),
+    ],
+)
+def test_the_plain_variant(jax, call, launches):
+    assert_launches(jax, dataclasses.replace(call, tuning=PLAIN), launches)
+
+
+@pytest.mark.parametrize(
+    ("pool", "keys", "limit"),
+    [
+        ({}, 16, 230),
+        ({"cache_dtype": "float8_e4m3fn"}, 32, 560),
+        ({"page_size": 1, "max_pages": 4096}, 16, 230),
+    ],
+    ids=["bfloat16", "fp8", "pages-of-1"],
+)
+def test_the_loop(pool, keys, limit):
+    """One warp's turn of `keys` keys, with 4/1 heads and head_dim 128."""
+    for assembler in ASSEMBLERS:
+        kernels = assert_sound(NEWEST_JAX, Call(total_q=None, q_heads=4, kv_heads=1, **pool), assembler)
+        (loop,) = kernels["paged_decode"].matmul_loops
+        assert len(loop) <= limit, assembler
+        assert count(loop, "HMMA.16816.F32") == keys and count(loop, "LDGSTS.E.BYPASS.128") == 16
+        assert not count(loop, ("BAR", "STS"))
+
+
+def test_nothing_touches_global_memory_before_the_previous_kernel_has_ended():
+    (kernel,) = program.kernels(NEWEST_JAX, WIDE_TABLE)
+    before, wait, _ = kernel.ptx.partition("griddepcontrol.wait;")
+    assert wait and not re.search(r"\b(ld|st|atom|cp)\.\S*global|\bbra\b", before)
+    assert "ld.global.nc" not in kernel.ptx  # ptxas may move such a load anywhere.
