@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.jax_private import interpreter, versions
+from jax_attn._src.kernels.jax_private import interpreter, lowering, versions
 from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, SmemRef
 from jax_attn._src.kernels.target import Target
 from jax_attn._src.kernels.tuning import Tuning
@@ -107,8 +107,10 @@ class Architecture(abc.ABC):
         """After it, each block may read what the others' finished copies wrote to global memory."""
         raise NotImplementedError
 
-    def compiler_params(self, **settings: Any) -> plgpu.CompilerParams:
-        return plgpu.CompilerParams(**settings)
+    def _compiler_params(self, name: str, **settings: Any) -> plgpu.CompilerParams:
+        if self.target.interpret:
+            return plgpu.CompilerParams(**settings)
+        return lowering.ParamsForCard(**settings, capability=self.target.capability, kernel_name=name)
 
     def tuning(self, head_dim: int) -> Tuning:
         return self.target.candidate or tuning.look_up(self.table, head_dim)
@@ -148,7 +150,8 @@ class Architecture(abc.ABC):
             out_type=out_type,
             scratch_types=[scratch],
             # The only sum across warps is of one int32 each. Its room is rounded up to a KiB.
-            compiler_params=self.compiler_params(
+            compiler_params=self._compiler_params(
+                name,
                 approx_math=True,
                 lowering_semantics=versions.LOWERING,
                 reduction_scratch_bytes=128 * sums_across_warps,

@@ -42,6 +42,7 @@ class ParamsForCard(plgpu.CompilerParams):
     """Mosaic GPU would lower for the host's GPU, and for Hopper if there is none."""
 
     capability: tuple[int, int]
+    kernel_name: str
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,12 +80,13 @@ def _wrap_the_lowering() -> None:
     )
 
     def lower_for_the_card(*args: Any, **params: Any) -> Any:
-        own = params.get("compiler_params")
-        with _lowering(capability=own.capability if isinstance(own, ParamsForCard) else None):
+        if not isinstance(own := params.get("compiler_params"), ParamsForCard):
             return lower(*args, **params)
+        with _lowering(capability=own.capability):
+            return lower(*args, **versions.keeping_the_name(params, own.kernel_name))
 
     def thread_index(*args: Any) -> Any:
-        if _LOWERING.get().capability is None:
+        if _LOWERING.get().capability in (None, (9, 0)):
             return thread_idx(*args)
         if _LOWERING.get().thread_index is not None:
             return _LOWERING.get().thread_index

@@ -41,3 +41,11 @@ def architecture_guess() -> tuple[Any, str]:
     from jax.experimental.mosaic.gpu import core, utils
 
     return utils if hasattr(utils, "_infer_arch") else core, "_infer_arch"
+
+
+def keeping_the_name(params: dict[str, Any], name: str) -> dict[str, Any]:
+    """For that function. Before 0.11, a kernel that writes to a ref would get a name of JAX's."""
+    if _VERSION >= (0, 11):
+        return params
+    jaxpr = params["jaxpr"]
+    return params | {"jaxpr": jaxpr.replace(debug_info=jaxpr.debug_info.replace_func_name(name))}

@@ -42,9 +42,6 @@ class Ampere(Architecture):
     def window_halves_tiles(self) -> bool:
         return self.table == "L40S"
 
-    def compiler_params(self, **settings: Any) -> plgpu.CompilerParams:
-        return lowering.ParamsForCard(**settings, capability=self.target.capability)
-
     def copy_in(self, source: GmemRef, target: SmemRef, barrier: Barrier) -> None:
         copies.start_in(source, target, self.transforms(target), barrier)
 
@@ -80,9 +77,6 @@ class Ampere(Architecture):
 
 class InterpretedAmpere(Ampere):
     """The twins of what the interpreter lacks. Its own copies deliver nothing until they are waited for."""
-
-    def compiler_params(self, **settings: Any) -> plgpu.CompilerParams:
-        return plgpu.CompilerParams(**settings)
 
     def copy_in(self, source: GmemRef, target: SmemRef, barrier: Barrier) -> None:
         plgpu.copy_gmem_to_smem(source, target, barrier)
