@@ -40,6 +40,9 @@ def check_support(call: Call, target: Target) -> None:
         f"JAX 0.12.1 or later to be interpreted, and this is {jax.__version__}": (
             not target.interpret or versions.HAS_INTERPRETER
         ),
+        f"JAX 0.11 or later for the {target.name}, and this is {jax.__version__}": (
+            target.capability >= (9, 0) or versions.LOWERS_FOR_AMPERE
+        ),
         f"bfloat16 or float16, and q has dtype {q.dtype}": q.dtype in (jnp.bfloat16, jnp.float16),
         f"a head_dim in {_HEAD_DIMS}, and q has {head_dim}": head_dim in _HEAD_DIMS,
         f"a GQA group of at most {_MAX_GROUP} query heads a KV head, and q has {call.group}": call.group

@@ -1,7 +1,7 @@
 """Compute capability 8.x: `cp.async` and `mma`."""
 
 import dataclasses
-from typing import Any, cast
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,7 +12,6 @@ from jax_attn._src.kernels.arch.ampere import copies, products
 from jax_attn._src.kernels.arch.base import Architecture
 from jax_attn._src.kernels.common import fragments
 from jax_attn._src.kernels.common.scores import QueryRows
-from jax_attn._src.kernels.jax_private import lowering
 from jax_attn._src.kernels.prefill.mainloop import Mainloop
 from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, SmemRef
 from jax_attn._src.kernels.target import CARDS
