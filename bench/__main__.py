@@ -29,13 +29,13 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from absl import flags
 
 from bench._src import results, suites
 from bench._src.readers.records import plain
 from bench._src.shape import MAX_BATCH
+from bench._src.suites.suite import Field
 from jax_attn._tools import cli
 
 FLAGS = flags.FlagValues()
@@ -159,7 +159,7 @@ def _suite() -> suites.Suite:
     )
 
 
-def _parse(name: str, text: str) -> Any:
+def _parse(name: str, text: str) -> Field:
     def numbers(pattern: str, wanted: str) -> tuple[int, ...]:
         if not re.fullmatch(pattern.replace("N", r"[1-9][0-9]{0,11}"), text.replace(" ", "")):
             raise cli.BadInput(f"--{name}={text} must be {wanted}")

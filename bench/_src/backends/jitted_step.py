@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ def ours(implementation: Implementation, problem: Problem) -> Prepared:
     return step(jax_attn.paged_attention, problem, implementation=implementation)
 
 
-def step(attend: Attend, problem: Problem, **options: Any) -> Prepared:
+def step(attend: Attend, problem: Problem, **options: Hashable) -> Prepared:
     """`attend` takes the arguments of `jax_attn.paged_attention`, and the static `options`."""
     new: tuple[Array, ...] = ()
     if problem.append:
@@ -86,7 +86,7 @@ def _scatter_and_attend(
     v_cache: Array,
     k_new: Array,
     v_new: Array,
-    *metadata: Any,
+    *metadata: Array,
     **options: Any,
 ) -> tuple[Array, ...]:
     scales = {name: options[name] for name in ("k_scale", "v_scale") if name in options}

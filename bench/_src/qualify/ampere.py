@@ -3,9 +3,11 @@
 import jax
 
 from bench._src import backends
+from bench._src.process import interim
 from bench._src.process.finding import Finding
 from bench._src.qualify import timed_cases
 from bench._src.qualify.record import BesideFa2
+from bench._src.results import Outcome, Status
 from bench._src.shape import Shape
 from bench._src.timing.measure import measure
 from jax_attn import Pallas
@@ -19,9 +21,10 @@ GOALS = ((timed_cases.LARGE_DECODE, 1.05), (timed_cases.LONG_PREFILL, 1.0))
 def compare(case: Shape, goal: float, *, on_hopper: bool) -> Finding:
     device = bridge.default_device()
     own = Pallas(gpu="A100", num_sms=jax.devices()[0].core_count) if on_hopper else Pallas()
-    peers = [each for each in backends.on(device) if each.name == PEER]
-    outcomes = measure(case, [backends.ours("ampere", own), *peers], device)
-    ours = outcomes["ampere"]
-    return Finding(
-        timed_cases.RESULTS[ours.status], ours.reason, BesideFa2(case.name, goal, ours, outcomes[PEER])
-    )
+    backend = backends.ours("ampere", own)
+    (alone,) = measure(case, [backend], device).values()
+    interim.send(BesideFa2(case.name, goal, alone, Outcome(Status.ERROR, "the process ended")))
+    outcomes = measure(case, [backend, *(each for each in backends.on(device) if each.name == PEER)], device)
+    ours = outcomes["ampere"] if alone.timing else alone
+    found = BesideFa2(case.name, goal, ours, outcomes[PEER])
+    return Finding(timed_cases.RESULTS[ours.status], ours.reason, found)

@@ -84,7 +84,7 @@ def program(case: Case, implementation: Implementation) -> Finding:
     return Finding(Result.PASSED if all(calls) else Result.FAILED, detail)
 
 
-def arguments(inputs: Inputs) -> tuple[Any, ...]:
+def arguments(inputs: Inputs) -> tuple[jax.Array, ...]:
     """Those of `append_and_attend` if there are new tokens, and otherwise of `paged_attention`."""
     new = () if inputs.k_new is None else (inputs.k_new, inputs.v_new)
     arrays = jax.tree.map(bridge.to_jax, (inputs.q, inputs.k_cache, inputs.v_cache, *new, *inputs.metadata))

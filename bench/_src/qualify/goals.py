@@ -27,6 +27,9 @@ class Unit(enum.StrEnum):
     SPEED = "times the fastest peer's speed"
     PAGE_SPEED = "times the speed with pages of 64"
 
+    def of(self, value: float) -> str:
+        return f"{value:.2f} {self}" if self in (Unit.SPEED, Unit.PAGE_SPEED) else f"{value:,g} {self}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Standing:
@@ -39,7 +42,7 @@ class Standing:
     detail: str
 
     def __str__(self) -> str:
-        return f"{self.goal}, {self.target:,g} {self.unit}: {self.state}: {self.detail}"
+        return f"{self.goal}, {self.unit.of(self.target)}: {self.state}: {self.detail}"
 
 
 @dataclasses.dataclass(frozen=True)

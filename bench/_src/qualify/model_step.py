@@ -13,6 +13,7 @@ from jax import Array
 
 import jax_attn
 from bench._src.backends import gather, jitted_step
+from bench._src.process import interim
 from bench._src.process.finding import Finding, Result
 from bench._src.qualify.record import ModelStep
 from bench._src.timing import clock, framework
@@ -49,21 +50,15 @@ TINY = Stack("a tiny Qwen3", _sizes(2, 64, 128, 5, 1, 256), (130, 70))
 @dataclasses.dataclass(frozen=True)
 class GatheredCache(PagedKVCache):
     def attend(
-        self, q: Array, k_new: Array, v_new: Array, step: Step, layer: Any, **options: Any
-    ) -> tuple[Any, ...]:
+        self, q: Array, k_new: Array, v_new: Array, step: Step, layer: int | Array, **options: Any
+    ) -> tuple[Array, "GatheredCache"]:
         metadata = step.page_table, step.kv_lens
         k, v = jax_attn.append_kv(self.k, self.v, k_new, v_new, *metadata, layer=layer)
         # The layers are viewed as one long pool, so that only this one's live pages are gathered.
         k_pool, v_pool = (pool.reshape(-1, *pool.shape[2:]) for pool in (k, v))
         table = jnp.maximum(step.page_table, 0) + layer * self.num_pages
-        plain: dict[str, Any] = {
-            "scale": None,
-            "causal": True,
-            "window_size": (-1, -1),
-            "max_q": 1,
-            "explicit_mask": False,
-        }
-        out = gather.attend(q, k_pool, v_pool, table, step.kv_lens, None, **plain | options)
+        plain = functools.partial(gather.attend, scale=None, causal=True, window_size=(-1, -1), max_q=1)
+        out = plain(q, k_pool, v_pool, table, step.kv_lens, None, explicit_mask=False, **options)
         return out, GatheredCache(k, v)
 
 
@@ -87,7 +82,8 @@ def measure(stack: Stack, implementation: Implementation) -> Finding:
         ours = np.asarray(calls[OURS]())
     except NotImplementedError as refusal:
         return Finding(Result.UNSUPPORTED, str(refusal))
-    notes = []
+    notes, lengths = [], stack.lengths
+    about = f"{stack.name}, {len(lengths)} sequences of {min(lengths):,} to {max(lengths):,} tokens"
     for backend in ("xla", "cudnn") if device == "cuda" else ("xla",):
         name, call = f"gather, {backend} backend", step_with(GatheredCache, backend=backend)
         try:
@@ -102,11 +98,11 @@ def measure(stack: Stack, implementation: Implementation) -> Finding:
         if not difference <= MAX_DIFFERENCE:
             return Finding(Result.FAILED, notes[-1])
         calls[name] = call
-    found = clock.time_in_turns([clock.Timed(call, framework.JAX) for call in calls.values()], device)
-    lengths = stack.lengths
-    about = f"{stack.name}, {len(lengths)} sequences of {min(lengths):,} to {max(lengths):,} tokens"
-    timings = dict(zip(calls, found, strict=True))
-    return Finding(Result.PASSED, "; ".join(notes), ModelStep(about, timings))
+        # Timed as each joins, so that a later one cannot take these times with it if it crashes.
+        timings = clock.time_in_turns([clock.Timed(call, framework.JAX) for call in calls.values()], device)
+        found = ModelStep(about, dict(zip(calls, timings, strict=True)))
+        interim.send(found)
+    return Finding(Result.PASSED, "; ".join(notes), found)
 
 
 def _decoder(stack: Stack) -> Decoder:

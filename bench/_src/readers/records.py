@@ -20,11 +20,11 @@ KEY = "key"  # In a field's metadata: its key in the file, if that is not its na
 NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
-def read(path: Path, max_bytes: int = text.MAX_BYTES) -> Iterator[tuple[str, Any]]:
+def read(path: Path, max_bytes: int = text.MAX_BYTES) -> Iterator[tuple[str, object]]:
     return parse(text.read(path, max_bytes), path)
 
 
-def parse(content: str, path: Path) -> Iterator[tuple[str, Any]]:
+def parse(content: str, path: Path) -> Iterator[tuple[str, object]]:
     """Each value with its place, whether there is one a line, they are indented, or an array holds them."""
     decoder = json.JSONDecoder(object_pairs_hook=_object)
     line, counted, end = 1, 0, 0
@@ -67,7 +67,7 @@ def build(kind: Any, value: Any, place: str) -> Any:
     return kind(value)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Like `dataclasses.asdict`, which would spend most of its time copying tuples of lengths."""
     if dataclasses.is_dataclass(value):
         return {_key(field): plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
@@ -101,8 +101,8 @@ def _is_a(kind: type, value: Any) -> bool:
     return type(value) is kind and not re.search("[\ud800-\udfff]", str(value))
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
     for key, value in pairs:
         if key in found:
             raise ValueError(f"the key {key!r} appears twice")
@@ -114,7 +114,7 @@ def _a_list(count: int | None) -> str:
     return f"a list of {count}" if count else "a list"
 
 
-def _require(condition: bool, value: Any, place: str, noun: str) -> None:
+def _require(condition: bool, value: object, place: str, noun: str) -> None:
     if not condition:
         raise BadInput(f"{place} is {reprlib.repr(value)}; it must be {noun}")
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
@@ -176,7 +177,7 @@ def _binary(power: int) -> str:
 
 
 def _finish(figure: Figure) -> str:
-    legend: dict[str, Any] = {}
+    legend: dict[str, Artist] = {}
     for axes in figure.axes:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

@@ -1,7 +1,5 @@
 """report.html: one file that needs no network and no script."""
 
-from typing import Any
-
 import jinja2
 
 from bench._src.report import charts, grids, summary
@@ -43,7 +41,7 @@ def render(results: Results, comparison: Comparison | None = None) -> str:
     )
 
 
-def _section(results: Results, suite: Coverage) -> dict[str, Any]:
+def _section(results: Results, suite: Coverage) -> dict[str, object]:
     measured = sorted(
         (each for each in results.of(suite.name) if each.outcomes), key=lambda each: each.work.flops
     )

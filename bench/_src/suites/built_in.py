@@ -1,10 +1,9 @@
 """The suites that need no file. Those built on parity's workloads import them late: they load torch."""
 
 import itertools
-from typing import Any
 
 from bench._src.shape import Shape
-from bench._src.suites.suite import MAX_SEQUENCES, Suite, uniform
+from bench._src.suites.suite import MAX_SEQUENCES, Field, Suite, uniform
 
 MAX_STEPS = 2**17
 PREFILL_HEADS = ((32, 8), (20, 4), (64, 8), (32, 32))
@@ -13,7 +12,7 @@ CHUNKS = (512, 2048)
 PREFIXES = (8192, 32768, 131072)
 
 
-def kvcache_steps(*, batch: int = 4, length: tuple[int, ...] = (1024,), **model: Any) -> Suite:
+def kvcache_steps(*, batch: int = 4, length: tuple[int, ...] = (1024,), **model: Field) -> Suite:
     last, *others = length
     if others:
         raise ValueError("--length takes one number with --suite=kvcache-steps: that of the last step")
@@ -27,7 +26,7 @@ def kvcache_steps(*, batch: int = 4, length: tuple[int, ...] = (1024,), **model:
     return Suite("kvcache-steps", about, cases)
 
 
-def decode_grid(**model: Any) -> Suite:
+def decode_grid(**model: Field) -> Suite:
     from parity._tools import workloads
 
     def case(batch: int, kv_len: int, q_heads: int, kv_heads: int) -> Shape:
@@ -41,7 +40,7 @@ def decode_grid(**model: Any) -> Suite:
     return Suite("decode-grid", about, cases, tuple(case(*at).name for at in workloads.GRID_LANDMARKS[:4]))
 
 
-def prefill_grid(**model: Any) -> Suite:
+def prefill_grid(**model: Field) -> Suite:
     whole = [(batch, n, n) for batch in (1, 4, 16) for n in PREFILL_LENGTHS if batch * n <= 2**16]
     chunks = [(1, chunk, prefix + chunk) for chunk, prefix in itertools.product(CHUNKS, PREFIXES)]
     heads = [{}] if "q_heads" in model else [{"q_heads": q, "kv_heads": kv} for q, kv in PREFILL_HEADS]

@@ -2,18 +2,17 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from bench._src.readers import records
 from bench._src.shape import Shape
-from bench._src.suites.suite import MODEL, Suite, named_apart
+from bench._src.suites.suite import MODEL, Field, Suite, named_apart
 from jax_attn._tools import BadInput
 
 KEYS = tuple(field.name for field in dataclasses.fields(Shape))
 
 
 def from_flags(
-    *, length: tuple[int, ...], queries: tuple[int, ...] = (1,), batch: int | None = None, **model: Any
+    *, length: tuple[int, ...], queries: tuple[int, ...] = (1,), batch: int | None = None, **model: Field
 ) -> Suite:
     batch = batch or max(len(length), len(queries))
     for flag, values in ("length", length), ("queries", queries):

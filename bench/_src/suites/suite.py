@@ -12,8 +12,10 @@ from bench._src.results import Coverage
 from bench._src.shape import Shape
 from bench._src.suites import sampling, sizing
 
+type Field = Any  # The value of one of `Shape`'s fields, passed on by its name.
+
 MAX_SEQUENCES = 20_000_000  # Over all of a suite's cases.
-MODEL: dict[str, Any] = {"q_heads": 32, "kv_heads": 8}  # Llama 3 8B's, with the defaults of `Shape`.
+MODEL: dict[str, Field] = {"q_heads": 32, "kv_heads": 8}  # Llama 3 8B's, with the defaults of `Shape`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Suite:
         return Coverage(self.name, self.about, len(self.cases), left_out, dict(skipped), digest)
 
 
-def uniform(batch: int, q_len: int, kv_len: int, **fields: Any) -> Shape:
+def uniform(batch: int, q_len: int, kv_len: int, **fields: Field) -> Shape:
     """A case whose sequences are all alike, named after its sizes unless it is given a name."""
     case = Shape(q_lens=_repeat(q_len, batch), kv_lens=_repeat(kv_len, batch), **MODEL | fields)
     return case if case.name else dataclasses.replace(case, name=case.outline)

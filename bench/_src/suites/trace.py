@@ -4,14 +4,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from bench._src.readers import moments, records, table, text
 from bench._src.readers.table import Row
 from bench._src.shape import Shape
 from bench._src.suites import engine
 from bench._src.suites.engine import Request
-from bench._src.suites.suite import MAX_SEQUENCES, MODEL, Suite
+from bench._src.suites.suite import MAX_SEQUENCES, MODEL, Field, Suite
 from jax_attn._tools import BadInput
 
 AZURE = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
@@ -21,7 +20,7 @@ MAX_TOKENS = 2**24
 MAX_STEPS = 300_000
 
 
-def read(*, trace: Path, **model: Any) -> Suite:
+def read(*, trace: Path, **model: Field) -> Suite:
     content = text.read(trace)
     if content.lstrip().startswith(("{", "[")):
         requests = list(_from_json(content, trace))
@@ -35,7 +34,7 @@ def read(*, trace: Path, **model: Any) -> Suite:
     return replay(requests, trace.name, **model)
 
 
-def replay(requests: Sequence[Request], origin: str, **model: Any) -> Suite:
+def replay(requests: Sequence[Request], origin: str, **model: Field) -> Suite:
     if not requests:
         raise BadInput(f"{origin} holds no request")
     if sum(request.output for request in requests) > MAX_SEQUENCES:

@@ -18,8 +18,10 @@ def moves(entry: Values, *, has_clusters: bool) -> list[Values]:
     Each is applied to the best entry so far. The variants come first, so that a short budget judges them.
     """
     tiles = entry["min_tiles_per_split"]
-    found: list[Values] = [
-        *({field: on} for field, value in entry.items() if isinstance(value, bool) for on in (False, True)),
+    switches = [field for field, value in entry.items() if isinstance(value, bool)]
+    variants: list[Values] = [{field: on} for field in switches for on in (False, True)]
+    found = [
+        *variants,
         *({"cluster": size} for size in CLUSTERS if has_clusters and "cluster" in entry),
         *_pipelines(entry),
         *({"min_tiles_per_split": count} for count in (tiles, max(1, tiles // 2), 2 * tiles)),

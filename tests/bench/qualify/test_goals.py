@@ -63,7 +63,7 @@ def test_each_prefill_goal_is_judged_on_its_own_case():
 def test_the_docs_state_every_goal():
     page = (ROOT / "docs/qualification.md").read_text("utf-8")
     assert [
-        goal for goal in goals.GOALS if f"| {goal.name} | {goal.target:,g} {goal.unit} |" not in page
+        goal for goal in goals.GOALS if f"| {goal.name} | {goal.unit.of(goal.target)} |" not in page
     ] == []
 
 
