@@ -26,7 +26,7 @@ PRINTED = re.compile(r"^code hash: (\w+)$", re.MULTILINE)
 class Call:
     """An `append_and_attend` of four sequences."""
 
-    prefill: bool = False
+    total_q: int | None = None  # None is one query a sequence, and no `cu_q_lens`.
     head_dim: int = 128
     page_size: int = 64
     table_width: int = 2048
@@ -37,12 +37,12 @@ class Call:
 
     def traced(self, implementation: jax_attn.Pallas) -> jax.stages.Traced:
         array, batch, q_heads, kv_heads = jax.ShapeDtypeStruct, 4, 32, 8
-        rows = 1000 if self.prefill else batch
+        rows = self.total_q or batch
         q, new = (array((rows, heads, self.head_dim), self.dtype) for heads in (q_heads, kv_heads))
         pool = array(
             (4096, self.page_size, kv_heads, self.head_dim), "float8_e4m3fn" if self.fp8 else self.dtype
         )
-        metadata = [(batch, self.table_width), (batch,), *[(batch + 1,)] * self.prefill]
+        metadata = [(batch, self.table_width), (batch,), *[(batch + 1,)] * bool(self.total_q)]
         arrays = dict.fromkeys(("k_scale", "v_scale") * self.fp8, array((kv_heads,), "float32"))
         arrays |= dict.fromkeys(("alibi_slopes", "sinks") * self.options, array((q_heads,), "float32"))
         static: dict[str, Any] = (
@@ -57,11 +57,12 @@ CALLS = {
     "decode-wide": Call(),
     "decode-fp8": Call(fp8=True, page_size=16, head_dim=256),
     "decode-options": Call(options=True, page_size=1, head_dim=64, dtype="float16"),
+    "decode-speculative": Call(total_q=16),
     "decode-8.x": Call(card="A100"),
-    "prefill": Call(prefill=True),
-    "prefill-fp8": Call(prefill=True, fp8=True, page_size=16),
-    "prefill-options": Call(prefill=True, options=True, page_size=1, head_dim=64, dtype="float16"),
-    "prefill-8.x": Call(prefill=True, card="A100"),
+    "prefill": Call(total_q=1000),
+    "prefill-fp8": Call(total_q=1000, fp8=True, page_size=16),
+    "prefill-options": Call(total_q=1000, options=True, page_size=1, head_dim=64, dtype="float16"),
+    "prefill-8.x": Call(total_q=1000, card="A100"),
 }
 
 

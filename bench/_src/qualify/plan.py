@@ -23,6 +23,7 @@ from bench._src.qualify import (
     variants,
 )
 from bench._src.qualify.task import PROVENANCE, Batch, Task
+from bench._src.shape import Shape
 from bench._src.suites import Suite
 from bench._src.suites.sampling import interleave
 from jax_attn import Pallas
@@ -42,18 +43,23 @@ MODEL_BYTES = 60e9  # and one with less than this no model.
 
 # Ragged loads and stores come first: the interpreter and the compiler say least about them.
 SMALLEST = (
-    Case(name="prefill-3", q_lens=(3,), kv_lens=(3,), q_heads=1, kv_heads=1),
+    Case(name="prefill-9", q_lens=(9,), kv_lens=(9,), q_heads=1, kv_heads=1),
     Case(name="decode-3", kv_lens=(3,), q_heads=1, kv_heads=1),
     Case(name="prefill-ragged", q_lens=(3, 45, 1), kv_lens=(3, 200, 70), q_heads=10, kv_heads=2, append=True),
     Case(name="decode-ragged", kv_lens=(3, 300, 70), q_heads=10, kv_heads=2, num_splits=2, append=True),
 )
 # Every way in which the kernels share out work, each with an append. They are longer than the KV pipeline, so
 # that its buffers are reused under the sanitizer's eyes.
+STREAM_K = dataclasses.replace(SMALLEST[3], name="decode-stream-k", kv_lens=(3, 2500, 70), num_splits=None)
 PATHS = (
     dataclasses.replace(SMALLEST[2], name="prefill-split-kv", kv_lens=(2500, 1400, 70)),
-    dataclasses.replace(SMALLEST[3], name="decode-cluster", kv_lens=(3, 1400, 70), num_splits=None),
-    dataclasses.replace(SMALLEST[3], name="decode-stream-k", kv_lens=(3, 2500, 70), num_splits=None),
+    STREAM_K,
+    dataclasses.replace(STREAM_K, name="decode-unsplit", num_splits=1),
+    dataclasses.replace(STREAM_K, name="decode-speculative", q_lens=(3, 4, 1)),
+    dataclasses.replace(STREAM_K, name="decode-fp8-page-1", kv_dtype="float8_e4m3fn", page_size=1),
 )
+# The plain decode kernel combines a short table's splits in a cluster, and a long one's in a second launch.
+PLAIN_PATHS = (dataclasses.replace(STREAM_K, name="decode-cluster", kv_lens=(3, 1400, 70)), STREAM_K)
 # What the workloads and the field cases leave at one value.
 SETTINGS: dict[str, dict[str, Any]] = {
     "float16": {"dtype": "float16"},
@@ -73,12 +79,14 @@ BUSY = (
     Case(name="prefill", q_lens=(1500, 1, 333, 2049), kv_lens=(1500, 4000, 5000, 2049)),
     Case(name="prefill-window", q_lens=(1500, 700), kv_lens=(3000, 700), window_size=(300, 0), page_size=16),
     Case(name="prefill-split-kv", q_lens=(4, 1, 300), kv_lens=(30001, 9000, 700)),
-    Case(name="decode-cluster", kv_lens=(2048, 1, 1025, 1500), q_heads=32, kv_heads=8, append=True),
+    Case(name="decode-speculative", q_lens=(4, 1, 8), kv_lens=(9000, 5, 30001), append=True),
+    Case(name="decode-unsplit", kv_lens=tuple(range(1, 2000, 31)), q_heads=32, kv_heads=8, num_splits=1),
+    Case(name="decode-short", kv_lens=(2048, 1, 1025, 1500), q_heads=32, kv_heads=8, append=True),
     Case(name="decode-stream-k", kv_lens=(30001, 5, 9000), q_heads=32, kv_heads=8, append=True),
     Case(name="decode-batch", kv_lens=tuple(range(1, 4000, 31)), q_heads=32, kv_heads=8, append=True),
 )
 # A pool far larger than anything else in the call, so that a copy of it would show.
-PROGRAMS = tuple(dataclasses.replace(case, spare_pages=1024) for case in PATHS)
+PROGRAMS = tuple(dataclasses.replace(case, spare_pages=2**16 // case.page_size) for case in PATHS)
 OUT_OF_BOUNDS = ("field/page-id-is-pool-size-prefill", "field/page-id-is-pool-size-decode")
 
 
@@ -159,10 +167,13 @@ def _provenance(scale: Scale, card: str) -> Iterator[Task]:
 
 
 def _variants(scale: Scale, card: str) -> Iterator[Task]:
-    cases = {"prefill": PATHS[0], "decode": PATHS[1]} if scale.on_gpu else {"decode": SMALLEST[1]}
+    """The interpreter runs only the plain decode kernel, so a rehearsal takes prefill's variants."""
+    cases = {"prefill": PATHS[:1], "decode": (STREAM_K,), "plain": PLAIN_PATHS}
+    cases = cases if scale.on_gpu else {"prefill": SMALLEST[:1], "decode": ()}
     for variant in variants.of(card):
-        if case := cases.get(variant.kernel):
-            yield _task(case, partial(variants.parity, variant, case), SMALL_LIMIT_S, variant.name)
+        for case in cases.get(variant.field, cases[variant.kernel]):
+            run = partial(variants.parity, variant, case)
+            yield _task(case, run, SMALL_LIMIT_S, f"{variant.name}/{case.name}")
 
 
 def _comparisons(scale: Scale, card: str) -> Iterator[Task]:
@@ -189,7 +200,7 @@ def _sanitized(scale: Scale, implementation: Implementation) -> Iterator[Task]:
         # torch stays on the CPU, so that every kernel that the sanitizer sees is ours.
         check = pickle.dumps(partial(checks.repeat, sent, implementation, 1, "cpu"))
         run = partial(sanitizer.sanitize, tool, check)
-        return Task(run, LARGE_LIMIT_S, f"{tool}/{case.name}", _kernel(decode=case.q_lens is None))
+        return Task(run, LARGE_LIMIT_S, f"{tool}/{case.name}", kernel_of(case))
 
     for tool, case in itertools.product(sanitizer.TOOLS, PATHS):
         yield task(tool, case, case)
@@ -205,7 +216,7 @@ def _timings(scale: Scale, suites: Sequence[Suite], memory: int) -> tuple[list[T
         for case in suite.in_order(memory)[: scale.timed_per_suite]:
             blank = timed_cases.blank(suite.name, case, on_gpu=scale.on_gpu)
             run = partial(timed_cases.outcomes, blank, on_gpu=scale.on_gpu)
-            kernel = None if suite is timed_cases.XLA_PATH else _kernel(decode=case.decode)
+            kernel = None if suite is timed_cases.XLA_PATH else kernel_of(case)
             yield Task(run, LARGE_LIMIT_S, f"{suite.name}/{case.name}", kernel, blank)
 
     waiting = {suite.name: tasks(suite) for suite in suites}
@@ -223,11 +234,11 @@ def _timings(scale: Scale, suites: Sequence[Suite], memory: int) -> tuple[list[T
 
 def _ampere_checks(scale: Scale) -> Iterator[Task]:
     """They have no kernel's name, because they are no evidence for this card's own kernels."""
-    paths = [case for case in PATHS if "cluster" not in case.name] if scale.on_gpu else SMALLEST[:2]
+    paths = PATHS if scale.on_gpu else SMALLEST[:2]
     others = (
         dataclasses.replace(case, name=f"{case.name}-{name}", **fields)
         for name, fields in AMPERE_SETTINGS.items()
-        for case in paths
+        for case in paths[:2]
     )
     for card, case in [*itertools.product(("A100", "L40S"), paths), *(("L40S", case) for case in others)]:
         run = partial(checks.parity, case, Pallas(gpu=card, interpret=not scale.on_gpu))
@@ -236,8 +247,7 @@ def _ampere_checks(scale: Scale) -> Iterator[Task]:
         run = partial(checks.repeat, case, Pallas(gpu="A100"), scale.runs, scale.device)
         yield Task(run, SMALL_LIMIT_S, f"repeat/{case.name}")
     for task in _sanitized(scale, Pallas(gpu="A100")):
-        if "cluster" not in task.name:
-            yield dataclasses.replace(task, kernel=None)
+        yield dataclasses.replace(task, kernel=None)
 
 
 def _ampere_timings(hopper: bool) -> Iterator[Task]:
@@ -249,7 +259,7 @@ def _costs(scale: Scale) -> Iterator[Task]:
     """A rehearsal times XLA, because the interpreter is never timed."""
     for option, call in itertools.product(costs.OPTIONS, costs.CALLS if scale.on_gpu else SMALLEST[1:2]):
         run = partial(costs.measure, call, option, scale.implementation if scale.on_gpu else "xla")
-        kernel = _kernel(decode=call.q_lens is None) if scale.on_gpu else None
+        kernel = kernel_of(costs.case(call, option)) if scale.on_gpu else None
         yield Task(run, LARGE_LIMIT_S, f"{call.name}/{option}", kernel)
 
 
@@ -257,12 +267,21 @@ def _model_step(scale: Scale) -> Task:
     if not scale.on_gpu:
         return Task(partial(model_step.measure, model_step.TINY, "xla"), LARGE_LIMIT_S, "decode-step")
     run = partial(model_step.measure, model_step.QWEN3_14B, scale.implementation)
-    return Task(run, LARGE_LIMIT_S, "decode-step", _kernel(decode=True))
+    return Task(run, LARGE_LIMIT_S, "decode-step", "paged_decode")
 
 
 def _task(case: Case, run: Callable[[], Finding], limit_s: float, name: str = "") -> Task:
-    return Task(run, limit_s, name or case.name, _kernel(decode=case.q_lens is None))
+    return Task(run, limit_s, name or case.name, kernel_of(case))
 
 
-def _kernel(*, decode: bool) -> str:
-    return "paged_decode" if decode else "paged_prefill"
+def kernel_of(case: Case | Shape) -> str:
+    """As the library chooses, by shapes alone: a few queries a sequence are speculative decode."""
+    if isinstance(case, Case):
+        if case.batch_invariant:
+            return "paged_prefill"
+        packed, rows = case.q_lens is not None, sum(case.query_counts) + case.padded_rows
+    else:
+        packed, rows = not case.decode, sum(case.q_lens)
+    tokens, group = math.ceil(rows / len(case.kv_lens)), case.q_heads // case.kv_heads
+    few = tokens <= 8 and rows <= 512 and tokens * group <= (64 if case.head_dim <= 192 else 32)
+    return "paged_prefill" if packed and not few else "paged_decode"

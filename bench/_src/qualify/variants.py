@@ -7,15 +7,14 @@ from bench._src.process.finding import Finding
 from bench._src.qualify import checks, timed_cases
 from bench._src.qualify.record import ABResult
 from bench._src.shape import Shape
-from jax_attn._tools import tuning
+from jax_attn._tools import CARDS, architecture, tuning
 from parity._tools import Case
 
 HEAD_DIM = 128
 KERNELS = ("prefill", "decode")
-PLAIN = {"cluster": 1, "plain": True}  # Any other switch is plain when off.
 # The cases on which an optimisation should matter. One that is not listed is timed on its kernel's goals.
 TIMED_ON = {
-    "cluster": (timed_cases.LAST_STEP,),
+    "dependent_launch": (timed_cases.LAST_STEP,),
     "fused_append": (timed_cases.LAST_STEP,),
     "narrow": (timed_cases.MIXED_STEP,),
     "prefill": (timed_cases.LONG_PREFILL,),
@@ -27,7 +26,7 @@ TIMED_ON = {
 class Variant:
     kernel: str
     field: str
-    plain: int
+    plain: bool
 
     @property
     def name(self) -> str:
@@ -39,14 +38,17 @@ class Variant:
 
 
 def of(card: str) -> list[Variant]:
-    """One for each optimisation that the card's table turns on."""
+    """One for each optimisation that the card's table turns on, and for the decode kernel as a whole."""
     entries = dataclasses.asdict(tuning.look_up(card, HEAD_DIM))
-    return [
-        Variant(kernel, field, plain)
+    found = [
+        Variant(kernel, field, False)
         for kernel in KERNELS
-        for field, value in entries[kernel].items()
-        if (plain := PLAIN.get(field, False if isinstance(value, bool) else value)) != value
+        for field, on in entries[kernel].items()
+        if on is True and field != "plain"
     ]
+    if architecture(CARDS[card]).has_plain_decode and not entries["decode"]["plain"]:
+        found.insert(0, Variant("decode", "plain", True))
+    return found
 
 
 def parity(variant: Variant, case: Case) -> Finding:

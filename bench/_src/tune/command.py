@@ -66,7 +66,7 @@ def _card(environment: Environment, supervisor: Supervisor) -> str:
 
 
 def _search(kernel: str, values: space.Values, head_dim: int, card: str) -> Search:
-    moves = space.moves(values, has_clusters=CARDS[card].capability == (9, 0))
+    moves = space.moves(values, hopper=CARDS[card].capability == (9, 0))
     return Search(kernel, space.cases(kernel, head_dim), values, moves)
 
 

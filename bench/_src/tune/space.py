@@ -12,17 +12,19 @@ CLUSTERS = (1, 8, 4)  # CUDA promises no cluster of more than 8.
 LEAST_BLOCK_KV, LEAST_STAGES = 16, 2
 
 
-def moves(entry: Values, *, has_clusters: bool) -> list[Values]:
+def moves(entry: Values, *, hopper: bool) -> list[Values]:
     """Changes around a table's entry, so that they suit its card and its head size.
 
     Each is applied to the best entry so far. The variants come first, so that a short budget judges them.
     """
     tiles = entry["min_tiles_per_split"]
-    switches = [field for field, value in entry.items() if isinstance(value, bool)]
+    switches = [
+        field for field, value in entry.items() if isinstance(value, bool) and (hopper or field != "plain")
+    ]
     variants: list[Values] = [{field: on} for field in switches for on in (False, True)]
     found = [
         *variants,
-        *({"cluster": size} for size in CLUSTERS if has_clusters and "cluster" in entry),
+        *({"cluster": size} for size in CLUSTERS if hopper and "cluster" in entry),
         *_pipelines(entry),
         *({"min_tiles_per_split": count} for count in (tiles, max(1, tiles // 2), 2 * tiles)),
     ]

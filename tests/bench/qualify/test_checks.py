@@ -14,6 +14,7 @@ from bench._src.qualify import (
     checks,
     costs,
     model_step,
+    plan,
     timed_cases,
     variants,
 )
@@ -30,6 +31,13 @@ TINY = Case(name="tiny", kv_lens=(9, 3), q_heads=2, kv_heads=1, head_dim=64, win
 )
 def test_parity_fails_a_wrong_output(attend, result):
     assert checks.parity(TINY, "xla", runner.Subject(attend, jax_attn.append_kv)).result == result
+
+
+def test_the_fp8_path_can_be_repeated_and_has_a_pool_that_dwarfs_the_rest():
+    case = next(case for case in plan.PROGRAMS if case.kv_dtype)
+    assert case.spare_pages > 20 * sum(case.page_counts)
+    small = dataclasses.replace(case, kv_lens=(3, 9, 2), spare_pages=0)
+    assert checks.repeat(small, "xla", 2, "cpu").result == Result.PASSED
 
 
 def test_repeat_finds_one_changed_bit(monkeypatch):

@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 from functools import partial
 
@@ -7,6 +8,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jax_attn
+from bench._src.backends import candidates
 from bench._src.qualify import (
     ampere,
     checks,
@@ -22,7 +24,7 @@ from bench._src.suites import NAMES, Suite
 from bench._src.suites.suite import uniform
 from jax_attn._src.scheduler.stream_k import UNSPLIT
 from jax_attn._tools import tuning
-from parity._tools import all_cases
+from parity._tools import Case, all_cases
 from tests.bench import made_up
 from tests.jax_attn.kernels import walks
 
@@ -59,7 +61,11 @@ def test_first_comes_parity_of_each_kernel_then_a_time_for_each_goal_then_the_va
     for goal in goals.GOALS:
         assert any(each.suite == goal.suite and goal.covers(each.case) for each in blanks), goal
     compared = {each.name.partition("/")[0] for each in tasks_of(batches, "timing") if "=" in each.name}
-    assert compared == {each.name for each in plain.tasks} >= {"overlap=false", "fused_append=false"}
+    assert (
+        compared
+        == {each.name.partition("/")[0] for each in plain.tasks}
+        >= {"plain=true", "overlap=false", "fused_append=false"}
+    )
     assert {each.blank.suite for each in tasks_of(batches) if each.blank} >= {*NAMES, "xla-path"}
 
 
@@ -87,35 +93,88 @@ def test_a_smaller_card_gets_a_plan_that_fits_it_and_its_published_table():
     batches = planned(timed_cases.suites(Suite("decode-grid", "", [case])), 22 * 2**30, "L40S")
     assert not tasks_of(batches, "model", "ampere")
     assert [batch.children for batch in batches if tasks_of([batch], "workloads")] == [2]
-    assert {each.name for each in tasks_of(batches, "variants")} == {"fused_append=false", "narrow=false"}
+    assert {each.name.partition("/")[0] for each in tasks_of(batches, "variants")} == {
+        "fused_append=false",
+        "narrow=false",
+    }
     assert case in [each.blank.case for each in batches[1].tasks]
 
 
+H100 = jax_attn.Pallas(gpu="H100")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """For a case, each kernel's name, and whether it has a cluster and whether it has partials."""
+    found = []
+
+    def kernel(body, *, kernel_name, cluster=(), out_type=(), **_):
+        found.append((kernel_name, bool(cluster), len(jax.tree.leaves(out_type)) > 1))
+        return lambda *_: jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), out_type)
+
+    def of(case, implementation=H100):
+        array, batch, rows = jax.ShapeDtypeStruct, len(case.kv_lens), sum(case.query_counts)
+        q, new = (array((rows, heads, case.head_dim), case.dtype) for heads in (case.q_heads, case.kv_heads))
+        pool = array((9999, case.page_size, case.kv_heads, case.head_dim), case.kv_dtype or case.dtype)
+        shapes = (batch, max(case.page_counts)), (batch,), *[(batch + 1,)] * bool(case.q_lens)
+        step = partial(jax_attn.append_and_attend, implementation=implementation, num_splits=case.num_splits)
+        found.clear()
+        jax.eval_shape(step, q, pool, pool, new, new, *(array(shape, "int32") for shape in shapes))
+        return list(found)
+
+    monkeypatch.setattr(plgpu, "kernel", kernel)
+    jax.clear_caches()  # A cached trace launches nothing.
+    yield of
+    jax.clear_caches()  # They would keep what was traced without the kernels.
+
+
+def test_a_task_is_evidence_for_the_kernel_that_it_launches(launches):
+    edges = [
+        ((8,), 8, 128),
+        ((8,), 9, 128),
+        ((4,), 8, 256),
+        ((5,), 8, 256),
+        ((8,) * 64, 1, 128),
+        ((8,) * 65, 1, 128),
+    ]
+    cases = [
+        Case(name=str(n), q_lens=n, kv_lens=n, q_heads=heads, kv_heads=1, head_dim=size)
+        for n, heads, size in edges
+    ]
+    for case in *cases, *plan.SMALLEST:
+        assert plan.kernel_of(case) in [name for name, *_ in launches(case)], case
+    assert list(map(plan.kernel_of, plan.SMALLEST)) == ["paged_prefill", "paged_decode"] * 2
+
+
+def test_the_plain_decode_kernel_is_checked_on_both_its_paths_and_timed_on_every_decode_goal(
+    batches, launches
+):
+    checked, timed = (
+        [each.run.args[1] for each in tasks_of(batches, stage) if each.name.startswith("plain=true")]
+        for stage in ("variants", "timing")
+    )
+    assert set(timed) == {timed_cases.LAST_STEP, *timed_cases.DECODE_GOALS.cases}
+    plain = dataclasses.replace(
+        candidates.changed("decode", {"plain": True}, 128), gpu="H100", interpret=False
+    )
+    found = [launch[:2] for case in checked for launch in launches(case, plain)]
+    assert found == [("paged_decode", True), ("paged_decode", False), ("paged_combine", False)]
+
+
 @pytest.mark.parametrize("stages", [("smallest", "sanitizer"), ("repeat",)], ids="-".join)
-def test_a_stage_reaches_every_way_of_sharing_out_the_work(batches, monkeypatch, request, stages):
+def test_a_stage_reaches_every_way_of_sharing_out_the_work(batches, launches, stages):
     def cases_of(stage):
         runs = (each.run for each in tasks_of(batches, stage))
         return {(pickle.loads(run.args[1]) if stage == "sanitizer" else run).args[0] for run in runs}
 
     cases = {case.name: case for case in set.intersection(*map(cases_of, stages))}
-    launches = []
-
-    def kernel(body, *, kernel_name, cluster=(), out_type=(), **_):
-        launches.append((kernel_name, bool(cluster)))
-        return lambda *_: jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), out_type)
-
-    monkeypatch.setattr(plgpu, "kernel", kernel)
-    request.addfinalizer(jax.clear_caches)  # They would keep what was traced without the kernels.
-    for case in cases["decode-cluster"], cases["decode-stream-k"]:
-        assert case.append
-        batch, width = len(case.kv_lens), max(case.page_counts)
-        q, new, pool = (
-            jax.ShapeDtypeStruct((*shape, case.head_dim), case.dtype)
-            for shape in [(batch, case.q_heads), (batch, case.kv_heads), (999, case.page_size, case.kv_heads)]
-        )
-        step = partial(jax_attn.append_and_attend, implementation=jax_attn.Pallas(gpu="H100"))
-        jax.eval_shape(step, q, pool, pool, new, new, jnp.zeros((batch, width), int), jnp.zeros(batch, int))
-    assert launches == [("paged_decode", True), ("paged_decode", False), ("paged_combine", False)]
+    assert cases["decode-stream-k"].append and cases["decode-speculative"].append
+    assert launches(cases["decode-stream-k"]) == [("paged_decode", False, True)]
+    assert launches(cases["decode-speculative"]) == [
+        ("paged_append", False, False),
+        ("paged_decode", False, True),
+    ]
+    assert launches(cases["decode-unsplit"]) == [("paged_decode", False, False)]
 
     case = cases["prefill-split-kv"]
     at = walks.Setting(case.kv_heads, case.q_heads // case.kv_heads, capacity=max(case.page_counts) * 64)

@@ -158,7 +158,7 @@ def test_every_move_reaches_the_kernels_tuning_and_stays_near_the_entrys_bytes(m
     monkeypatch.setattr(candidates, "table_name", lambda: card)
     tuned = dataclasses.asdict(tuning.look_up(card, head_dim))
     for kernel, entry in tuned.items():
-        moves = space.moves(entry, has_clusters=True)
+        moves = space.moves(entry, hopper=True)
         assert {field for move in moves for field in move} == entry.keys()
         for move in moves:
             found = dataclasses.asdict(candidates.changed(kernel, move, head_dim).tuning)
@@ -169,5 +169,5 @@ def test_every_move_reaches_the_kernels_tuning_and_stays_near_the_entrys_bytes(m
 def test_on_a_cpu_a_candidate_is_checked_and_never_timed():
     assert backends.ours("", candidates.changed("decode", {}, 64)).interpreted
     case = uniform(1, 1, 3, q_heads=1, kv_heads=1, head_dim=64)
-    (found,) = candidates.compare(case, "decode", {"stages": 3})
+    (found,) = candidates.compare(case, "plain_decode", {"block_kv": 128})
     assert (found.status, found.timing) == (Status.OK, None)
