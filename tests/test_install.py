@@ -4,8 +4,12 @@ import pathlib
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
+
+from tests.gate import worker
+from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
 
 ROOT = pathlib.Path(__file__).parents[1]
 EXAMPLE = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
@@ -31,6 +35,23 @@ def test_the_example_prints_what_it_says(capsys):
     assert EXAMPLE.endswith(f"# {capsys.readouterr().out}")
 
 
+@needs_linux
+@pytest.mark.parametrize("jax", JAX_VERSIONS)
+def test_the_example_runs_on_every_minor_version_of_jax(jax, capsys):
+    worker.call(jax, exec, EXAMPLE, {})
+    assert EXAMPLE.endswith(f"# {capsys.readouterr().err.splitlines()[-1]}\n")
+
+
+def test_the_lower_bounds_are_the_oldest_versions_that_the_gate_checks():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    requirements = " ".join(project["dependencies"] + extras["cuda"] + extras["cuda12"])
+    bounds = dict(re.findall(r"(\S+)>=([\d.]+)", requirements))
+    assert {bounds[name] for name in ("jax", "jaxlib", "jax[cuda12]", "jax[cuda13]")} == {JAX_VERSIONS[0]}
+    for name, cuda in [("nvidia-cuda-nvcc-cu12", "12."), ("nvidia-cuda-nvcc", "13.")]:
+        assert bounds[name] == next(version for version in ASSEMBLERS if version.startswith(cuda))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installation_works_without_torch_outside_the_checkout(source, tmp_path):
@@ -53,3 +74,7 @@ def test_an_installation_works_without_torch_outside_the_checkout(source, tmp_pa
     assert "[generate]" in run("env/bin/attn-generate", "--prompt=x", cwd=tmp_path, status=2).stderr
     for tool in ("attn-parity", "attn-bench"):
         assert "[all]" in run(f"env/bin/{tool}", "run", cwd=tmp_path, status=2).stderr
+    if source == "wheel":  # Beside a serving stack that pins the oldest JAX.
+        pins = (f"{name}=={JAX_VERSIONS[0]}" for name in ("jax", "jaxlib"))
+        run("env/bin/pip", "install", "--no-compile", requirement, *pins, cwd=tmp_path)
+        assert run("env/bin/python", "-c", EXAMPLE, cwd=tmp_path).stdout == "(2, 8, 128)\n"

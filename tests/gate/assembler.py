@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import pathlib
 import re
+import struct
 import subprocess
 import tempfile
 
@@ -40,7 +41,9 @@ class Assembly:
 
     @functools.cached_property
     def sass(self):
-        return cache.remembered("sass", cache.key(self.cubin), lambda: disassemble(self.cubin, "-g"))
+        """Assemblers that are close often give the same code, and nvdisasm is as slow as they are."""
+        key = cache.key(self.architecture, *_sections(self.cubin, b".text", b".debug_line"))
+        return cache.remembered("sass", key, lambda: disassemble(self.cubin, "-g"))
 
     @functools.cached_property
     def code(self):
@@ -87,6 +90,15 @@ def _assemble(ptx, assembler):
         command = "kernel.ptx", "-o", "kernel.cubin", f"-arch={architecture}", "-v", *FLAGS
         log = _run(environments.ptxas(assembler), *command, cwd=folder).stderr
         return log, pathlib.Path(folder, "kernel.cubin").read_bytes()
+
+
+def _sections(elf, *prefixes):
+    start, size, count, of_names = struct.unpack_from("<Q10xHHH", elf, 0x28)
+    headers = [struct.unpack_from("<I20xQQ", elf, start + index * size) for index in range(count)]
+    names = headers[of_names][1]
+    found = [elf[at : at + length] for name, at, length in headers if elf.startswith(prefixes, names + name)]
+    assert len(found) == len(prefixes)
+    return found
 
 
 def disassemble(cubin, *flags):

@@ -44,7 +44,7 @@ class Call:
     out_dtype: str | None = None
     layout: str = "NHD"
     batch_invariant: bool = False
-    traced: tuple[str, ...] = ()  # the options that are given as arrays
+    traced: tuple[str, ...] = ()  # options to give as arrays
     x64: bool = False
     layers: int = 1
     tuning: tuple[tuple[str, int], ...] = ()  # changes to the kernel's entry in the table
@@ -60,6 +60,11 @@ class Call:
     @property
     def is_prefill(self):
         return self.batch_invariant or (self.total_q or 0) > 8 * self.batch
+
+    @property
+    def arrays(self):
+        """The options that are given as arrays."""
+        return (*self.traced, *("k_scale", "v_scale") * bool(self.cache_dtype))
 
     def lower(self):
         array = functools.partial(
@@ -98,9 +103,7 @@ class Call:
             "page_starts": array((self.batch,), "int32"),
             "q_offsets": array((self.batch,), "int32"),
         }
-        traced = {
-            name: types[name] for name in (*self.traced, *("k_scale", "v_scale") * bool(self.cache_dtype))
-        }
+        traced = {name: types[name] for name in self.arrays}
 
         implementation = jax_attn.Pallas(gpu=self.gpu)
         if self.tuning:

@@ -1,6 +1,7 @@
 """The calls that the gate compiles. `test_coverage.py` holds them to the support table."""
 
 import dataclasses
+import functools
 
 from tests.gate.call import Call
 
@@ -63,11 +64,19 @@ def _on_mma_cards():
         gpu = "L40S" if call.cache_dtype else "A100" if call.head_dim == 256 else MMA_CARDS[index // 2 % 3]
         head_dim = 128 if call.cache_dtype and call.head_dim == 256 else call.head_dim
         yield dataclasses.replace(call, gpu=gpu, head_dim=head_dim)
-    for rows in (1000, None):
-        yield Call(gpu="A100", total_q=rows, head_dim=256, page_size=12)
-        yield Call(gpu="A100", total_q=rows, head_dim=192, page_size=12, traced=EVERY_TRACED)
-    yield Call(gpu="A10", total_q=None, head_dim=256)
-    yield Call(gpu="L40S", total_q=None, head_dim=192, page_size=12, cache_dtype="float8_e4m3fn")
+    for rows in (1000, None):  # What that leaves out.
+        on_a100 = functools.partial(Call, gpu="A100", total_q=rows)
+        yield on_a100(head_dim=256, page_size=12, traced=("k_scale", "v_scale"))
+        yield on_a100(head_dim=192, page_size=1, max_pages=4096, traced=EVERY_TRACED)
+        yield on_a100(head_dim=64, q_heads=127, kv_heads=1, layout="HPND")
+        yield on_a100(head_dim=80, layout="NH2D", out_dtype="float32")
+        yield on_a100(head_dim=96, softcap=50.0)
+        yield Call(gpu="L40S", total_q=rows, head_dim=192, cache_dtype="float8_e4m3fn", layout="HND")
+    yield Call(gpu="A100", total_q=None, head_dim=32)
+    yield Call(gpu="A10", head_dim=192, traced=("q_offsets",), batch_invariant=True)
+    yield Call(gpu="A10", head_dim=64, window_size=(500, 0), num_splits=2)
+    yield Call(gpu="A10", total_q=None, head_dim=256, num_splits=2)
+    yield Call(gpu="A10", total_q=None, head_dim=192, page_size=12)
 
 
 MMA_CARDS = ("A100", "A10", "L40S")

@@ -1,0 +1,81 @@
+"""Holds the gate's samples to the support table in docs/interface.md."""
+
+import re
+
+import pytest
+
+from tests.gate.environments import ROOT
+from tests.gate.samples import ON_HOPPER, ON_MMA_CARDS
+
+CARDS = "H100", "A100", "A10", "L40S"  # the table's columns
+TABLE = {
+    row: dict(zip(CARDS, cells.split(" | "), strict=True))
+    for row, cells in re.findall(
+        r"(?m)^\| (.+?) \| (?:yes|no) \| (.+) \|$", (ROOT / "docs/interface.md").read_text()
+    )
+}
+
+
+def each(name, *values):
+    return [{name: value} for value in values]
+
+
+# What some sample must have. An option that is an array is among `features` by its name.
+NEEDS = {
+    "bfloat16 or float16 queries": each("dtype", "bfloat16", "float16"),
+    "FP8 pool, e4m3fn or e5m2": each("cache_dtype", "float8_e4m3fn", "float8_e5m2"),
+    "head_dim 32, 64, 80, 96, 128 or 192": each("head_dim", 32, 64, 80, 96, 128, 192),
+    "head_dim 256": each("head_dim", 256),
+    "Up to 128 query heads a KV head": each("wide_group", True),
+    "Page size a multiple of 8": each("odd_pages", False),
+    "Any other page size, 1 included": each("page_size", 1, 12),
+    "head_dim 192 with such a page size": [{"head_dim": 192, "odd_pages": True}],
+    "head_dim 256 with such a page size": [{"head_dim": 256, "odd_pages": True}],
+    "head_dim 192 with FP8": [{"head_dim": 192, "fp8": True}],
+    "head_dim 256 with FP8": [{"head_dim": 256, "fp8": True}],
+    "`softcap` up to 1,000": each("capped", True),
+    "`causal`, `window_size`, `alibi_slopes`, `sinks`": [
+        *each("causal", True, False),
+        *({name: True} for name in ("windowed", "alibi_slopes", "sinks")),
+    ],
+    "`k_scale`, `v_scale`, a traced `scale`": [{name: True} for name in ("k_scale", "v_scale", "scale")],
+    "Every `layout`, `layer`, `page_starts`, `q_offsets`": [
+        *each("layout", "NHD", "HND", "HPND", "NH2D"),
+        *({name: True} for name in ("layer", "page_starts", "q_offsets")),
+    ],
+    "`out_dtype`, `num_splits`, `batch_invariant`": [{"out_dtype": "float32"}, {"num_splits": 2}],
+}
+
+
+def features(call):
+    derived = {
+        "wide_group": call.q_heads // call.kv_heads > 64,
+        "odd_pages": call.page_size % 8 != 0,
+        "fp8": call.cache_dtype is not None,
+        "capped": call.softcap is not None,
+        "windowed": call.window_size[0] >= 0,
+    }
+    return vars(call) | derived | dict.fromkeys(call.arrays, True)
+
+
+def test_every_row_that_a_kernel_serves_is_listed():
+    assert {row for row, cells in TABLE.items() if set(cells.values()) != {"no"}} == NEEDS.keys()
+
+
+@pytest.mark.parametrize("kernel", ["prefill", "decode"])
+@pytest.mark.parametrize("cards", [["H100"], ["A100"], ["A10", "L40S"]], ids="+".join)
+def test_every_row_has_samples(cards, kernel):
+    """The A10 and the L40S have one tuning table, and so the same kernels."""
+    samples = [
+        features(call).items()
+        for call in ON_HOPPER + ON_MMA_CARDS
+        if call.gpu in cards and (kernel == "prefill") == call.is_prefill
+    ]
+
+    def served(cell):
+        return cell != "no" and (kernel == "decode" or "decode only" not in cell)
+
+    needs = [need for row in NEEDS if any(served(TABLE[row][card]) for card in cards) for need in NEEDS[row]]
+    needs += [{"batch_invariant": True}] * (kernel == "prefill")
+    missing = [need for need in needs if not any(need.items() <= sample for sample in samples)]
+    assert not missing, str(missing)
