@@ -20,6 +20,7 @@ def assert_sound_on_hopper(jax, call, assembler):
     if call.is_prefill:
         # With any other count, the warpgroups' trade of registers would hang.
         assert kernels["paged_prefill"].registers == 168
+        assert program.lowering(jax, call).transfers  # or else their phases went unchecked
     else:
         assert kernels["paged_decode"].registers <= 255
     return kernels

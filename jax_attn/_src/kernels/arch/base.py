@@ -46,6 +46,11 @@ class Architecture(abc.ABC):
     def prefill_mainloop(self) -> type["Mainloop"]: ...
 
     @property
+    def q_in_shared_memory(self) -> bool:
+        """Whether prefill's products read the queries from there, and not from registers."""
+        return False
+
+    @property
     def window_halves_tiles(self) -> bool:
         """Whether prefill would spill under a sliding window, with the tiles of its table."""
         return False
@@ -83,9 +88,9 @@ class Architecture(abc.ABC):
     def value_columns(self, head_dim: int) -> int:
         """The widest accumulator for which prefill has registers. A wider head takes several passes."""
 
-    def q_in_shared_memory(self, head_dim: int) -> bool:
-        """Whether prefill's products read the queries from there, and not from registers."""
-        return False
+    def most_keys(self, head_dim: int) -> int | None:
+        """The longest tile for which prefill has room, if a tuning table may ask for more."""
+        return None
 
     @abc.abstractmethod
     def set_max_registers(self, *, producer: bool, converting: bool) -> None:

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.kernels.jax_private.ref_types import Ref
@@ -27,6 +30,22 @@ def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
 
 def load(ref: Ref, **options: Any) -> Array:
     return plgpu.load(ref, *[()] * (_VERSION < (0, 11)), **options)
+
+
+def side_by_side(left: Array, right: Array) -> Array:
+    """Joins the columns of two float arrays of 64 rows in the accumulators' layout."""
+    if HAS_CONCATENATE:
+        return jnp.concatenate([left, right], axis=1)
+    layout, shape = plgpu.Layout.WGMMA, (left.shape[0], left.shape[1] + right.shape[1])
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout, layout), return_type=plgpu.ShapeDtypeStruct(shape, left.dtype, layout=layout)
+    )
+    def join(_: object, *parts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = np.concatenate([part.registers for part in parts], axis=1)
+        return mgpu.FragmentedArray(_registers=registers, _layout=parts[0].layout, _is_signed=None)
+
+    return join(left, right)
 
 
 def lowering_rule() -> tuple[Any, str]:

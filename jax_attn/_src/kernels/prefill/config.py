@@ -64,6 +64,8 @@ def padded(columns: int) -> int:
 def _tuning(call: Call, arch: Architecture) -> tuning.Prefill:
     """The table's entry, with tiles of half the keys where an option needs the shared memory or registers."""
     tuned = arch.tuning(call.cache.head_dim).prefill
+    if most := arch.most_keys(call.cache.head_dim):
+        tuned = dataclasses.replace(tuned, block_kv=min(tuned.block_kv, most))
     if needs_conversion(call.cache, call.q.dtype) or (
         arch.window_halves_tiles and call.mask.left is not None
     ):

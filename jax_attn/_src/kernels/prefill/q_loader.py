@@ -30,7 +30,7 @@ class QScratch(NamedTuple):
         operand = smem.swizzled_buffer((pack.rows, head_dim), dtype, (8, line))
         return cls(
             smem.ragged_buffer((pack.rows, columns), dtype),
-            operand if arch.q_in_shared_memory(head_dim) else None,
+            operand if arch.q_in_shared_memory else None,
             smem.barrier(arrivals=pack.group),
             smem.barrier(arrivals=pack.rows // fragments.ROWS),
         )

@@ -22,6 +22,8 @@ class Hopper(Architecture):
     converts_fp8 = True
     has_plain_decode = versions.HAS_CONCATENATE
     output_panels = 2
+    # In registers they spill from ptxas 13.3 on, and before 13.1 may be overwritten by the weights.
+    q_in_shared_memory = True
     prefill_mainloop = OverlappedMainloop
 
     @property
@@ -54,14 +56,10 @@ class Hopper(Architecture):
         return math.gcd(block_kv, columns)
 
     def value_columns(self, head_dim: int) -> int:
-        return head_dim if head_dim <= 192 else head_dim // 2
+        return head_dim
 
-    def q_in_shared_memory(self, head_dim: int) -> bool:
-        """In registers they spill, and ptxas before 13.1 may overwrite them if block_kv equals head_dim.
-
-        At 256 there is no room for them, and no tile has as many keys.
-        """
-        return head_dim <= 192
+    def most_keys(self, head_dim: int) -> int | None:
+        return 32 if head_dim == 256 else None  # The queries take 128 KiB.
 
     def set_max_registers(self, *, producer: bool, converting: bool) -> None:
         kept = _CONVERTING_PRODUCER_REGISTERS if converting else _PRODUCER_REGISTERS

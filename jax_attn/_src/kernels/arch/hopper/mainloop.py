@@ -6,6 +6,7 @@ warpgroups, one issues its products while the other is in its softmax.
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,7 +20,7 @@ from jax_attn._src.kernels.common import fragments
 from jax_attn._src.kernels.common.scores import QueryRows
 from jax_attn._src.kernels.prefill.mainloop import Mainloop
 from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerPipeline
-from jax_attn._src.kernels.refs import AccRef, Fragment, Index, PerRow
+from jax_attn._src.kernels.refs import AccRef, Fragment, Index, PerRow, SmemRef
 
 # The softmax so far, the weighted values before the latest tile, and that tile's weights.
 type Carry = tuple[Softmax, Fragment, Fragment]
@@ -130,7 +131,7 @@ class OverlappedMainloop(Mainloop):
         """[rows, block_kv] products with K. `behind` issues one more `wgmma`, which is left running."""
 
         def multiply(qk_ref: AccRef) -> Fragment:
-            plgpu.wgmma(qk_ref, rows.q, self.k.tile(step).transpose((1, 0)))
+            plgpu.wgmma(qk_ref, self._q(rows, step), self.k.tile(step).transpose((1, 0)))
             if behind:
                 behind()
             self.ping_pong.give()
@@ -139,6 +140,11 @@ class OverlappedMainloop(Mainloop):
         # With a wait or a fence between zeroing the scores and their wgmma, ptxas keeps 64 needless moves.
         self.ping_pong.take()
         return pl.run_scoped(multiply, plgpu.ACC((fragments.ROWS, self.k.block_kv)))
+
+    def _q(self, rows: QueryRows, step: Index) -> SmemRef:
+        """ptxas would keep a wide head's descriptors in registers, and spill. It cannot foresee this 0."""
+        q = cast(SmemRef, rows.q)
+        return q if q.shape[1] <= 128 else q.at[pl.ds((step >> 31) * 8, fragments.ROWS)]
 
     def _issue_pv(self, acc_ref: AccRef, weights: Fragment, step: Index) -> None:
         self.v.wait(step)
