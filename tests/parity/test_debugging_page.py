@@ -7,9 +7,14 @@ from pathlib import Path
 import pytest
 
 from parity._src.diagnosis.mistakes import MISTAKES
+from parity._src.dumps import values
 
-PAGE = (Path(__file__).parents[2] / "docs/debugging.md").read_text()
+PAGE, REFERENCE = ((Path(__file__).parents[2] / f"docs/{x}.md").read_text() for x in ("debugging", "parity"))
 NUMBER = re.compile(r"\d+(?:[,.]\d+)*")
+
+
+def section(title):
+    return REFERENCE.partition(f"## {title}")[2].partition("\n## ")[0]
 
 
 def numbers(text):
@@ -33,5 +38,11 @@ def test_the_code_runs_and_the_commands_print_what_the_page_shows(command, tmp_p
 
 
 def test_the_causes_are_listed_in_their_order_of_precedence():
-    section = PAGE.partition("### Causes")[2].partition("###")[0]
-    assert re.findall(r"(?m)^\| `(\w+)`", section) == ["cause", *MISTAKES, "unseen_garbage", "precision"]
+    listed = re.findall(r"(?m)^\| `(\w+)`", section("Causes"))
+    assert listed == ["cause", "unknown_name", *MISTAKES, "cause", "unseen_garbage", "constant", "precision"]
+
+
+def test_every_name_that_is_listed_is_known():
+    cells = " ".join(row.split("|")[2] for row in section("Names").splitlines() if row.startswith("| "))
+    names = set(re.findall(r"`(\w+)`", cells)) - {"paged_attention", "out"}
+    assert len(names) > 50 and all(map(values.is_input, names))

@@ -131,7 +131,7 @@ def _flattened(
         name = f"{prefix}{key}"
         if name in GROUPS and isinstance(group := values.decoded(value), dict):
             yield from _flattened(group, prefix, depth + 1)
-        elif values.takes_sequence(name) or not _holds_arrays(value, MAX_NESTING + 1):
+        elif values.is_input(name) or not _holds_arrays(value, MAX_NESTING + 1):
             yield name, value
         else:
             yield from _flattened(_entries(value), f"{name}.", depth + 1)

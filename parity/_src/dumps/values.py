@@ -62,8 +62,8 @@ def converted(name: str, spelling: str, value: object) -> object:
         raise BadInput(f"{spelling} is {_described(value)}; it must be {needs}") from error
 
 
-def takes_sequence(spelling: str) -> bool:
-    """Whether a list or a pair of arrays is one argument."""
+def is_input(spelling: str) -> bool:
+    """Whether the name is known, and not the output's."""
     name = _name(_folded(spelling))
     return name != "out" and (name in _TYPES or name in names.REFUSED)
 

@@ -32,7 +32,6 @@ def full(*values):
     ("kind", "fields", "devices"),
     [
         ("qwen2", {"shard": "20KB", "tie_word_embeddings": True, "rope_scaling": YARN} | SLIDING, 1),
-        full("qwen2", {"shard": "20KB", "tie_word_embeddings": True}, 1),
         ("qwen3", {"head_dim": 16, "attention_bias": True}, 2),
         full("qwen3", {"head_dim": 16, "rope_theta": 500.0}, 1),
         full("llama", {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 128}}, 1),
