@@ -1,5 +1,6 @@
 """Reads a checkpoint into a `Decoder`, and shards it over the devices."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jax_attn._src.cache.counts import count
 from jax_attn._src.models import files
-from jax_attn._src.models.config import Config, Shapes
+from jax_attn._src.models.config import Config, Shapes, stop_tokens
 from jax_attn._src.models.decoder import AXIS, Decoder
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -77,12 +78,15 @@ def load(model: str | Path, *, dtype: DTypeLike = jnp.bfloat16, tensor_parallel:
 def read_config(model: str | Path) -> Config:
     folder = files.folder(model)
     given = files.read_json(files.needed(folder / "config.json"))
-    if (stop := files.read_json(folder / "generation_config.json").get("eos_token_id")) is not None:
-        given["eos_token_id"] = stop
     try:
-        return Config.parse(given)
+        config = Config.parse(given)
     except (ValueError, TypeError) as error:
         raise ValueError(f"the config.json of {model}: {error}") from error
+    stop = files.read_json(folder / "generation_config.json").get("eos_token_id")
+    try:
+        return config if stop is None else dataclasses.replace(config, stop_tokens=stop_tokens(stop))
+    except ValueError as error:
+        raise ValueError(f"the generation_config.json of {model}: {error}") from error
 
 
 def default_dtype(implementation: str | None) -> str:

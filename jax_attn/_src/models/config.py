@@ -82,7 +82,7 @@ class Config:
             biased=_QKV if kind == "qwen2" else attention_biases + mlp_biases,
             normed_heads=kind == "qwen3",
             tied=flag(given, "tie_word_embeddings"),
-            stop_tokens=_stop_tokens(given.get("eos_token_id")),
+            stop_tokens=stop_tokens(given.get("eos_token_id")),
         )
 
     @property
@@ -134,7 +134,7 @@ def _windows(given: Json, layers: int) -> tuple[tuple[int, int | None], ...]:
     )
 
 
-def _stop_tokens(value: object) -> tuple[int, ...]:
+def stop_tokens(value: object) -> tuple[int, ...]:
     tokens = () if value is None else tuple(value) if isinstance(value, list) else (value,)
     if any(type(token) is not int for token in tokens):
         raise ValueError(f"eos_token_id is {value!r}; it must be a token id or a list of them")

@@ -129,7 +129,10 @@ def _flattened(
         raise BadInput(f"{prefix[:-1]} is nested more than {MAX_NESTING} deep")
     for key, value in stored.items():
         name = f"{prefix}{key}"
-        if name in GROUPS and isinstance(group := values.decoded(value), dict):
+        group = values.decoded(value) if name in GROUPS else None
+        if isinstance(group, str) and "{" in group:
+            raise BadInput(f"{name} is neither a JSON object nor a Python dict: {group[:60]!r}")
+        if isinstance(group, dict):
             yield from _flattened(group, prefix, depth + 1)
         elif values.is_input(name) or not _holds_arrays(value, MAX_NESTING + 1):
             yield name, value

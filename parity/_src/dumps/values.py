@@ -170,7 +170,8 @@ def _softcap(value: object) -> float | None:
 
 
 def _integer(value: object) -> int:
-    return int(_integers(value).item())
+    whole = isinstance(value, float) and value.is_integer()  # As some writers of JSON spell it.
+    return int(_integers(int(_number(value)) if whole else value).item())
 
 
 def _flag(value: object) -> bool:

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from tests.jax_attn.models import checkpoints
+from tests.parity.quick_compiles import quick_compiles  # noqa: F401
 
 
 @pytest.fixture(scope="session")

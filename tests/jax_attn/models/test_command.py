@@ -194,3 +194,8 @@ def test_a_bad_flag_is_one_line(flags, words, qwen3, refusal):
 
 def test_a_path_that_is_no_folder(refusal, tmp_path):
     assert "is no folder" in refusal(tmp_path / "absent")
+
+
+def test_a_bad_stop_token_is_traced_to_its_file(own_copy, refusal):
+    checkpoints.edit(own_copy / "generation_config.json", eos_token_id="7")
+    assert "generation_config.json" in refusal(own_copy)

@@ -171,3 +171,10 @@ def test_an_intact_file_of_another_kind_is_not_called_damaged(command, tmp_path,
     write(tmp_path / "call.pt")
     said = refusal(command, tmp_path / "call.pt")
     assert cause in said and "truncated" not in said
+
+
+def test_options_in_one_json_text_are_read_or_refused(verdict, command, tmp_path):
+    named = with_output(SCALED) | {"scale": None, "window_size": None}
+    assert verdict(named | {"options": ' {"Scale": 3e-1,\r\n"window_size": [15.0, 0.0]}'})["passed"]
+    broken = named | {"options": '{"scale": 0.3, "causal": true,}'}
+    assert "options is neither" in refusal(command, saved(tmp_path / "x.safetensors", broken))
