@@ -14,7 +14,7 @@ LAYERS = [
     ["core", "observers"],
     ["scheduler", "checks", "append", "merge_states"],
     ["call"],
-    ["xla", "kernels.jax_private", "kernels.tuning"],
+    ["xla", "batching", "kernels.jax_private", "kernels.tuning"],
     ["kernels.refs", "kernels.target"],
     ["kernels.arch.base"],
     ["kernels.warp"],

@@ -1,19 +1,20 @@
 """The public functions: check the arguments, normalise them, and hand them on."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax import Array
 from jax.typing import DTypeLike
 
 from jax_attn._src import append, dispatch, observers
 from jax_attn._src.call import Call
-from jax_attn._src.checks import arguments, arrays, host_metadata
+from jax_attn._src.checks import arguments, arrays, host_metadata, spellings
 from jax_attn._src.checks.arguments import AnyArray
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.scores import ScoreParams
+from jax_attn._src.core.transforms import on_host
 from jax_attn._src.dispatch import Implementation
 from jax_attn._src.merge_states import merge
 
@@ -84,29 +85,9 @@ def paged_attention(
         TypeError, ValueError: For a wrong shape, dtype or option, or invalid metadata on the host.
         NotImplementedError: If Pallas was asked for and cannot serve the call.
     """
-    return _attend(
-        q,
-        (k_cache, v_cache),
-        None,
-        (page_table, kv_lens, cu_q_lens),
-        scale=scale,
-        causal=causal,
-        window_size=window_size,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        k_scale=k_scale,
-        v_scale=v_scale,
-        layer=layer,
-        layout=layout,
-        page_starts=page_starts,
-        q_offsets=q_offsets,
-        out_dtype=out_dtype,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        return_lse=return_lse,
-        implementation=implementation,
-    )
+    options = {name: value for name, value in locals().items() if name in _DEFAULTS}
+    metadata = page_table, kv_lens, cu_q_lens
+    return _attend(q, (k_cache, v_cache), None, metadata, **spellings.respelt(**options))
 
 
 _DEFAULTS = dict(paged_attention.__kwdefaults__ or {})
@@ -135,6 +116,7 @@ def append_kv(
     which follows, so `kv_lens` already counts the new tokens.
     Under `jit` with the caches donated, the write is in place. Every `implementation` uses an XLA scatter.
     """
+    k_scale, v_scale, layer = spellings.respelt(k_scale=k_scale, v_scale=v_scale, layer=layer).values()
     cache = arrays.cache(k_cache, v_cache, layer, layout)
     arrays.new_tokens(k_new, v_new, cache)
     dispatch.parse(implementation)
@@ -164,9 +146,8 @@ def append_and_attend(
     """
     for name in options.keys() - _DEFAULTS.keys():
         raise TypeError(f"append_and_attend() got an unexpected keyword argument {name!r}")
-    return _attend(
-        q, (k_cache, v_cache), (k_new, v_new), (page_table, kv_lens, cu_q_lens), **_DEFAULTS | options
-    )
+    options = spellings.respelt(**_DEFAULTS | options)
+    return _attend(q, (k_cache, v_cache), (k_new, v_new), (page_table, kv_lens, cu_q_lens), **options)
 
 
 def merge_states(
@@ -197,14 +178,15 @@ def check_metadata(
     Copies device arrays to the host, so call it outside `jit`.
     """
     given = arrays.given_metadata(page_table, kv_lens, cu_q_lens, page_starts)
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given)):
-        raise TypeError("check_metadata got traced metadata; it needs the values, so call it outside jit")
-    host_metadata.check(
-        *jax.device_get(given),
-        num_pages=arguments.positive("num_pages", num_pages),
-        page_size=arguments.positive("page_size", page_size),
-        mask=arguments.mask(False, window_size),
+    options = spellings.respelt(num_pages=num_pages, page_size=page_size, window_size=window_size)
+    check = functools.partial(
+        host_metadata.check,
+        num_pages=arguments.positive("num_pages", options["num_pages"]),
+        page_size=arguments.positive("page_size", options["page_size"]),
+        mask=arguments.mask(False, options["window_size"]),
     )
+    refusal = "check_metadata got traced metadata; it needs the values, so call it outside jit"
+    on_host(lambda values: check(*values), given, refusal)
 
 
 def _attend(
@@ -240,7 +222,8 @@ def _attend(
     given = arrays.given_metadata(*metadata, page_starts, q_offsets)
     if alibi_slopes is not None:
         shapes = [(q_heads,), (len(given[1].kv_len), q_heads)]
-        alibi_slopes = arguments.reals("alibi_slopes", alibi_slopes, shapes).reshape(-1, q_heads)
+        alibi_slopes = arguments.reals("alibi_slopes", alibi_slopes, shapes)
+        alibi_slopes = alibi_slopes if alibi_slopes.ndim == 2 else alibi_slopes[None]
     params = ScoreParams(
         scale=traced_scale,
         slopes=alibi_slopes if given[1].kv_len.size else None,

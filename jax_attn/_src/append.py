@@ -27,6 +27,8 @@ def as_stored(new: tuple[Array, Array], params: ScoreParams, *, dtype: Any) -> t
 
 @inference_only
 def append(cache: Cache, new: tuple[Array, Array], meta: Metadata) -> Cache:
+    if cache.is_empty or not len(new[0]):
+        return cache
     return cache.write(*destinations(meta, cache, total_q=new[0].shape[0]), new)
 
 

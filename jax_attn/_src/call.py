@@ -4,12 +4,16 @@ import dataclasses
 from typing import Any
 
 import jax
+from jax import Array
 
 from jax_attn._src import append
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.scores import ScoreParams
+
+# The output, the LSE if it was asked for, and the pools if there was an append.
+type Result = tuple[Array, Array | None, tuple[Array, ...]]
 
 
 @jax.tree_util.register_dataclass

@@ -1,18 +1,21 @@
 """Chooses between the Pallas kernels and XLA, and says why when the kernels cannot serve a call."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jax_attn._src import self_check
-from jax_attn._src.call import Call
-from jax_attn._src.checks import arguments
+from jax_attn._src import batching, self_check
+from jax_attn._src.call import Call, Result
+from jax_attn._src.checks import arguments, spellings
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import inference_only, vary_like
 from jax_attn._src.kernels import entry
@@ -44,6 +47,8 @@ class Pallas:
     def __post_init__(self) -> None:
         if self.gpu not in (None, *CARDS):
             raise ValueError(f"gpu is {self.gpu!r}; it must be None or one of {', '.join(CARDS)}")
+        for name, value in spellings.respelt(**vars(self)).items():
+            object.__setattr__(self, name, value)
         arguments.flag("interpret", self.interpret)
         arguments.flag("check", self.check)
         if self.num_sms is not None:
@@ -57,8 +62,6 @@ class Candidate(Pallas):
     tuning: Tuning
 
 
-# The output, the LSE if it was asked for, and the pools if there was an append.
-type Result = tuple[Array, Array | None, tuple[Array, ...]]
 type Implementation = Literal["xla", "pallas", "interpret"] | Pallas | None
 
 
@@ -82,7 +85,7 @@ def choose(implementation: Implementation, call: Call) -> Target | None:
         return None
     try:
         target = _target(request or Pallas())
-        entry.check_support(call, target)
+        _check_support(call, target)
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(call))
         if not (target.interpret or traced):  # A trace may be for another machine.
             _gpu()
@@ -95,12 +98,32 @@ def choose(implementation: Implementation, call: Call) -> Target | None:
 
 
 def attend(call: Call, implementation: Implementation) -> Result:
+    if call.cache.is_empty:
+        out, lse, _ = attend(_on_a_page(call), implementation)
+        return out, lse, () if call.new is None else tuple(map(jnp.asarray, call.cache.arrays))
     check = isinstance(implementation, Pallas) and implementation.check
-    return _attend(call, target=choose(implementation, call), check=check)
+    target = choose(implementation, call)
+    with _usual_settings(target):
+        return _attend(call, target=target, check=check)
 
 
 @inference_only
 def _attend(call: Call, *, target: Target | None, check: bool) -> Result:
+    def serves(call: Call) -> bool:
+        try:
+            if target is not None:
+                _check_support(call, target)
+        except NotImplementedError:
+            return False
+        return True
+
+    def run(call: Call) -> Result:
+        return _run(call, target, check)
+
+    return batching.mappable(run, serves, functools.partial(_usual_settings, target))(call)
+
+
+def _run(call: Call, target: Target | None, check: bool) -> Result:
     def result(out: Array, lse: Array | None, cache: Cache) -> Result:
         out, lse = vary_like((out.astype(call.out_dtype), lse if call.with_lse else None), call)
         if call.new is None:  # Returning pools that were only read would copy them.
@@ -115,13 +138,38 @@ def _attend(call: Call, *, target: Target | None, check: bool) -> Result:
         kernel = functools.partial(entry.attend, target=target)
         return result(*(self_check.checked(kernel, call, target) if check else kernel(call)))
 
-    if call.q.shape[0] == 0:
-        return result(call.q, jnp.zeros_like(call.q[..., 0], jnp.float32), call.cache)
+    if call.q.size == 0:
+        return result(call.q, jnp.zeros_like(call.q[..., 0], jnp.float32), call.appended().cache)
     if target is None:
         return by_xla()
     if target.optional:  # A host with a GPU can still place this call on its CPU.
         return lax.platform_dependent(cuda=functools.partial(by_kernel, target), default=by_xla)
     return by_kernel(target)
+
+
+@contextlib.contextmanager
+def _usual_settings(target: Target | None) -> Iterator[None]:
+    """For tracing a kernel. JAX's leak checker trips on the refs that Pallas's own scoped memory holds."""
+    with contextlib.ExitStack() as stack:
+        if target is not None:
+            stack.enter_context(jax.check_tracer_leaks(False))
+            stack.enter_context(jax.numpy_rank_promotion("allow"))
+            stack.enter_context(jax.numpy_dtype_promotion("standard"))
+        yield
+
+
+def _on_a_page(call: Call) -> Call:
+    """Stands in for a call on an empty pool. No entry of its table names the page."""
+    pools = tuple(np.zeros([max(size, 1) for size in pool.shape], pool.dtype) for pool in call.cache.arrays)
+    meta = dataclasses.replace(call.meta, page_table=np.full(call.meta.page_table.shape, -1, np.int32))
+    return dataclasses.replace(call.with_pools(pools), new=None, meta=meta)
+
+
+def _check_support(call: Call, target: Target) -> None:
+    if any(map(jax.export.is_symbolic_dim, shape := call.cache.arrays[0].shape)):
+        raise NotImplementedError(f"the Pallas kernels need a pool of fixed size, and {shape} is symbolic")
+    if call.q.shape[1]:
+        entry.check_support(call, target)
 
 
 def _target(request: Pallas) -> Target:

@@ -10,8 +10,8 @@ from jax_attn._src.core.transforms import inference_only
 def merge(outs: Array, lses: Array) -> tuple[Array, Array]:
     """[parts, ..., dim] and [parts, ...] to float32 [..., dim] and [...]."""
     lses = lses.astype(jnp.float32)
-    row_max = lses.max(axis=0)
-    weights = jnp.exp(lses - jnp.where(row_max == -jnp.inf, 0, row_max))
+    row_max = lses.max(axis=0, initial=-jnp.inf)
+    weights = jnp.exp(lses - jnp.where(row_max == -jnp.inf, 0, row_max)[None])
     row_sum = weights.sum(axis=0)
     # 0 * NaN is NaN, and a part that saw no key may hold anything.
     outs = jnp.where((lses == -jnp.inf)[..., None], 0, outs.astype(jnp.float32))

@@ -17,6 +17,7 @@ _POOL_HEADS = {"NHD": -2, "HND": -3, "HPND": -4, "NH2D": -3}
 _TOKENS = ("q", "k_new", "v_new")
 _POOLS = ("k_cache", "v_cache")
 _BY_HEAD = ("alibi_slopes", "sinks", "k_scale", "v_scale")
+_STATIC = ("causal", "window_size", "softcap", "num_splits", "batch_invariant", "return_lse")
 
 
 def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable[..., Any]:
@@ -40,7 +41,11 @@ def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable
             name: jnp.asarray(given[name]) for name in _BY_HEAD if isinstance(given.get(name), list | tuple)
         }
         # Metadata on the host stays there, where it is checked.
-        arrays = {name: x for name, x in given.items() if isinstance(x, jax.Array) or _has_heads(name, x)}
+        arrays = {
+            name: x
+            for name, x in given.items()
+            if (isinstance(x, jax.Array) and name not in _STATIC) or _has_heads(name, x)
+        }
 
         def call(arrays: dict[str, Any]) -> Any:
             return function(**given | arrays)
@@ -58,7 +63,9 @@ def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable
 
 
 def _has_heads(name: str, x: Any) -> bool:
-    return name in (*_TOKENS, *_POOLS, *_BY_HEAD) and isinstance(x, jax.Array | np.ndarray) and x.ndim > 0
+    if not isinstance(x, jax.Array | np.ndarray):
+        return False
+    return name in (*_TOKENS, *_POOLS) or (name in _BY_HEAD and x.size != 1)
 
 
 def _spec(name: str, x: Any, layout: str, mesh: Mesh, axis: str) -> PartitionSpec:

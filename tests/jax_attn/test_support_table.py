@@ -77,10 +77,10 @@ def test_every_row_has_examples_and_every_option_a_row():
 
 @pytest.mark.parametrize("row", EXAMPLES)
 def test_the_row_is_true(row, monkeypatch):
-    def stop(call, *, target):
+    def stop(call, *, target, check):
         raise Dispatched("converted" if target and needs_conversion(call.cache, call.q.dtype) else "yes")
 
-    monkeypatch.setattr(dispatch, "attend", stop)
+    monkeypatch.setattr(dispatch, "_attend", stop)
     jax.clear_caches()  # A call that another test traced would not be dispatched again.
 
     def cell(fields, implementation):

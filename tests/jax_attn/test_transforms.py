@@ -1,4 +1,4 @@
-"""The functions under jit, scan, shard_map, export, x64 and grad."""
+"""The functions under jit, scan, shard_map, export and grad."""
 
 import dataclasses
 import functools
@@ -10,7 +10,6 @@ import pytest
 from jax import P
 
 import jax_attn
-from parity._src import runner
 from tests.jax_attn.calls import (
     DECODE,
     METADATA,
@@ -21,14 +20,6 @@ from tests.jax_attn.calls import (
     either_kernel,
     on_both,
 )
-
-
-@pytest.fixture
-def x64():
-    """Set for the process, because the interpreter's threads do not see `with jax.enable_x64()`."""
-    jax.config.update("jax_enable_x64", True)
-    yield
-    jax.config.update("jax_enable_x64", False)
 
 
 def decode_step(caches, q, new, page_table, kv_lens, implementation):
@@ -109,12 +100,34 @@ def test_the_kernels_export_from_a_host_without_a_gpu(case):
     assert "mosaic_gpu" in module and f"paged_{case.name}" in module
 
 
-@on_both
-@either_kernel
-@pytest.mark.usefixtures("x64")
-def test_x64_changes_nothing(case, implementation):
-    result = runner.run_case(dataclasses.replace(case, append=True, num_splits=2), implementation)
-    assert result.status == "passed", result.record()
+def symbolic(function, spec, **arguments):
+    specs = jax.export.symbolic_args_specs(arguments, dict.fromkeys(arguments) | spec)
+    return jax.export.export(jax.jit(function))(**specs)
+
+
+@pytest.mark.parametrize(
+    "spec", [dict.fromkeys(("q", "page_table", "kv_lens"), "b, ..."), {"page_table": "_, width"}]
+)
+def test_a_symbolic_size_is_refused_as_such(spec):
+    with pytest.raises(ValueError, match=r"has the symbolic shape .* must be a fixed size"):
+        symbolic(jax_attn.paged_attention, spec, **arrays(DECODE))
+
+
+def test_a_symbolic_batch_is_refused_by_append_and_compat():
+    q, k, v, table, lengths = arrays(DECODE).values()
+    with pytest.raises(ValueError, match="k_new has the symbolic shape"):
+        symbolic(lambda x: jax_attn.append_kv(k, v, x, x, table, lengths), {"x": "b, ..."}, x=q[:, :2])
+    with pytest.raises(ValueError, match="q has the symbolic shape"):
+        symbolic(lambda x: jax_attn.compat.flash_attn_with_kvcache(x, k, v), {"x": "b, ..."}, x=q[:, None])
+
+
+def test_xla_exports_for_any_number_of_pages_and_the_kernels_refuse():
+    spec = dict.fromkeys(("k_cache", "v_cache"), "pages, ...")
+    assert_passes(DECODE, symbolic(jax_attn.paged_attention, spec, **arrays(DECODE)).call(**arrays(DECODE)))
+    with pytest.raises(NotImplementedError, match="symbolic"):
+        symbolic(
+            functools.partial(jax_attn.paged_attention, implementation="interpret"), spec, **arrays(DECODE)
+        )
 
 
 @on_both

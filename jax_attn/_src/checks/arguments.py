@@ -28,7 +28,18 @@ def integers(name: str, x: Any, axes: tuple[str, ...]) -> AnyArray:
     _rank(name, x, axes)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {x.dtype}; it must hold integers")
+    fixed(name, x, axes)
     return x
+
+
+def fixed(name: str, x: AnyArray, axes: tuple[str, ...], *, but: tuple[str, ...] = ()) -> None:
+    """Tiles and work lists are sized by these axes as the call is traced."""
+    for axis, size in zip(axes, x.shape, strict=True):
+        if jax.export.is_symbolic_dim(size) and axis not in but:
+            raise ValueError(
+                f"{name} has the symbolic shape {x.shape}; its {axis} must be a fixed size, "
+                "so export one program for each size that you pad to"
+            )
 
 
 def parts(outs: Any, lses: Any) -> tuple[AnyArray, AnyArray]:
@@ -37,8 +48,6 @@ def parts(outs: Any, lses: Any) -> tuple[AnyArray, AnyArray]:
     floats("lses", lses, ("parts", "total_q", "heads"))
     if lses.shape != outs.shape[:3]:
         raise ValueError(f"lses has shape {lses.shape}; outs needs it to be {outs.shape[:3]}")
-    if outs.shape[0] == 0:
-        raise ValueError(f"outs has shape {outs.shape}; it must hold at least one part")
     return outs, lses
 
 
@@ -63,7 +72,7 @@ def scale(value: Any, head_dim: int) -> tuple[float, AnyArray | None]:
 
 def softcap(value: Any) -> float | None:
     if value is not None and _finite("softcap", value) <= 0:
-        raise ValueError(f"softcap is {value}; it must be positive, or None for no cap")
+        raise ValueError(f"softcap is {value}; it must be positive, or None or 0 for no cap")
     return None if value is None else float(value)
 
 

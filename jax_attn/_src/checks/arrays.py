@@ -18,8 +18,9 @@ def cache(k_cache: Any, v_cache: Any, layer: Any, layout: Any) -> Cache:
         raise ValueError(f"layout is {layout!r}; it must be one of {', '.join(LAYOUTS)}")
     axes = LAYOUTS[layout] if layer is None else ("layers", *LAYOUTS[layout])
     arguments.floats("k_cache", k_cache, axes, FLOATS + FP8)
-    if 0 in k_cache.shape:
-        raise ValueError(f"k_cache has shape {k_cache.shape}; every axis must be at least 1")
+    arguments.fixed("k_cache", k_cache, axes, but=("pages",))
+    if 0 in (k_cache.shape[axes.index("kv_heads")], k_cache.shape[-1]):
+        raise ValueError(f"k_cache has shape {k_cache.shape}; kv_heads and head_dim must be at least 1")
     if KV in axes:
         if v_cache is not None:
             raise ValueError(
@@ -48,7 +49,9 @@ def cache(k_cache: Any, v_cache: Any, layer: Any, layout: Any) -> Cache:
 
 
 def queries(q: AnyArray, cache: Cache) -> None:
-    arguments.floats("q", q, ("total_q", "q_heads", "head_dim"))
+    axes = "total_q", "q_heads", "head_dim"
+    arguments.floats("q", q, axes)
+    arguments.fixed("q", q, axes)
     _, q_heads, head_dim = q.shape
     if cache.dtype not in (q.dtype, *FP8):
         raise TypeError(
@@ -56,15 +59,17 @@ def queries(q: AnyArray, cache: Cache) -> None:
         )
     if head_dim != cache.head_dim:
         raise ValueError(f"q has head_dim {head_dim} and k_cache has {cache.head_dim}; they must match")
-    if q_heads == 0 or q_heads % cache.kv_heads:
+    if q_heads % cache.kv_heads:
         raise ValueError(
             f"q has {q_heads} heads and k_cache has {cache.kv_heads}; q_heads must be a multiple of kv_heads"
         )
 
 
 def new_tokens(k_new: AnyArray, v_new: AnyArray, cache: Cache, rows: int | None = None) -> None:
-    arguments.floats("k_new", k_new, ("total_q", "kv_heads", "head_dim"), FLOATS + FP8)
-    arguments.floats("v_new", v_new, ("total_q", "kv_heads", "head_dim"), FLOATS + FP8)
+    axes = "total_q", "kv_heads", "head_dim"
+    arguments.floats("k_new", k_new, axes, FLOATS + FP8)
+    arguments.floats("v_new", v_new, axes, FLOATS + FP8)
+    arguments.fixed("k_new", k_new, axes)
     if k_new.shape[1:] != (token := (cache.kv_heads, cache.head_dim)):
         raise ValueError(f"k_new has shape {k_new.shape}; k_cache needs kv_heads and head_dim to be {token}")
     if rows not in (None, k_new.shape[0]):
@@ -121,9 +126,8 @@ def metadata(
             f"{rows_of} has {total_q} rows and page_table has {page_table.size} entries; "
             f"each must stay below {MAX_POSITION}"
         )
-    host_metadata.check(
-        *given, num_pages=cache.num_pages, page_size=cache.page_size, mask=mask, total_q=total_q
-    )
+    num_pages = np.iinfo(np.int32).max if jax.export.is_symbolic_dim(cache.num_pages) else cache.num_pages
+    host_metadata.check(*given, num_pages=num_pages, page_size=cache.page_size, mask=mask, total_q=total_q)
 
     page_table, entries, cu_q_lens = jax.tree.map(_int32, given)
     if batch == 0:  # Stands for one sequence with no queries.

@@ -29,7 +29,7 @@ def check(
         return
     entries = jax.tree.map(lambda field: np.where(q_lens > 0, _wide(field), 0), entries)
     _check_entries(entries, page_table.shape[-1], page_size)
-    if isinstance(page_table, np.ndarray):
+    if isinstance(page_table, np.ndarray) and page_size:
         position = entries.kv_len - q_lens if entries.q_offset is None else entries.q_offset
         first = np.maximum(position - (2 * MAX_POSITION if mask.left is None else mask.left), 0)
         end = (
@@ -90,7 +90,8 @@ def _check_pages(
     nearest = outside[np.searchsorted(outside, np.minimum(starts + first, table.size))]
     for seq in np.flatnonzero((first < end) & (nearest < starts + end)):
         index = np.unravel_index(nearest[seq], table.shape)
+        need = f"a page id must be from 0 to {num_pages - 1}" if num_pages else "no query may see a key"
         raise ValueError(
             f"sequence {seq}: page_table[{', '.join(map(str, index))}] is {table[index]}, outside the pool; "
-            f"with {num_pages} pages, a page id must be from 0 to {num_pages - 1}"
+            f"with {num_pages} pages, {need}"
         )

@@ -57,6 +57,11 @@ class Shapes:
         if len(shape) != len(axes):
             raise ValueError(needed)
         for axis, size in zip(axes, shape, strict=True):
+            if jax.export.is_symbolic_dim(size) and axis not in ("num_blocks", "num_pages"):
+                raise ValueError(
+                    f"{name} has the symbolic shape {shape}; its {axis} must be a fixed size, "
+                    "so export one program for each size that you pad to"
+                )
             owner, expected = self._first_seen.setdefault(axis, (name, size))
             if size != expected:
                 raise ValueError(f"{needed}, and {owner} sets {axis} to {expected}")
@@ -90,14 +95,21 @@ def static(name: str, value: Any) -> Any:
     return tuple(static(name, part) for part in value) if isinstance(value, list | tuple) else value
 
 
+def scalar(name: str, value: Any) -> Any:
+    value = static(name, value)
+    while isinstance(value, tuple) and len(value) == 1:
+        (value,) = value
+    return value
+
+
 def flag(name: str, value: Any) -> bool:
-    if (value := static(name, value)) not in (False, True):
+    if (value := scalar(name, value)) not in (False, True):
         raise TypeError(f"{name} is {value!r}; it must be True or False")
     return bool(value)
 
 
 def number(name: str, value: Any) -> float:
-    if not isinstance(value := static(name, value), numbers.Real):
+    if not isinstance(value := scalar(name, value), numbers.Real):
         raise TypeError(f"{name} is {value!r}; it must be a number")
     if not math.isfinite(value):
         raise ValueError(f"{name} is {value}; it must be finite")

@@ -88,8 +88,8 @@ def flash_attn_with_kvcache(
     shapes.floats("q", q, "batch", "q_len", "q_heads", "head_dim")
     axes = ("cache_batch", "max_len", *_HEAD) if block_table is None else _PAGES
     caches = shapes.floats("k_cache", k_cache, *axes), shapes.floats("v_cache", v_cache, *axes)
-    if 0 in k_cache.shape:
-        raise ValueError(f"k_cache has shape {k_cache.shape}; every axis must be at least 1")
+    if 0 in k_cache.shape[2:]:
+        raise ValueError(f"k_cache has shape {k_cache.shape}; kv_heads and head_dim must be at least 1")
     new_len = 0
     if k is not None:
         shapes.floats("k", k, "batch", "new_len", *_HEAD)
@@ -199,8 +199,6 @@ def flash_attn_varlen_func(
     with arguments.known_as(k_cache="k", v_cache="v", page_table="block_table", scale="softmax_scale"):
         if block_table is None:
             kv_lens = lengths.between("cu_seqlens_k", k_offsets, len(k), "rows of k")
-            if len(k) == 0:  # A pool needs a page, even if nothing reads it.
-                caches = jnp.zeros((1, *k.shape[1:]), k.dtype), jnp.zeros((1, *v.shape[1:]), v.dtype)
             result = step.on_runs(queries, caches, None, k_offsets[:-1], kv_lens, **options)
         else:
             table = shapes.integers("block_table", block_table, "batch", "max_blocks")
@@ -235,15 +233,21 @@ def _options(
     return {
         "scale": scale,
         "causal": arguments.flag("causal", causal),
-        "window_size": arguments.static("window_size", window_size),
+        "window_size": _window(window_size),
         "softcap": softcap if softcap > 0 else None,
         "alibi_slopes": alibi_slopes,
         "implementation": implementation,
     }
 
 
+def _window(value: Any) -> Any:
+    """FlashAttention-4 leaves a side unbounded with None."""
+    sides = _NO_WINDOW if value is None else arguments.static("window_size", value)
+    return tuple(-1 if side is None else side for side in sides) if isinstance(sides, tuple) else sides
+
+
 def _num_splits(value: Any) -> int | None:
-    if type(value := arguments.static("num_splits", value)) is not int:
+    if type(value := arguments.scalar("num_splits", value)) is not int:
         raise TypeError(f"num_splits is {value!r}; it must be an int")
     if value < 0:
         raise ValueError(f"num_splits is {value}; it must be at least 1, or 0 to choose")

@@ -33,7 +33,7 @@ class Rotary:
     @functools.partial(jax.jit, static_argnames="count")
     def turn(self, x: Array, starts: Array, count: int) -> Array:
         """Turns [batch, tokens, heads, head_dim] at `count` positions from `starts`; 1 turns all alike."""
-        positions = starts[:, None] + jnp.arange(count, dtype=jnp.int32)
+        positions = starts[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
         cos, sin = (
             jnp.take(table, positions, axis=0, mode="clip")[:, :, None].astype(jnp.float32)
             for table in (self.cos, self.sin)

@@ -98,7 +98,7 @@ class Metadata:
         first, end = div(seqlens.first_key, cache.page_size), cdiv(seqlens.end_key, cache.page_size)
         outside = ~cache.holds(self.page_table)
         if (start := self.entries.page_start) is None:
-            column = jnp.arange(self.max_pages, dtype=jnp.int32)
+            column = jnp.arange(self.max_pages, dtype=jnp.int32)[None]
             seen = (column >= first[:, None]) & (column < end[:, None])
             return jnp.any(seen & outside, axis=1)
         earlier = jnp.cumulative_sum(outside, include_initial=True, dtype=jnp.int32)

@@ -52,6 +52,10 @@ class Cache:
     def dtype(self) -> Any:
         return self.arrays[0].dtype
 
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.arrays[0].shape
+
     def holds(self, page: Array) -> Array:
         return (page >= 0) & (page < self.num_pages)
 
@@ -145,7 +149,9 @@ class Pool:
         shape = self.array.shape
 
         def along(axis: int) -> Array:
-            return jnp.arange(shape[axis]).reshape(-1, *[1] * (-axis - 1))
+            return jnp.arange(shape[axis], dtype=jnp.int32).reshape(
+                *[1] * (len(shape) + axis), -1, *[1] * (-axis - 1)
+            )
 
         def put(state: tuple[Array, Array]) -> tuple[Array, Array]:
             page, array = state
@@ -174,7 +180,8 @@ class Pool:
         if self.cache.layout == "NHD":
             return *self.layer, pages, slots
         # With a slice among the indexed axes, XLA would transpose the pool.
-        return self._index(pages[..., None], slots[..., None], lax.iota(jnp.int32, self.cache.kv_heads))
+        heads = lax.broadcasted_iota(jnp.int32, (*[1] * pages.ndim, self.cache.kv_heads), pages.ndim)
+        return self._index(pages[..., None], slots[..., None], heads)
 
     def _index(self, page: Any, slot: Any, head: Any) -> tuple[Any, ...]:
         by_axis = {"pages": page, "page_size": slot, "kv_heads": head, KV: self.half}

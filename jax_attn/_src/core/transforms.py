@@ -1,4 +1,4 @@
-"""How the library's functions meet `jit`, `grad` and `shard_map`."""
+"""How the library's functions meet `jit`, `vmap`, `grad` and `shard_map`."""
 
 import functools
 import inspect
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jax
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 
 def inference_only[R](fn: Callable[..., R]) -> Callable[..., R]:
@@ -33,6 +33,40 @@ def _refuse_gradient(*_: Any) -> NoReturn:
     raise NotImplementedError(
         "jax_attn's functions are inference kernels with no gradient; train with jax.nn.dot_product_attention"
     )
+
+
+def on_host(function: Callable[[Any], None], tree: Any, refusal: str) -> None:
+    """Calls `function` on `tree` as NumPy arrays, once for each index of a `vmap`. Refuses `jit`."""
+    leaves, structure = jax.tree.flatten(tree)
+    traced = [index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
+
+    def call(*values: Any) -> None:
+        known = dict(enumerate(leaves)) | dict(zip(traced, values, strict=True))
+        function(jax.device_get(structure.unflatten(known.values())))
+
+    if traced:
+        _on_host.bind(*(leaves[index] for index in traced), call=call, refusal=refusal)
+    else:
+        call()
+
+
+def _each_on_host(values: Any, axes: Any, **params: Any) -> tuple[tuple[()], tuple[()]]:
+    pairs = list(zip(values, axes, strict=True))
+    for index in range(next(x.shape[axis] for x, axis in pairs if axis is not None)):
+        own = (x if axis is None else lax.index_in_dim(x, index, axis, keepdims=False) for x, axis in pairs)
+        _on_host.bind(*own, **params)
+    return (), ()
+
+
+def _refuse_trace(*_: Any, call: Any, refusal: str) -> NoReturn:
+    raise TypeError(refusal)
+
+
+_on_host = Primitive("on_host")
+_on_host.multiple_results = True
+_on_host.def_impl(lambda *values, call, refusal: call(*values) or ())
+_on_host.def_abstract_eval(_refuse_trace)
+batching.primitive_batchers[_on_host] = _each_on_host
 
 
 def vary_like[T](tree: T, others: Any) -> T:

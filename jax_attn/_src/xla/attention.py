@@ -63,7 +63,7 @@ def _attend(call: Call, measure: bool) -> Rows:
     first, end = tiles.key_range(mask)
     longest_first = jnp.argsort(jnp.where(tiles.tokens > 0, -jnp.maximum(end - first, 0), 1), stable=True)
     tiles = jax.tree.map(lambda field: field[longest_first], tiles)  # The lanes of a step end together.
-    token = jnp.arange(step.tokens, dtype=jnp.int32)
+    token = jnp.arange(step.tokens, dtype=jnp.int32)[None]
 
     def attend_lanes(turn: Array, result: Rows) -> Rows:
         # The last slice may overlap the one before it, and then writes the same rows again.
@@ -87,7 +87,7 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, width: int, measure: b
     head = jnp.arange(q_heads, dtype=jnp.int32).reshape(1, cache.kv_heads, 1, -1)
     kv_head = head[..., :1, None] // call.group
     row = jax.tree.map(lambda field: field[:, None, None, None, None], tiles)
-    position = row.position + jnp.arange(tokens, dtype=jnp.int32)[:, None, None]
+    position = row.position + jnp.arange(tokens, dtype=jnp.int32)[None, None, :, None, None]
     row_first, row_end = mask.first_key(position), mask.end_key(position, row.end_key)
     first, end = tiles.key_range(mask)
     slopes = None if params.slopes is None else params.slope(row.seq[..., 0], head)
@@ -95,7 +95,7 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, width: int, measure: b
 
     def attend_keys(turn: Array, carry: Any) -> Any:
         softmax, acc, sizes = carry
-        key = first[:, None] + turn * width + jnp.arange(width, dtype=jnp.int32)
+        key = first[:, None] + turn * width + jnp.arange(width, dtype=jnp.int32)[None]
         # Past the end, read the last visible key again: an unused slot may hold NaN, and 0 * NaN is NaN.
         column, slot = jnp.divmod(jnp.maximum(jnp.minimum(key, end[:, None] - 1), 0), cache.page_size)
         page = call.meta.page(tiles.table_start[:, None], column)

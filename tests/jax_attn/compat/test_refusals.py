@@ -49,7 +49,7 @@ FAULTS = {
         ({"q": zeros(2, 3, 4, 64)}, ValueError, "k_cache has shape.*q sets head_dim to 64"),
         ({"q": zeros(3, 3, 4, 32)}, ValueError, "k_cache has 2 rows and q has 3 sequences"),
         ({"v_cache": ROWS[:, :8]}, ValueError, "v_cache has shape.*k_cache sets max_len to 16"),
-        ({"k_cache": ROWS[:, :0], "v_cache": ROWS[:, :0]}, ValueError, "k_cache has shape.*at least 1"),
+        ({"k_cache": ROWS[:, :, :0], "v_cache": ROWS[:, :, :0]}, ValueError, "k_cache has shape.*at least 1"),
         (APPEND | {"v": None}, ValueError, "k is given and v is None"),
         (APPEND | {"k": None}, ValueError, "v is given and k is None"),
         (APPEND | {"cache_seqlens": None}, ValueError, "k is given and cache_seqlens is None"),

@@ -9,6 +9,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jax_attn._src.kernels.tuning import schema
+
 FORMAT_VERSION = 2
 TABLES = Path(__file__).with_name("tables")
 _VERSION_1_NAMES = {"keys": "block_kv", "least_tiles": "min_tiles_per_split"}
@@ -53,18 +55,66 @@ class Tuning:
     plain_decode: PlainDecode
 
 
+@dataclasses.dataclass(frozen=True)
+class _Version1:
+    prefill: Prefill
+    decode: PlainDecode
+
+
 def table(card: str) -> dict[str, Any]:
-    """In the current format, whichever it was stored in."""
-    text = (TABLES / f"{card}.json").read_bytes()
-    if json.loads(text)["format_version"] != 1:
-        return json.loads(text)
-    renamed = json.loads(text, object_hook=lambda old: {_VERSION_1_NAMES.get(k, k): old[k] for k in old})
-    return renamed | {"format_version": FORMAT_VERSION}
+    """In the current format, whichever it was stored in. Raises ValueError for the first fault in it."""
+    path = TABLES / f"{card}.json"
+    try:
+        stored = _migrated(path.read_bytes())
+        for head_dim in stored["head_dim"]:
+            if not head_dim.isdigit():
+                raise ValueError(f'head_dim has the key "{head_dim}"; its keys must be whole numbers')
+            _tuning(stored, head_dim)
+    except ValueError as error:
+        raise ValueError(f"the tuning table {path}: {error}") from None
+    return stored
 
 
 @functools.cache
 def look_up(card: str, head_dim: int) -> Tuning:
-    entries = table(card)["head_dim"][str(head_dim)]
-    return Tuning(
-        **{field.name: field.type(**entries[field.name]["values"]) for field in dataclasses.fields(Tuning)}
+    stored = table(card)
+    if str(head_dim) not in stored["head_dim"]:
+        raise ValueError(f'the tuning table {TABLES / f"{card}.json"}: head_dim lacks "{head_dim}"')
+    return _tuning(stored, str(head_dim))
+
+
+def _tuning(stored: dict[str, Any], head_dim: str) -> Tuning:
+    return schema.entries(Tuning, stored["head_dim"][head_dim], f"head_dim.{head_dim}")
+
+
+def _migrated(text: bytes) -> dict[str, Any]:
+    def renamed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return schema.without_repeats([(_VERSION_1_NAMES.get(key, key), value) for key, value in pairs])
+
+    try:
+        stored = json.loads(text, object_pairs_hook=renamed)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"it is not JSON: {error}") from None
+    if (version := schema.member(stored, "format_version", "the table")) not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"format_version is {json.dumps(version)}; this release reads 1 to {FORMAT_VERSION}")
+    for head_dim, entries in schema.as_object(
+        schema.member(stored, "head_dim", "the table"), "head_dim"
+    ).items():
+        if version == 1:
+            _split_decode(entries, f"head_dim.{head_dim}")
+    return stored | {"format_version": FORMAT_VERSION}
+
+
+def _split_decode(entries: Any, path: str) -> None:
+    """Version 1 had one decode kernel, which is now the plain variant. Its table still chooses that one."""
+    plain = schema.entries(_Version1, entries, path).decode
+    decode = Decode(
+        stages=2,
+        blocks_per_sm=plain.blocks_per_sm,
+        min_tiles_per_split=plain.min_tiles_per_split,
+        fused_append=plain.fused_append,
+        dependent_launch=False,
+        plain=True,
     )
+    entries["plain_decode"] = entries["decode"]
+    entries["decode"] = {"basis": "reasoned", "values": dataclasses.asdict(decode)}
