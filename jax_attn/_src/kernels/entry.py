@@ -18,6 +18,7 @@ from jax_attn._src.kernels.decode import launch as decode
 from jax_attn._src.kernels.decode.plain import launch as plain_decode
 from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.prefill import launch as prefill
+from jax_attn._src.kernels.prefill.mma import launch as mma_prefill
 from jax_attn._src.kernels.target import Target
 from jax_attn._src.kernels.warp.append import NewTokens
 
@@ -35,7 +36,7 @@ def check_support(call: Call, target: Target) -> None:
     kernel = _kernel(call, arch)
     limits = {
         f"compute capability 8.9 to convert FP8, and the {target.name} has {target.compute_capability}": (
-            call.cache.dtype not in FP8 or arch.converts_fp8 or kernel is decode
+            call.cache.dtype not in FP8 or arch.converts_fp8 or kernel in (decode, mma_prefill)
         ),
         f"JAX 0.12.1 or later to be interpreted, and this is {jax.__version__}": (
             not target.interpret or versions.HAS_INTERPRETER
@@ -67,6 +68,9 @@ def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
     kernel, tuned = _kernel(call, arch), arch.tuning(call.cache.head_dim)
     if kernel is decode:
         return decode.attend(call if _fuses_append(call, tuned.decode) else _appended(call, arch), arch)
+    if kernel is mma_prefill:
+        call = _appended(call, arch)
+        return *mma_prefill.attend(call, arch), call.cache
     if call.out_dtype != call.q.dtype:
         call = dataclasses.replace(call, out_dtype=jnp.dtype(jnp.float32))
     if kernel is plain_decode:
@@ -80,7 +84,7 @@ def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
 
 def _kernel(call: Call, arch: Architecture) -> ModuleType:
     if call.batch_invariant or not decode_config.fits(call):  # The kernels round differently.
-        return prefill
+        return prefill if arch.target.interpret or arch.target.capability == (9, 0) else mma_prefill
     if arch.target.interpret or (arch.tuning(call.cache.head_dim).decode.plain and arch.has_plain_decode):
         return plain_decode if call.meta.cu_q_lens is None else prefill
     return decode

@@ -32,6 +32,10 @@ class Target:
         major, _, minor = self.compute_capability.partition(".")
         return (int(major), int(minor)) if major.isdigit() else (0, 0)
 
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """In an SM's shared memory, of which CUDA keeps a KiB for each."""
+        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
+
 
 CARDS = {
     card.name: card

@@ -15,6 +15,7 @@ from jax_attn._src.core.metadata import Entry, Metadata
 from jax_attn._src.core.pool import Cache
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KVTiles:
     """The tiles start <= t < stop. Those with inner_start <= t < inner_stop need no mask."""

@@ -18,7 +18,6 @@ WARPS = 4
 MMA_KEYS, MMA_QUERIES = 16, 8
 _STAGE_BYTES = 32 * 1024  # of K and V, for the whole block: what the table's `stages` count
 _MAX_TWO_QUERY_TILES = 192  # channels. Past them, a warp has registers for one.
-_RESERVED_BYTES = 1024  # of shared memory, by CUDA for each block
 
 # With `cu_q_lens`, shapes bound only the mean number of queries a sequence. These limits keep the worst case,
 # one prompt among empty sequences, within a few times prefill's cost.
@@ -104,7 +103,7 @@ class Config:
         return max(self.kv_warps * self.stages * self.stage_bytes, self.row_buffer.size)
 
     def resident_blocks(self, arch: Architecture) -> int:
-        fitting = (arch.target.shared_bytes + _RESERVED_BYTES) // (self.shared_bytes + _RESERVED_BYTES)
+        fitting = arch.target.blocks_that_fit(self.shared_bytes)
         return arch.target.num_sms * min(self.tuned.blocks_per_sm, fitting)
 
 

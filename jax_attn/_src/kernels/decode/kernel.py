@@ -16,16 +16,17 @@ from jax_attn._src.kernels.decode.config import MMA_QUERIES, Config
 from jax_attn._src.kernels.decode.mainloop import ByRow, Mainloop
 from jax_attn._src.kernels.decode.pipeline import KVPipeline
 from jax_attn._src.kernels.decode.q_loader import QueryOperand
-from jax_attn._src.kernels.decode.tile_scheduler import TileScheduler, WorkTile
+from jax_attn._src.kernels.decode.tile_scheduler import TileScheduler
 from jax_attn._src.kernels.refs import GmemRef, Index, Predicate, SmemRef
 from jax_attn._src.kernels.warp import ptx
 from jax_attn._src.kernels.warp.append import NewTokens
 from jax_attn._src.kernels.warp.combine import Combine, Partials
-from jax_attn._src.kernels.warp.epilogue import THREADS, Epilogue
+from jax_attn._src.kernels.warp.epilogue import THREADS, Epilogue, Output
 from jax_attn._src.kernels.warp.paged_kv import PagedKV, sees_bad_page
 from jax_attn._src.kernels.warp.ptx import SmemAddress
 from jax_attn._src.kernels.warp.scores import RowScores
 from jax_attn._src.kernels.warp.softmax import RowState
+from jax_attn._src.kernels.warp.work import WorkTile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,8 +140,8 @@ class _Thread:
             mainloop.store(state, self.config.row_buffer.row(self.smem, self.kv_warp, row))
 
     def _epilogue(self, work: WorkTile, mainloop: Mainloop) -> Epilogue:
-        refs, buffer = (self.out_ref, self.lse_ref), self.config.row_buffer
-        return Epilogue(self.call, *refs, buffer, self.smem, work.rows, self.index, mainloop.value_unit)
+        output = Output(self.call, self.out_ref, self.lse_ref, work.rows, self.index, mainloop.value_unit)
+        return Epilogue(output, self.config.row_buffer, self.smem)
 
 
 def kernel(

@@ -24,7 +24,7 @@ def attend(call: Call, arch: Architecture) -> tuple[Array, Array | None, Cache]:
     partials = None
     if scheduler.max_splits > 1:
         partials = Partials.declare(
-            scheduler.blocks, scheduler.max_splits, config.tokens * config.heads, config.channels
+            2 * scheduler.blocks, scheduler.max_splits, config.tokens * config.heads, config.channels
         )
     written = kernel_refs(pools) if call.new else ()
     out, lse, _ = arch.launch(

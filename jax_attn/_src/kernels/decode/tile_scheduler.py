@@ -15,26 +15,16 @@ from jax.experimental import pallas as pl
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.kernels.decode.config import Config
-from jax_attn._src.kernels.refs import Index, Predicate
-from jax_attn._src.kernels.warp import ptx
+from jax_attn._src.kernels.refs import Index
 from jax_attn._src.kernels.warp.combine import SplitInfo
 from jax_attn._src.kernels.warp.epilogue import PackedRows
 from jax_attn._src.kernels.warp.sequences import Sequences
+from jax_attn._src.kernels.warp.work import Search, WorkTile
 from jax_attn._src.scheduler.stream_k import MAX_TILES, Quota
-from jax_attn._src.scheduler.tiles import KVTiles, QueryTile, max_kv_tiles, max_query_tiles
+from jax_attn._src.scheduler.tiles import QueryTile, max_kv_tiles, max_query_tiles
 
 # Blocks that walk the same tokens side by side, a KV head each: their rows are neighbours in memory.
 _SIDE_BY_SIDE = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class WorkTile:
-    """One query tile on one KV head, and the KV tiles of theirs that fall to this block."""
-
-    rows: PackedRows
-    tiles: KVTiles
-    split: SplitInfo
-    whole_sequence: Predicate  # The query tile is its sequence's only one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +59,7 @@ class TileScheduler:
     def for_each(self, call: Call, block: Index, lane: Index, attend: Callable[[WorkTile], None]) -> None:
         """Calls `attend` with each of this block's work tiles."""
         sequences, number = Sequences.checked(call.meta, call.q.shape[0], lane), div(block, self.side_by_side)
-        search = _Search.over(len(sequences), lambda seq: self._sequence_cost(call, sequences, seq), lane)
+        search = Search.over(len(sequences), lambda seq: self._sequence_cost(call, sequences, seq), lane)
         quota = self._quota(search.total)
         place = number * quota.tiles
         end = jnp.where(place < search.total, jnp.minimum(place + quota.tiles, search.total), jnp.int32(0))
@@ -90,7 +80,8 @@ class TileScheduler:
                 stop = jnp.where(split.index == splits - 1, jnp.int32(MAX_TILES), end - start)
                 tiles = queries.kv_tiles(call.mask, self.config.block_kv).split(first, stop)
                 head_tile = rem(index, self.repeats) * self.side_by_side + rem(block, self.side_by_side)
-                attend(WorkTile(self._rows(call, queries, head_tile), tiles, split, count == 1))
+                rows = PackedRows.of(queries, head_tile, call.group, self.config.heads)
+                attend(WorkTile(rows, tiles, split, count == 1))
 
             more = index + 1 < count * self.repeats
             start += jnp.where(count > 0, cost, jnp.int32(0))
@@ -117,54 +108,6 @@ class TileScheduler:
 
         return lax.fori_loop(jnp.int32(0), sequences.tiles(seq, self.config.tokens), add, jnp.int32(0))
 
-    def _rows(self, call: Call, queries: QueryTile, head_tile: Index) -> PackedRows:
-        kv_head, heads = div(head_tile, self.config.slices), self.config.heads
-        first_head = kv_head * call.group + rem(head_tile, self.config.slices) * heads
-        return PackedRows(queries, kv_head, first_head, heads, (kv_head + 1) * call.group)
-
 
 def _unsplit(start: Index, quota: Quota) -> tuple[Index, Index]:
     return lax.div(start, quota.tiles), jnp.int32(1)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Search:
-    """A warp's search of the sequences from `first` to before `end`, each lane adding up a run of them."""
-
-    cost: Callable[[Index], Index]
-    lane: Index
-    first: Index
-    end: Index
-    run: int
-    before: Index  # this lane's run, in the tile space
-    after: Index
-
-    @classmethod
-    def over(
-        cls,
-        count: int,
-        cost: Callable[[Index], Index],
-        lane: Index,
-        within: tuple[Index, Index, Index] | None = None,
-    ) -> "_Search":
-        first, end, start = within or (jnp.int32(0), jnp.int32(count), jnp.int32(0))
-        run = pl.cdiv(count, ptx.LANES)
-        own = first + lane * run
-        total = lax.fori_loop(
-            own, jnp.minimum(own + run, end), lambda seq, sum: sum + cost(seq), jnp.int32(0)
-        )
-        after = start + ptx.prefix_sum(total)
-        return cls(cost, lane, first, end, run, after - total, after)
-
-    @property
-    def total(self) -> Index:
-        return ptx.shuffle(self.after, jnp.int32(ptx.LANES - 1))
-
-    def locate(self, place: Index) -> tuple[Index, Index]:
-        """The sequence that holds this place, and where it starts. They are arbitrary if none does."""
-        lane = ptx.count_lanes(self.after <= place)
-        first, start = self.first + lane * self.run, ptx.shuffle(self.before, lane)
-        if self.run == 1:
-            return first, start
-        within = first, jnp.minimum(first + self.run, self.end), start
-        return _Search.over(self.run, self.cost, self.lane, within).locate(place)

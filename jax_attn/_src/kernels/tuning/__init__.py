@@ -27,6 +27,13 @@ class Prefill:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class MmaPrefill:
+    block_q: int  # rows in a tile, 64 or 128. Fewer if the registers or the shared memory do not hold them.
+    block_kv: int  # keys in a tile, 16 to 128. Likewise.
+    min_tiles_per_split: int  # A block gets about as many, or more.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Decode:
     stages: int  # of 32 KiB of K and V each, in a block's shared memory
     blocks_per_sm: int  # at most; fewer if they do not fit
@@ -53,6 +60,7 @@ class Tuning:
     prefill: Prefill
     decode: Decode
     plain_decode: PlainDecode
+    mma_prefill: MmaPrefill
 
 
 @dataclasses.dataclass(frozen=True)

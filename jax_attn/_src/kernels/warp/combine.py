@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax_attn._src.core.integers import cdiv
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.refs import GmemRef, Index, Predicate
-from jax_attn._src.kernels.warp import counter, ptx
+from jax_attn._src.kernels.warp import convert, counter, ptx
 from jax_attn._src.kernels.warp.convert import VECTOR
 from jax_attn._src.kernels.warp.softmax import RowState
 from jax_attn._src.scheduler.stream_k import partial_index
@@ -41,11 +41,11 @@ class Partials:
     fan_in: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def declare(cls, blocks: int, max_splits: int, rows: int, channels: int) -> "Partials":
+    def declare(cls, count: int, max_splits: int, rows: int, channels: int) -> "Partials":
         """As a kernel's output. Two levels serve up to 729 splits."""
         fan_in = min(max(math.isqrt(max_splits - 1) + 1, _MIN_FAN_IN), _MAX_FAN_IN, max_splits)
         levels = next(n for n in range(1, 32) if fan_in**n >= max_splits)
-        shapes = (2 * blocks, rows, channels), (levels, 2 * blocks, rows, 2), (levels, 2 * blocks, 2)
+        shapes = (count, rows, channels), (levels, count, rows, 2), (levels, count, 2)
         accs, statistics, counters = (cast(GmemRef, jax.ShapeDtypeStruct(x, jnp.float32)) for x in shapes)
         return cls(accs, statistics, counters, fan_in)
 
@@ -63,7 +63,7 @@ class Partials:
 
     def store(self, level: Index, partial: Index, row: Index, channel: Index, state: RowState) -> None:
         acc, statistics = self._pointers(level, partial, row, channel)
-        ptx.store(acc, state.acc)
+        convert.store_vectors(acc, state.acc, self.accs.dtype)
         pl.when(channel == 0)(lambda: ptx.store(statistics, [state.row_max, state.row_sum]))
 
     def __len__(self) -> int:
@@ -75,6 +75,7 @@ class Partials:
         return acc, Pointer(self.statistics).plus((level * len(self) + partial) * rows + row, 8)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SplitInfo:
     """This block has split `index` of a work tile's `count`."""
@@ -82,10 +83,12 @@ class SplitInfo:
     index: Index
     count: Index
     first_block: Index
-    block_stride: int  # between the blocks of consecutive splits
+    block_stride: Index | int  # between the blocks of consecutive splits
+    stream_k: bool = dataclasses.field(default=True, metadata={"static": True})  # A block may leave two.
 
     def partial(self, split: Index) -> Index:
-        return partial_index(self.first_block + split * self.block_stride, split == 0)
+        block = self.first_block + split * self.block_stride
+        return partial_index(block, split == 0) if self.stream_k else block
 
 
 @dataclasses.dataclass(frozen=True)

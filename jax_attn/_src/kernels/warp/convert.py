@@ -12,6 +12,7 @@ from jax_attn._src.kernels.warp import ptx
 from jax_attn._src.kernels.warp.ptx import Packed, Real
 
 VECTOR = 4  # channels that a thread loads or stores at once
+VECTORS_APART = 4 * VECTOR  # where it has several of a row, which four lanes share
 
 
 def pack(low: Real, high: Real, dtype: DTypeLike) -> Packed:
@@ -26,6 +27,12 @@ def unpack(pair: Packed, dtype: DTypeLike) -> list[Real]:
     return asm(text, pair, results=[jnp.float32] * 2, pure=True)
 
 
+def short_half_to_bfloat16(pair: Packed) -> Packed:
+    """For values that were FP8, whose digits fit."""
+    low, high = map(ptx.as_bits, unpack(pair, jnp.float16))
+    return asm("prmt.b32 $0, $1, $2, 0x7632;", low, high, results=[jnp.int32], pure=True)[0]
+
+
 def load_vector(source: Pointer, dtype: np.dtype) -> list[Real]:
     """Of 16 or 32 bits a channel."""
     if dtype == jnp.float32:
@@ -33,13 +40,19 @@ def load_vector(source: Pointer, dtype: np.dtype) -> list[Real]:
     return [x for pair in ptx.load(source, VECTOR // 2, jnp.int32) for x in unpack(pair, dtype)]
 
 
-def store_vector(target: Pointer, values: Sequence[Real], dtype: np.dtype) -> None:
+def store_vectors(target: Pointer, values: Sequence[Real], dtype: np.dtype) -> None:
+    for i in range(len(values) // VECTOR):
+        offset = i * VECTORS_APART * dtype.itemsize
+        store_vector(target, values[i * VECTOR : (i + 1) * VECTOR], dtype, offset)
+
+
+def store_vector(target: Pointer, values: Sequence[Real], dtype: np.dtype, offset: int = 0) -> None:
     if dtype.itemsize == 1:
         a, b, c, d = (_to_fp8(x, dtype) for x in values)
         values = [a | b << 8 | c << 16 | d << 24]
     elif dtype.itemsize == 2:
         values = [pack(values[i], values[i + 1], dtype) for i in (0, 2)]
-    ptx.store(target, values)
+    ptx.store(target, values, offset)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -21,6 +22,7 @@ from jax_attn._src.scheduler.tiles import QueryTile
 THREADS = 128  # of a block
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedRows:
     """GQA packing: row `token * heads + i` of a work tile is that token's query on the ith of `heads`."""
@@ -28,8 +30,16 @@ class PackedRows:
     queries: QueryTile
     kv_head: Index
     first_head: Index
-    heads: int
+    heads: int = dataclasses.field(metadata={"static": True})
     end_head: Index  # The last slice of a large group may have fewer.
+
+    @classmethod
+    def of(cls, queries: QueryTile, head_tile: Index, group: int, heads: int) -> "PackedRows":
+        """A head tile is a KV head, or a slice of `heads` of its group."""
+        slices = pl.cdiv(group, heads)
+        kv_head = div(head_tile, slices)
+        first_head = kv_head * group + rem(head_tile, slices) * heads
+        return cls(queries, kv_head, first_head, heads, (kv_head + 1) * group)
 
     @property
     def count(self) -> Index:
@@ -42,8 +52,8 @@ class PackedRows:
     def head(self, row: Index) -> Index:
         return jnp.minimum(self.first_head + rem(row, self.heads), self.end_head - 1)
 
-    def has_head(self, row: Index) -> Predicate:
-        return self.first_head + rem(row, self.heads) < self.end_head
+    def has_query(self, row: Index) -> Predicate:
+        return (row < self.count) & (self.first_head + rem(row, self.heads) < self.end_head)
 
     def vector_index(self, row: Index, q_heads: int) -> Index:
         """Among the [total_q, q_heads] of q and of the output."""
@@ -85,15 +95,53 @@ class RowBuffer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Epilogue:
+class Output:
+    """A work tile's rows of the output and of the LSE."""
+
     call: Call
     out_ref: GmemRef  # [total_q, q_heads, channels]
     lse_ref: GmemRef | None  # [total_q, q_heads]
-    buffer: RowBuffer
-    smem: SmemAddress
     rows: PackedRows
     thread: Index
     value_unit: float  # what the accumulated values are to be multiplied by
+
+    def each_vector(self, visit: Callable[[Index, Index], None]) -> None:
+        """Shares out the rows and their channels among the block's threads."""
+        across = self.out_ref.shape[-1] // VECTOR
+
+        @pl.loop(jnp.int32(0), cdiv(self.rows.count * across, THREADS))
+        def _(turn: Index) -> None:
+            vector = turn * THREADS + self.thread
+            row = div(vector, across)
+            pl.when(self.rows.has_query(row))(lambda: visit(row, rem(vector, across) * VECTOR))
+
+    def store(self, row: Index, channel: Index, state: RowState) -> None:
+        """Of a row's state over all its keys, the vectors from `channel` on."""
+        params, (_, q_heads, channels), dtype = self.call.params, self.out_ref.shape, self.out_ref.dtype
+        if params.sinks is not None:
+            state = state.with_sink(params.sinks[self.rows.head(row)])
+        out, lse = state.finish(params.real_values(jnp.float32(self.value_unit), self.rows.kv_head))
+        vector = self.rows.vector_index(row, q_heads)
+        target = Pointer(self.out_ref).plus(vector, channels * dtype.itemsize).plus(channel, dtype.itemsize)
+        convert.store_vectors(target, out, dtype)
+        if (lse_ref := self.lse_ref) is not None:
+            pl.when(channel == 0)(lambda: ptx.store(Pointer(lse_ref).plus(vector, 4), [lse]))
+
+    def send(self, combine: Combine | None, row: Index, channel: Index, state: RowState) -> None:
+        """Of a row's state over this block's keys: to a partial if other blocks have the rest."""
+        if combine is None:
+            self.store(row, channel, state)
+        else:
+            lax.cond(combine.split.count > 1, combine.store_partial, self.store, row, channel, state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """For warps that have divided the keys."""
+
+    output: Output
+    buffer: RowBuffer
+    smem: SmemAddress
 
     def run(self, combine: Combine | None) -> None:
         """Once each warp has stored its rows in the buffer, which is free again when this returns."""
@@ -101,36 +149,10 @@ class Epilogue:
         def send(row: Index, channel: Index) -> None:
             copies = (self.buffer.row(self.smem, copy, row) for copy in range(self.buffer.copies))
             state = RowState.combined(*(self.buffer.load(address, channel) for address in copies))
-            if combine is None:
-                self._store_output(row, channel, state)
-            else:
-                lax.cond(
-                    combine.split.count > 1, combine.store_partial, self._store_output, row, channel, state
-                )
+            self.output.send(combine, row, channel, state)
 
         ptx.sync_block()
-        self._each_vector(send)
+        self.output.each_vector(send)
         ptx.sync_block()
         if combine is not None:
-            combine.run(self._each_vector, self._store_output)
-
-    def _each_vector(self, visit: Callable[[Index, Index], None]) -> None:
-        across = self.buffer.channels // VECTOR
-
-        @pl.loop(jnp.int32(0), cdiv(self.rows.count * across, THREADS))
-        def _(turn: Index) -> None:
-            vector = turn * THREADS + self.thread
-            row = div(vector, across)
-            live = (row < self.rows.count) & self.rows.has_head(row)
-            pl.when(live)(lambda: visit(row, rem(vector, across) * VECTOR))
-
-    def _store_output(self, row: Index, channel: Index, state: RowState) -> None:
-        params, (_, q_heads, channels), dtype = self.call.params, self.out_ref.shape, self.out_ref.dtype
-        if params.sinks is not None:
-            state = state.with_sink(params.sinks[self.rows.head(row)])
-        out, lse = state.finish(params.real_values(jnp.float32(self.value_unit), self.rows.kv_head))
-        vector = self.rows.vector_index(row, q_heads)
-        target = Pointer(self.out_ref).plus(vector, channels * dtype.itemsize).plus(channel, dtype.itemsize)
-        convert.store_vector(target, out, dtype)
-        if (lse_ref := self.lse_ref) is not None:
-            pl.when(channel == 0)(lambda: ptx.store(Pointer(lse_ref).plus(vector, 4), [lse]))
+            combine.run(self.output.each_vector, self.output.store)

@@ -120,7 +120,9 @@ class PagedKV:
             unseen, its_vector = its_vector < 0, jnp.maximum(its_vector, 0)
             for pool, layout, tile in tiles:
                 source = vector_pointer(pool, its_vector, chunk, _CHUNK)
-                target = tile + layout.offset(self.first_row + row, chunk)
+                target = tile + layout.offset(self.first_row + div(self.lane, 8), chunk)
+                # Four rows down, the swizzle moves a chunk by four too.
+                target = (target ^ first % 8 * (LINE + _CHUNK)) + first // 8 * 8 * layout.lines * LINE
                 layout.copy_row(target, source, self.lane, unseen)
 
 

@@ -27,6 +27,11 @@ def thread() -> Index:
     return asm("mov.u32 $0, %tid.x;", results=[jnp.int32], pure=True)[0]
 
 
+def anew(x: Index) -> Index:
+    """`x`. What follows from it is worked out here, and not kept in registers from ahead of a loop."""
+    return asm("mov.b32 $0, $1;", x, results=[jnp.int32])[0]
+
+
 def shared_address(buffer: SmemRef) -> SmemAddress:
     def emit(_: object, ref: ir.Value) -> mgpu.FragmentedArray:
         address = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))
@@ -53,6 +58,11 @@ def reciprocal(x: Real) -> Real:
 
 def divide(x: Real, y: Real) -> Real:
     return _real("div.rn.f32 $0, $1, $2;", x, y)
+
+
+def fma(x: Real, y: Real, z: Real) -> Real:
+    """Left to the compiler, two copies of a loop might not round alike."""
+    return _real("fma.rn.f32 $0, $1, $2, $3;", x, y, z)
 
 
 def maximum(x: Real, y: Real) -> Real:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.scores import ScoreMod
-from jax_attn._src.kernels.refs import Index
+from jax_attn._src.kernels.refs import Index, Predicate
 from jax_attn._src.kernels.warp import softmax
 from jax_attn._src.kernels.warp.epilogue import PackedRows
 from jax_attn._src.kernels.warp.ptx import Real
@@ -35,8 +35,16 @@ class RowScores:
         )
 
     def score(self, qk: Real, key: Index) -> Real:
+        score, scale = self.unmasked(qk, key)
+        return jnp.where(self.sees(key), score * scale, jnp.float32(-jnp.inf))
+
+    def unmasked(self, qk: Real, key: Index) -> tuple[Real, float | Real]:
+        """The score, but for a factor that is the same for every key."""
         score, scale = self.score_mod.apply(qk, lambda: (self.position - key).astype(jnp.float32))
+        return score, scale * softmax.LOG2_E
+
+    def sees(self, key: Index) -> Predicate:
         seen = key < self.end_key
         if self.first_key is not None:
             seen &= key >= self.first_key
-        return jnp.where(seen, score * (scale * softmax.LOG2_E), jnp.float32(-jnp.inf))
+        return seen

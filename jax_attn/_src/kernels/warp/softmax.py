@@ -28,17 +28,23 @@ class RowState:
     def empty(cls, channels: int) -> "RowState":
         return cls(jnp.float32(MAX_FLOOR), jnp.float32(0), [jnp.float32(0)] * channels)
 
-    def update(self, scores: Sequence[Real], lane_bits: Sequence[int]) -> tuple["RowState", list[Real]]:
+    def update(
+        self, scores: Sequence[Real], lane_bits: Sequence[int], scale: Real | None = None
+    ) -> tuple["RowState", list[Real]]:
         """Takes in this thread's scores, -inf where masked, and gives their weights, to be added to `acc`.
 
         The lanes that differ in `lane_bits` have the row's other keys. Each keeps its own `row_sum`.
+        A positive `scale` multiplies the scores at no cost.
         """
-        row_max = functools.reduce(ptx.maximum, scores, self.row_max)
+        largest = functools.reduce(ptx.maximum, scores)
+        row_max = ptx.maximum(self.row_max, largest if scale is None else largest * scale)
         for bit in lane_bits:
             row_max = ptx.maximum(row_max, ptx.shuffle_xor(row_max, bit))
         alpha = ptx.exp2(self.row_max - row_max)
-        weights = [ptx.exp2(score - row_max) for score in scores]
-        return RowState(row_max, sum(weights, self.row_sum * alpha), [x * alpha for x in self.acc]), weights
+        shift = -row_max
+        weights = [ptx.exp2(x + shift if scale is None else ptx.fma(x, scale, shift)) for x in scores]
+        row_sum = sum(weights[1:], ptx.fma(self.row_sum, alpha, weights[0]))
+        return RowState(row_max, row_sum, [x * alpha for x in self.acc]), weights
 
     def summed(self, lane_bits: Sequence[int]) -> "RowState":
         row_sum = self.row_sum
