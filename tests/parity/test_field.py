@@ -12,9 +12,11 @@ import pytest
 import jax_attn
 from parity._src import bridge, runner
 from parity._src.cases import field
+from tests import emulator
+from tests.emulator import batches, covering
+from tests.gate.environments import needs_linux
 
-SIZES = {"xla": "cpu", "interpret": "interpreter"}
-on_both = pytest.mark.parametrize("implementation", SIZES)
+on_both = pytest.mark.parametrize("implementation", ["xla", pytest.param("H100", marks=needs_linux)])
 
 # Compiling takes the time, so the sample has whole families of cases that share a shape.
 SAMPLE = {
@@ -23,10 +25,9 @@ SAMPLE = {
         *("page-id-*", "length-*", "cu-q-lens-*", "padding-rows", "no-queries", "gqa-28x4-decode"),
         *("head-dim-96-prefill", "masked-splits", "rounded-partials-2-prefill", "large-scores-decode"),
     ),
-    "interpret": (
-        *("nan-behind-window-prefill", "table-padded-with-minus-1-decode", "append-padding-prefill"),
-        *("head-dim-80-decode", "rounded-partials-2-decode"),
-    ),
+    "H100": ("nan-*", "page-id-*", "append-*", "rounded-partials-2-decode"),
+    "A100": ("nan-in-tail-*",),
+    "L40S": ("nan-behind-window-decode", "append-padding-prefill"),
 }
 
 
@@ -38,17 +39,29 @@ def by_name(size):
     return {case.name.removeprefix("field/"): case for case in field.cases(size)}
 
 
-def every_case():
-    for implementation, size in SIZES.items():
-        for name, case in by_name(size).items():
-            marks = () if any(fnmatch(name, x) for x in SAMPLE[implementation]) else pytest.mark.full
-            yield pytest.param(case, implementation, id=f"{implementation}-{name}", marks=marks)
+def sampled(where, name, *values):
+    marks = () if any(fnmatch(name, pattern) for pattern in SAMPLE[where]) else pytest.mark.full
+    return pytest.param(*values, id=f"{where}-{name}", marks=marks)
 
 
-@pytest.mark.parametrize(("case", "implementation"), list(every_case()))
-def test_matches_the_reference(case, implementation):
-    result = runner.run_case(case, implementation)
+@pytest.mark.parametrize("case", [sampled("xla", name, case) for name, case in by_name("cpu").items()])
+def test_xla_matches_the_reference(case):
+    result = runner.run_case(case, "xla")
     assert result.status == "passed", result.record()
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    ("gpu", "cases"),
+    [
+        sampled(gpu, name, gpu, cases)
+        for gpu in covering.GPUS
+        for name, cases in batches.field_batches().items()
+    ],
+)
+def test_the_compiled_kernels_match_the_reference(gpu, cases):
+    for seed, case in enumerate(cases):
+        emulator.check(case, gpu, seed=seed)
 
 
 @pytest.mark.full
@@ -68,10 +81,22 @@ def jitted(**options):
     return jax.jit(functools.partial(jax_attn.paged_attention, return_lse=True, **options))
 
 
-def attend(name, implementation, **changes):
-    case = dataclasses.replace(by_name(SIZES[implementation])[name], **changes)
+def attend_here(case, implementation):
     out, lse = jitted(implementation=implementation, **case.options)(*arrays(case.inputs()))
     return np.asarray(out, np.float32), np.asarray(lse)
+
+
+def attend(name, implementation, **changes):
+    """`implementation` is "xla" or a card. The output and LSE come without the batch's padding."""
+    own = dataclasses.replace(by_name("cpu")[name], **changes)
+    if implementation == "xla":
+        return attend_here(own, "xla")
+    case = batches.padded_alike([own, batches.field_case(name)])[0]
+    results, launches = emulator.call(
+        attend_here, case, jax_attn.Pallas(gpu=implementation), gpu=implementation
+    )
+    assert launches
+    return [each[: sum(own.query_counts)] for each in results]
 
 
 @on_both
@@ -79,7 +104,7 @@ def attend(name, implementation, **changes):
     ("name", "means"),
     [
         ("causal-alignment", [1.5, 2.0]),
-        ("window-left-edge-decode", [3.0]),
+        full("window-left-edge-decode", [3.0]),
         full("window-left-edge-prefill", [2.0, 3.0]),
         full("window-right-edge", [1.5, 2.5, 3.5, 4.0]),
     ],
@@ -113,9 +138,10 @@ def test_invalid_metadata_is_an_error_on_the_host_and_nan_under_jit(name, implem
     assert np.isnan(out[1]).all() and np.isfinite(out[[0, 2]]).all()
 
     q, k_cache, v_cache, page_table, kv_lens, _ = arrays(by_name("cpu")[name].inputs())
+    on_the_host = "xla" if implementation == "xla" else "interpret"
     with pytest.raises(ValueError, match="sequence 1"):
         jax_attn.paged_attention(
-            q, k_cache, v_cache, np.asarray(page_table), np.asarray(kv_lens), implementation=implementation
+            q, k_cache, v_cache, np.asarray(page_table), np.asarray(kv_lens), implementation=on_the_host
         )
 
 

@@ -1,4 +1,4 @@
-"""Each option alone, and in combinations, on both implementations."""
+"""Each option alone, and in combinations, on XLA and on the compiled kernels."""
 
 import dataclasses
 
@@ -6,19 +6,74 @@ import pytest
 
 from parity._src import rule, runner
 from parity._src.cases import options
+from tests import emulator
+from tests.emulator import covering
+from tests.gate.environments import needs_linux
 
 
-def every_case():
-    for number, case in enumerate(options.cases("cpu")):
-        yield pytest.param(case, "xla", id=f"xla-{case.name}", marks=pytest.mark.full if number % 13 else ())
-    for case in options.cases("interpreter"):
-        yield pytest.param(case, "interpret", id=f"interpret-{case.name}", marks=pytest.mark.full)
+def sampled(number, step, *values, name):
+    return pytest.param(*values, id=name, marks=pytest.mark.full if number % step else ())
 
 
-@pytest.mark.parametrize(("case", "implementation"), list(every_case()))
-def test_matches_the_reference(case, implementation):
-    result = runner.run_case(case, implementation)
+@pytest.mark.parametrize(
+    "case", [sampled(n, 13, case, name=case.name) for n, case in enumerate(options.cases("cpu"))]
+)
+def test_xla_matches_the_reference(case):
+    result = runner.run_case(case, "xla")
     assert result.status == "passed", result.record()
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    ("gpu", "case"),
+    [sampled(n, 11, gpu, case, name=f"{gpu}-{case.name}") for n, (gpu, case) in enumerate(covering.cases())],
+)
+def test_the_compiled_kernels_match_the_reference(gpu, case):
+    emulator.check(case, gpu, seed=case.seed)
+
+
+def test_those_cases_put_every_value_on_every_card_and_kernel():
+    lacking = {
+        (gpu, kernel, name, value)
+        for gpu in covering.GPUS
+        for kernel, q_lens in covering.KERNELS.items()
+        for name, values in (covering.SIZES | covering.OPTIONS).items()
+        for value in values
+        if not any(
+            (on, case.q_lens, getattr(case, name)) == (gpu, q_lens, value) for on, case in covering.cases()
+        )
+    }
+    assert lacking == {
+        ("L40S", "prefill", "head_dim", 256),
+        *(
+            ("A100", kernel, "kv_dtype", each)
+            for kernel in covering.KERNELS
+            for each in covering.OPTIONS["kv_dtype"][1:]
+        ),
+    }
+
+
+# What no combination has: invalid or extreme values. And `batch_invariant`, which changes the kernel.
+EDGES = {
+    "sinks": "H100",
+    "fp8-saturating": "L40S",
+    "layer-out-of-range": "A100",
+    "page-start-negative pages-past-flat-table": "H100",
+    "q-offsets-outside q-offset-too-far": "H100",
+    "batch-invariant": "H100 A100 L40S",
+}
+
+
+@needs_linux
+@pytest.mark.full
+@pytest.mark.parametrize("kernel", covering.KERNELS)
+@pytest.mark.parametrize(
+    ("names", "gpu"), [(names, gpu) for names, gpus in EDGES.items() for gpu in gpus.split()]
+)
+def test_the_compiled_kernels_at_the_edges(names, gpu, kernel):
+    cases = {case.name: case for case in options.cases("interpreter")}
+    for name in names.split():
+        emulator.check(cases[f"options/{name}-{kernel}"], gpu)
 
 
 def test_only_the_invalid_cases_expect_nan():

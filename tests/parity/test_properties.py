@@ -7,6 +7,9 @@ import pytest
 from parity._src import runner
 from parity._src.cases import options
 from parity._src.cases.case import Case
+from tests import emulator
+from tests.emulator import covering
+from tests.gate.environments import needs_linux
 
 GROUPS = (1, 5, 128, 7, 2, 33, 8, 127, 3, 64, 4, 65, 16)
 PAGE_SIZES = (16, 32, 64, 128, 256)
@@ -52,34 +55,43 @@ def seeds(sample, full):
     return [pytest.param(seed, marks=() if seed < sample else pytest.mark.full) for seed in range(full)]
 
 
-def check(case, implementation):
-    result = runner.run_case(case, implementation)
+def check_xla(case):
+    result = runner.run_case(case, "xla")
     assert result.status == "passed", (case, result.record())
+
+
+def check_compiled(case):
+    """The cards take turns, and so do a whole card and a few SMs."""
+    gpu = ("H100", "A100", "H100", "L40S")[case.seed % 4]
+    gpu = gpu if covering.served(gpu, case) else "L40S"
+    emulator.check(case, gpu, seed=case.seed, num_sms=(3, None, 7)[case.seed // 2 % 3])
 
 
 @pytest.mark.parametrize("seed", seeds(4, 26))
 def test_xla(seed):
-    check(random_case(seed), "xla")
+    check_xla(random_case(seed))
 
 
+@needs_linux
 @pytest.mark.parametrize("seed", seeds(2, 13))
-def test_the_interpreted_kernels(seed):
-    check(random_case(seed), "interpret")
+def test_the_compiled_kernels(seed):
+    check_compiled(random_case(seed))
 
 
 @pytest.mark.parametrize("seed", seeds(3, 24))
 def test_xla_with_options(seed):
     dtype = {"dtype": "float32"} if seed % 4 == 1 else {}
-    check(options.with_random_options(random_case(seed, **dtype), random.Random(seed)), "xla")
+    check_xla(options.with_random_options(random_case(seed, **dtype), random.Random(seed)))
 
 
+@needs_linux
 @pytest.mark.parametrize("seed", seeds(1, 6))
-def test_the_interpreted_kernels_with_options(seed):
-    check(options.with_random_options(random_case(seed), random.Random(f"interpreted {seed}")), "interpret")
+def test_the_compiled_kernels_with_options(seed):
+    check_compiled(options.with_random_options(random_case(seed), random.Random(f"compiled {seed}")))
 
 
 @pytest.mark.parametrize("seed", seeds(2, 16))
 def test_xla_in_float32_and_at_odd_sizes(seed):
     rng = random.Random(f"odd {seed}")
     odd = {"head_dim": rng.choice((1, 7, 59, 80, 256)), "page_size": rng.choice((1, 3, 24, 100, 1000))}
-    check(random_case(seed, dtype=("float32", "bfloat16", "float32", "float16")[seed % 4], **odd), "xla")
+    check_xla(random_case(seed, dtype=("float32", "bfloat16", "float32", "float16")[seed % 4], **odd))

@@ -34,7 +34,8 @@ inline Place place_in(Memory& memory, u64 offset, u64 size, u64 alignment) {
 inline void require_grid_wait(Warp& warp) {
   for (auto [agent, time] : warp.block.grid_waits)
     warp.may_use_arrays |= time <= warp.clock.time(warp.block.id, agent, kFinished);
-  if (!warp.may_use_arrays) throw Fault{"wait", "an access to global memory comes before griddepcontrol.wait"};
+  if (!warp.may_use_arrays)
+    throw Fault{"wait", "an access to global memory comes before griddepcontrol.wait"};
 }
 
 inline Place locate(Warp& warp, int space, u64 at, u64 size, u64 alignment) {
@@ -55,7 +56,8 @@ inline Place locate(Warp& warp, int space, u64 at, u64 size, u64 alignment) {
 // One instruction's reads, or its writes. Neighbouring bytes mostly share a history, which is checked once.
 class Access {
  public:
-  // Who makes the next access. What the whole warp does, or several lanes, is ordered before each of its lanes.
+  // Who makes the next access. What the whole warp does, or several lanes, is ordered before each of its
+  // lanes.
   static constexpr u8 kEveryLane = 32;
   u8 lane = kEveryLane;
 
@@ -142,21 +144,24 @@ class Access {
   bool conflicts_within_the_warp(const Event& last) const {
     u32 agent = last.agent - warp_.agent(kThread);
     if (last.block != u32(warp_.block.id) || (agent != kThread && agent != kCopy)) return false;
-    bool conflicts = event_.kind == Event::kWrite || (event_.kind == Event::kRead && last.kind == Event::kWrite);
+    bool conflicts =
+        event_.kind == Event::kWrite || (event_.kind == Event::kRead && last.kind == Event::kWrite);
     return conflicts && last.time > warp_.shared_by_lanes[agent] && !both_strong(last);
   }
 
   void check_lanes(Place place, const u8* lanes, u64 size) const {
     for (u64 k = 0; k < size; k++)
       if (lanes[k] != lane && lanes[k] != kEveryLane)
-        throw Fault{"race", "lane " + str(lanes[k]) + " of this warp accessed " + where({place.memory, place.offset + k}) +
-                                " (@" + str(events_[from_].pc) + "), and no bar.warp.sync orders that before the other lanes"};
+        throw Fault{"race", "lane " + str(lanes[k]) + " of this warp accessed " +
+                                where({place.memory, place.offset + k}) + " (@" + str(events_[from_].pc) +
+                                "), and no bar.warp.sync orders that before the other lanes"};
   }
 
   u32 follow(u32 latest, Place place) {
     Event& last = events_[latest];
     if (last.access == event_.access) return last.successor;
-    if (latest == kMbarrierBytes) throw Fault{"mbarrier", "an ordinary access to " + where(place) + ", an mbarrier"};
+    if (latest == kMbarrierBytes)
+      throw Fault{"mbarrier", "an ordinary access to " + where(place) + ", an mbarrier"};
     Event next = event_;
     if (next.kind != Event::kRepeat && last.write) check_last_write(latest, place);
     if (next.kind == Event::kWrite) {
@@ -164,7 +169,8 @@ class Access {
       if (!written_) next.write = events_.size(), written_ = record(next);
       last.successor = written_;
     } else {
-      if (next.kind == Event::kRead && last.write && both_strong(events_[last.write])) next.kind = Event::kObserved;
+      if (next.kind == Event::kRead && last.write && both_strong(events_[last.write]))
+        next.kind = Event::kObserved;
       next.previous = latest, next.write = last.write;
       bool same = last.block == next.block && last.agent == next.agent && last.time == next.time &&
                   last.kind == next.kind && last.scope == next.scope;
@@ -181,7 +187,8 @@ class Access {
   }
 
   bool both_strong(const Event& other) const {
-    return other.scope && std::min(other.scope, event_.scope) >= warp_.launch.distance(other.block, warp_.block.id);
+    return other.scope &&
+           std::min(other.scope, event_.scope) >= warp_.launch.distance(other.block, warp_.block.id);
   }
 
   bool knows(const Event& other, Knowledge knowledge) const {
@@ -195,7 +202,9 @@ class Access {
   void check_last_write(u32 latest, Place place) const {
     u32 first = events_[latest].write;
     const Event& write = events_[first];
-    Knowledge need = needed(write, place.memory, kVisible);
+    // A load that has landed may be overwritten, even by a block that could not read it.
+    bool landed = write.async && place.memory.shared && event_.kind == Event::kWrite;
+    Knowledge need = needed(write, place.memory, landed ? kFinished : kVisible);
     if (knows(write, need) || both_strong(write)) return;
     for (u32 k = latest; k != first; k = events_[k].previous) {
       auto kind = events_[k].kind;
@@ -217,12 +226,14 @@ class Access {
     u32 number = other.agent / kAgentsPerWarp;
     bool load = number >= warp_.block.warps.size();
     bool wrote = other.kind == Event::kWrite || other.kind == Event::kRepeat;
-    std::string text = std::string(event_.kind == Event::kRead ? "the read of " : "the write of ") + where(place) +
-                       (wrote ? " follows a write by " : " follows a read by ") +
+    std::string text = std::string(event_.kind == Event::kRead ? "the read of " : "the write of ") +
+                       where(place) + (wrote ? " follows a write by " : " follows a read by ") +
                        (load ? "a load to" : "warp " + str(number) + " of") + " block " + str(other.block) +
                        " (@" + str(other.pc) + ")";
-    if (knows(other, within_a_proxy)) throw Fault{"proxy fence", text + " with no fence.proxy.async between them"};
-    if (knows(other, kFinished)) throw Fault{"scope", text + " with no release and acquire at a scope that holds both"};
+    if (knows(other, within_a_proxy))
+      throw Fault{"proxy fence", text + " with no fence.proxy.async between them"};
+    if (knows(other, kFinished))
+      throw Fault{"scope", text + " with no release and acquire at a scope that holds both"};
     if (load || other.agent % kAgentsPerWarp != kThread)
       throw Fault{"wait", text + ", and no wait for that asynchronous operation comes before it"};
     throw Fault{"race", text + ", and nothing orders them"};
@@ -232,9 +243,11 @@ class Access {
 // A write in the generic proxy, which may repeat what is there.
 class Store {
  public:
-  Store(Warp& warp, Event event) : fresh_(warp, event), repeat_(warp, as_repeat(event)), weak_(!event.scope) {}
+  Store(Warp& warp, Event event)
+      : fresh_(warp, event), repeat_(warp, as_repeat(event)), weak_(!event.scope) {}
 
-  [[gnu::always_inline]] void write(Place place, u64 size, const void* data, const void* undefined, int lane = Access::kEveryLane) {
+  [[gnu::always_inline]] void write(Place place, u64 size, const void* data, const void* undefined,
+                                    int lane = Access::kEveryLane) {
     fresh_.lane = lane;
     bool repeats = weak_ && fresh_.would_repeat(place, size, data, undefined);
     (repeats ? repeat_ : fresh_).write(place, size, data, undefined);
@@ -252,7 +265,7 @@ class Traffic {
  public:
   bool was_new = false;
 
-  void add(Place place, u64 size, u64 Memory::*counter) {
+  void add(Place place, u64 size, u64 Memory::* counter) {
     const u8* at = place.memory.data + place.offset;
     was_new = at > highest_ || std::find(seen_, seen_ + count_, at) == seen_ + count_;
     if (was_new) seen_[count_++] = at, highest_ = std::max(highest_, at), place.memory.*counter += size;

@@ -54,7 +54,7 @@ class Clock {
   }
 
  private:
-  using Times = std::vector<u32>;  // [agent][knowledge]
+  using Times = std::vector<u32>;                                             // [agent][knowledge]
   using Foreign = std::vector<std::pair<int, std::shared_ptr<const Times>>>;  // sorted by block
 
   // Most kernels never hear of another block, and the warps of one that does soon share what they heard.

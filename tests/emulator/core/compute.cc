@@ -19,8 +19,10 @@ static void undefined_bits(Registers& registers, int r, Lanes& bits) {
   else fill(bits.narrow, registers.shadow(r));
 }
 
-// A bit of a bitwise operation is undefined if it changes as each operand's undefined bits are all cleared or set.
-static void try_every_corner(Registers& registers, const Instruction& ins, const Lanes* bits, const Lanes& result, Lanes& found) {
+// A bit of a bitwise operation is undefined if it changes as each operand's undefined bits are all cleared or
+// set.
+static void try_every_corner(Registers& registers, const Instruction& ins, const Lanes* bits,
+                             const Lanes& result, Lanes& found) {
   u32 tainted = 0;
   for (int k = 0; k < ins.operation->bitwise; k++) tainted |= (registers.taint[ins.in[k]].lanes != 0) << k;
   found = {};
@@ -54,12 +56,16 @@ static void spread_precisely(Registers& registers, const Instruction& ins, Mask 
   else try_every_corner(registers, ins, bits, result, found);
   int r = ins.out[0];
   if (lanes != kAllLanes || whole || registers.wide(r)) {
-    FOR_LANES(lane, lanes)
-      registers.set_undefined(r, lane, whole >> lane & 1 ? ~0ull : registers.wide(r) ? found.wide[lane] : found.narrow[lane]);
+    FOR_LANES (lane, lanes)
+      registers.set_undefined(r, lane,
+                              whole >> lane & 1   ? ~0ull
+                              : registers.wide(r) ? found.wide[lane]
+                                                  : found.narrow[lane]);
     return;
   }
   Mask some = 0, all = 0;
-  for (u32 lane = 0; lane < 32; lane++) some |= u32(found.narrow[lane] != 0) << lane, all |= u32(found.narrow[lane] == ~0u) << lane;
+  for (u32 lane = 0; lane < 32; lane++)
+    some |= u32(found.narrow[lane] != 0) << lane, all |= u32(found.narrow[lane] == ~0u) << lane;
   memcpy(registers.shadow(r), &found, sizeof(Row)), registers.taint[r] = {some, some & ~all};
 }
 
@@ -68,16 +74,20 @@ HANDLER(compute) {
   const Operation& operation = *ins.operation;
   const void* operands[4];
   Mask undefined = 0;
-  for (int k = 0; k < operation.operands; k++) operands[k] = registers.row(ins.in[k]), undefined |= registers.taint[ins.in[k]].lanes;
+  for (int k = 0; k < operation.operands; k++)
+    operands[k] = registers.row(ins.in[k]), undefined |= registers.taint[ins.in[k]].lanes;
   Lanes result;
   operation.function(&result, operands);
   int r = ins.out[0];
   bool plain_move = ins.renames && operation.operands == 1 && !registers.taint[ins.in[0]].partial;
-  if (undefined & lanes && !plain_move && (operation.bitwise || operation.spread)) spread_precisely(registers, ins, lanes, result);
+  if (undefined & lanes && !plain_move && (operation.bitwise || operation.spread))
+    spread_precisely(registers, ins, lanes, result);
   else registers.set_taint(r, lanes, undefined);
   if (lanes == kAllLanes && registers.wide(r)) memcpy(registers.row(r), &result, 2 * sizeof(Row));
   else if (lanes == kAllLanes) memcpy(registers.row(r), &result, sizeof(Row));
-  else if (registers.wide(r)) FOR_LANES(lane, lanes) registers.row<u64>(r)[lane] = result.wide[lane];
-  else FOR_LANES(lane, lanes) registers.row(r)[lane] = result.narrow[lane];
+  else if (registers.wide(r))
+    FOR_LANES (lane, lanes) registers.row<u64>(r)[lane] = result.wide[lane];
+  else
+    FOR_LANES (lane, lanes) registers.row(r)[lane] = result.narrow[lane];
   return true;
 }

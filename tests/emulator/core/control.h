@@ -1,4 +1,5 @@
-// Runs one warp until it waits or yields. Of lanes that have diverged, those at the earliest instruction go first.
+// Runs one warp until it waits or yields. Of lanes that have diverged, those at the earliest instruction go
+// first.
 #pragma once
 
 #include "machine.h"
@@ -29,7 +30,7 @@ HANDLER(branch) {
 // in: the index. offsets: after the index's own, the targets.
 HANDLER(branch_by_index) {
   split(warp, lanes);
-  FOR_LANES(lane, lanes) {
+  FOR_LANES (lane, lanes) {
     u64 index = warp.registers.defined(ins.in[0], lane, "the branch");
     if (index + 1 >= ins.offsets.size()) throw Fault{"bounds", "branch target " + str(index)};
     warp.other_paths.push_back({int(ins.offsets[index + 1]), 1u << lane});
@@ -57,7 +58,8 @@ HANDLER(sleep) {
 inline Mask missing(Warp& warp, const Instruction& ins, Mask lanes) {
   if (ins.collective == kAlone || lanes == warp.alive) return 0;
   Mask needed = ins.collective == kWholeWarp ? kAllLanes : 0;
-  if (!needed) FOR_LANES(lane, lanes) needed |= warp.registers.defined(ins.in.back(), lane, "the membermask");
+  if (!needed)
+    FOR_LANES (lane, lanes) needed |= warp.registers.defined(ins.in.back(), lane, "the membermask");
   return needed & warp.alive & ~lanes;
 }
 
@@ -79,9 +81,11 @@ inline bool choose_path(Warp& warp) {
     Mask lanes = ins.collective ? guarded(warp, ins, path.lanes) : 0;
     return !path.stalled && !(lanes && missing(warp, ins, lanes));
   });
-  if (chosen == paths.end()) chosen = std::find_if(paths.begin(), paths.end(), [](Path path) { return path.stalled; });
   if (chosen == paths.end())
-    throw Fault{"divergence", "some lanes wait at @" + str(paths[0].pc) + " and others at @" + str(paths.back().pc)};
+    chosen = std::find_if(paths.begin(), paths.end(), [](Path path) { return path.stalled; });
+  if (chosen == paths.end())
+    throw Fault{"divergence",
+                "some lanes wait at @" + str(paths[0].pc) + " and others at @" + str(paths.back().pc)};
   warp.path = *chosen, paths.erase(chosen);
   return !warp.path.stalled;
 }
@@ -102,7 +106,8 @@ inline void run_warp(Warp& warp) {
       }
       const Instruction& ins = code[pc = warp.path.pc++];
       if (Mask lanes = guarded(warp, ins, warp.path.lanes)) {
-        if (missing(warp, ins, lanes)) throw Fault{"divergence", "only some of the lanes execute a collective instruction"};
+        if (missing(warp, ins, lanes))
+          throw Fault{"divergence", "only some of the lanes execute a collective instruction"};
         if (ins.watched) watch_registers(warp, ins);
         if (!ins.run(warp, ins, lanes)) {
           warp.path.pc = pc, warp.path.stalled = true;

@@ -9,7 +9,7 @@ HANDLER(copy) {
   Access source(warp, Access::by(warp, ins, Event::kRead, kCopy, warp.copy_time));
   Store target(warp, Access::by(warp, ins, Event::kWrite, kCopy, warp.copy_time));
   Traffic traffic;
-  FOR_LANES(lane, lanes) {
+  FOR_LANES (lane, lanes) {
     u8 data[16] = {}, undefined[16] = {};
     u64 size = warp.registers.defined(ins.in[2], lane, "the size");
     if (size > u64(ins.size)) throw Fault{"bounds", "a source of " + str(size) + " bytes"};
@@ -19,7 +19,8 @@ HANDLER(copy) {
       size == 16 ? source.read(place, 16, data, undefined) : source.read(place, size, data, undefined);
     }
     Place place = locate(warp, kShared, address(warp, ins, 0, lane), ins.size, ins.size);
-    ins.size == 16 ? target.write(place, 16, data, undefined, lane) : target.write(place, ins.size, data, undefined, lane);
+    ins.size == 16 ? target.write(place, 16, data, undefined, lane)
+                   : target.write(place, ins.size, data, undefined, lane);
   }
   return true;
 }
@@ -30,7 +31,8 @@ HANDLER(commit_copies) {
 }
 
 HANDLER(wait_for_copies) {
-  if (u32 groups = warp.copies.all_but(ins.count)) warp.clock.raise(warp.agent(kCopy), warp.copy_times[groups - 1]);
+  if (u32 groups = warp.copies.all_but(ins.count))
+    warp.clock.raise(warp.agent(kCopy), warp.copy_times[groups - 1]);
   return true;
 }
 
@@ -60,7 +62,8 @@ struct Chunk {
 };
 
 static std::vector<Chunk> chunks_of_a_range(u32 near, u64 far, u64 size) {
-  if ((near | far | size) % 16) throw Fault{"alignment", "a bulk copy's addresses and size must be multiples of 16"};
+  if ((near | far | size) % 16)
+    throw Fault{"alignment", "a bulk copy's addresses and size must be multiples of 16"};
   if (size > 1 << 20) throw Fault{"bounds", "a bulk copy of " + str(size) + " bytes"};
   std::vector<Chunk> chunks;
   for (u32 at = 0; at < size; at += 16) chunks.push_back({near + at, far + at});
@@ -70,8 +73,10 @@ static std::vector<Chunk> chunks_of_a_range(u32 near, u64 far, u64 size) {
 static std::vector<Chunk> chunks_of_a_box(u32 near, const TensorMap& map, const s64* corner) {
   s64 line = map.box[0] * map.item, start = corner[0] * map.item, limit = map.sizes[0] * map.item, lines = 1;
   if (near % 128) throw Fault{"alignment", "a tensor copy's shared address must be a multiple of 128"};
-  if (start % 16) throw Fault{"alignment", "a tensor copy must start at a multiple of 16 bytes in its innermost axis"};
-  if (map.swizzle > 16 && line != map.swizzle) throw Fault{"unsupported", "a box that is narrower than its swizzle"};
+  if (start % 16)
+    throw Fault{"alignment", "a tensor copy must start at a multiple of 16 bytes in its innermost axis"};
+  if (map.swizzle > 16 && line != map.swizzle)
+    throw Fault{"unsupported", "a box that is narrower than its swizzle"};
   for (u32 axis = 1; axis < map.rank; axis++) lines *= map.box[axis];
   std::vector<Chunk> chunks;
   for (s64 k = 0; k < lines; k++) {
@@ -89,8 +94,8 @@ static std::vector<Chunk> chunks_of_a_box(u32 near, const TensorMap& map, const 
   return chunks;
 }
 
-// in: the shared address; the other address; the mbarrier and the multicast mask, or two zeros; and then the size
-// or, if `count` is a tensor's rank, the coordinates.
+// in: the shared address; the other address; the mbarrier and the multicast mask, or two zeros; and then the
+// size or, if `count` is a tensor's rank, the coordinates.
 static std::vector<Chunk> chunks_of(Warp& warp, const Instruction& ins, int lane, bool storing) {
   u64 near = address(warp, ins, 0, lane), far = address(warp, ins, 1, lane);
   if (!ins.count) return chunks_of_a_range(near, far, warp.registers.defined(ins.in[4], lane, "the size"));
@@ -107,8 +112,8 @@ static std::vector<Chunk> chunks_of(Warp& warp, const Instruction& ins, int lane
   return chunks_of_a_box(near, map, corner);
 }
 
-static void load_into(Warp& warp, const Instruction& ins, const std::vector<Chunk>& chunks, u32 rank, u32 barrier_at,
-                      int lane, bool counted) {
+static void load_into(Warp& warp, const Instruction& ins, const std::vector<Chunk>& chunks, u32 rank,
+                      u32 barrier_at, int lane, bool counted) {
   constexpr u32 kOffset = (1 << kRankShift) - 1;
   auto [block, barrier] = find_mbarrier(warp, ins, rank << kRankShift | (barrier_at & kOffset));
   Event event{u32(block.id), u32(barrier.agent), barrier.phase + 1, u32(ins.pc), Event::kRead, kWeak, true};
@@ -120,7 +125,8 @@ static void load_into(Warp& warp, const Instruction& ins, const std::vector<Chun
     u8 data[16] = {}, undefined[16] = {};
     if (int size = chunk.end - chunk.first) {
       Place place = locate(warp, ins.space, chunk.far + chunk.first, size, 1);
-      size == 16 ? source.read(place, 16, data, undefined) : source.read(place, size, data + chunk.first, undefined + chunk.first);
+      size == 16 ? source.read(place, 16, data, undefined)
+                 : source.read(place, size, data + chunk.first, undefined + chunk.first);
       place.memory.bytes_read += counted * size;
     }
     target.write(place_in(block.shared, chunk.near & kOffset, 16, 16), 16, data, undefined);
@@ -131,20 +137,21 @@ static void load_into(Warp& warp, const Instruction& ins, const std::vector<Chun
 
 // space: the source's. mode: 1 for a multicast.
 HANDLER(bulk_load) {
-  FOR_LANES(lane, lanes) {
+  FOR_LANES (lane, lanes) {
     auto chunks = chunks_of(warp, ins, lane, false);
     u32 near = address(warp, ins, 0, lane), barrier_at = address(warp, ins, 2, lane);
     if (&block_at(warp, near) != &block_at(warp, barrier_at))
       throw Fault{"mbarrier", "the mbarrier is not in the block that the copy goes to"};
     if (!ins.mode) load_into(warp, ins, chunks, near >> kRankShift, barrier_at, lane, true);
     Mask ranks = u16(warp.registers.defined(ins.in[3], lane, "the multicast mask"));
-    FOR_LANES(rank, ranks) load_into(warp, ins, chunks, rank + 1, barrier_at, lane, int(rank) == std::countr_zero(ranks));
+    FOR_LANES (rank, ranks)
+      load_into(warp, ins, chunks, rank + 1, barrier_at, lane, int(rank) == std::countr_zero(ranks));
   }
   return warp.yields = true;
 }
 
 HANDLER(bulk_store) {
-  FOR_LANES(lane, lanes) {
+  FOR_LANES (lane, lanes) {
     u32 group = warp.stores.join_open();
     Access source(warp, Access::by(warp, ins, Event::kRead, kStoreRead, group));
     Access target(warp, Access::by(warp, ins, Event::kWrite, kStoreWrite, group));
@@ -165,7 +172,7 @@ HANDLER(bulk_store) {
 
 // in: the address and the size.
 HANDLER(bulk_prefetch) {
-  FOR_LANES(lane, lanes) {
+  FOR_LANES (lane, lanes) {
     u64 size = warp.registers.defined(ins.in[1], lane, "the size");
     if (size % 16) throw Fault{"alignment", "a bulk prefetch's size must be a multiple of 16"};
     locate(warp, kGlobal, address(warp, ins, 0, lane), size, 16);

@@ -24,9 +24,7 @@ Program* load_program(const s64* words) {
   std::vector<std::pair<Handler, const Operation*>> known;
   for (auto& [name, handler] : handlers()) known.emplace_back(handler, nullptr);
   for (auto& [name, operation] : operations()) known.emplace_back(handlers()["compute"], &operation);
-  auto read = [&](auto& list) {
-    list.assign(words + 1, words + 1 + *words), words += 1 + *words;
-  };
+  auto read = [&](auto& list) { list.assign(words + 1, words + 1 + *words), words += 1 + *words; };
   auto program = new Program;
   read(program->wide);
   for (s64 count = *words++; count--; words += 2) program->constants.emplace_back(words[0], words[1]);
@@ -37,9 +35,9 @@ Program* load_program(const s64* words) {
     read(ins.out), read(ins.in), read(ins.offsets);
     ins.pc = pc++;
     program->waits_for_grid |= ins.run == handlers()["wait_for_grid"];
-    for (int* field : {&ins.guard, &ins.negated, &ins.collective, &ins.watched, &ins.renames, &ins.space, &ins.size,
-                       &ins.is_signed, &ins.acquire, &ins.release, &ins.scope, &ins.mode, &ins.count, &ins.transposed,
-                       &ins.target})
+    for (int* field : {&ins.guard, &ins.negated, &ins.collective, &ins.watched, &ins.renames, &ins.space,
+                       &ins.size, &ins.is_signed, &ins.acquire, &ins.release, &ins.scope, &ins.mode,
+                       &ins.count, &ins.transposed, &ins.target})
       *field = *words++;
   }
   return program;
@@ -48,11 +46,13 @@ Program* load_program(const s64* words) {
 void free_program(Program* program) { delete program; }
 
 // Returns null, or a fault's kind and then, from the next line, its text.
-const char* run_program(const Program* program, const Settings* settings, Array* arrays, int count, u64* executed) {
+const char* run_program(const Program* program, const Settings* settings, Array* arrays, int count,
+                        u64* executed) {
   thread_local std::string message;
   Launch launch{*program, *settings, executed};
   for (Array* array = arrays; array < arrays + count; array++) {
-    launch.arrays.push_back({array->name, array->data, array->undefined, 0, array->size, false, bool(array->takes_undefined)});
+    launch.arrays.push_back(
+        {array->name, array->data, array->undefined, 0, array->size, false, bool(array->takes_undefined)});
     if (array->writable) launch.arrays.back().keep_history();
   }
   try {
@@ -61,7 +61,8 @@ const char* run_program(const Program* program, const Settings* settings, Array*
     return (message = fault.kind + "\n" + fault.text).c_str();
   }
   for (int k = 0; k < count; k++)
-    arrays[k].bytes_read = launch.arrays[k].bytes_read, arrays[k].bytes_written = launch.arrays[k].bytes_written;
+    arrays[k].bytes_read = launch.arrays[k].bytes_read,
+    arrays[k].bytes_written = launch.arrays[k].bytes_written;
   return nullptr;
 }
 }

@@ -1,4 +1,5 @@
-// Floating-point arithmetic and conversions. An approximate instruction is computed as exactly as the host can.
+// Floating-point arithmetic and conversions. An approximate instruction is computed as exactly as the host
+// can.
 #include <limits>
 
 #include "formats.h"
@@ -8,7 +9,9 @@ static float flushed(float x) { return std::abs(x) < 0x1p-126f ? std::copysign(0
 
 // -0 is less than +0, and a NaN gives way to a number.
 template <class T> static T least(T a, T b) { return b != b || a < b || (a == b && std::signbit(a)) ? a : b; }
-template <class T> static T greatest(T a, T b) { return b != b || a > b || (a == b && std::signbit(b)) ? a : b; }
+template <class T> static T greatest(T a, T b) {
+  return b != b || a > b || (a == b && std::signbit(b)) ? a : b;
+}
 template <class T> static T unless_nan(T a, T b, T result) { return a != a || b != b ? T(NAN) : result; }
 
 template <class T> static void define_reals(const char* type) {
@@ -40,7 +43,8 @@ static void define_singles() {
   define("min.NaN", ".f32", [](float a, float b) { return unless_nan(a, b, least(a, b)); });
   define("max.NaN", ".f32", [](float a, float b) { return unless_nan(a, b, greatest(a, b)); });
   // It multiplies by the reciprocal, which it flushes.
-  define("div.approx", ".f32", [](float a, float b) { return std::abs(b) > 0x1p126f ? a * flushed(1 / b) : a / b; });
+  define("div.approx", ".f32",
+         [](float a, float b) { return std::abs(b) > 0x1p126f ? a * flushed(1 / b) : a / b; });
   define("ex2", ".f32", [](float a) { return std::exp2(a); });
   define("ex2.ftz", ".f32", [](float a) { return a < -126 ? 0 : std::exp2(a); });
   define("lg2", ".f32", [](float a) { return std::log2(a); });
@@ -54,6 +58,13 @@ static void define_singles() {
   define("narrow_to_odd", ".f64", [](double a) { return rounded_to_odd(a); });
 }
 
+// The product is exact in a double, but `c` may be too small to show in the sum, and still break a tie.
+static float fused_to_odd(float a, float b, float c) {
+  double product = double(a) * b, sum = product + c;
+  return rounded_to_odd(sum == product && c && std::isfinite(sum) ? sum + std::copysign(sum, c) * 0x1p-40
+                                                                  : sum);
+}
+
 static u32 spread_halves(u32 bits) { return (bits & 0xFFFF ? 0xFFFF : 0) | (bits >> 16 ? 0xFFFF0000 : 0); }
 
 // Each serves one element too, in the low half.
@@ -61,13 +72,18 @@ template <class Format, class F> static void define_pairs(const char* name, cons
   auto one = [](auto... bits) -> u32 { return Format::narrow(F()(Format::widen(bits)...)); };
   using One = decltype(one);
   if constexpr (Lanewise<F>::kOperands == 1)
-    define_packed(name, type, [](u32 a) { return One()(a) | One()(a >> 16) << 16; }, [](u32 a) { return spread_halves(a); });
+    define_packed(
+        name, type, [](u32 a) { return One()(a) | One()(a >> 16) << 16; },
+        [](u32 a) { return spread_halves(a); });
   else if constexpr (Lanewise<F>::kOperands == 2)
-    define_packed(name, type, [](u32 a, u32 b) { return One()(a, b) | One()(a >> 16, b >> 16) << 16; },
-                  [](u32 a, u32 b) { return spread_halves(a | b); });
+    define_packed(
+        name, type, [](u32 a, u32 b) { return One()(a, b) | One()(a >> 16, b >> 16) << 16; },
+        [](u32 a, u32 b) { return spread_halves(a | b); });
   else
-    define_packed(name, type, [](u32 a, u32 b, u32 c) { return One()(a, b, c) | One()(a >> 16, b >> 16, c >> 16) << 16; },
-                  [](u32 a, u32 b, u32 c) { return spread_halves(a | b | c); });
+    define_packed(
+        name, type,
+        [](u32 a, u32 b, u32 c) { return One()(a, b, c) | One()(a >> 16, b >> 16, c >> 16) << 16; },
+        [](u32 a, u32 b, u32 c) { return spread_halves(a | b | c); });
 }
 
 // A float holds more than twice the digits, so rounding a sum or a product twice does no harm.
@@ -75,7 +91,7 @@ template <class Format> static void define_halves(const char* type) {
   define_pairs<Format>("add", type, [](float a, float b) { return a + b; });
   define_pairs<Format>("sub", type, [](float a, float b) { return a - b; });
   define_pairs<Format>("mul", type, [](float a, float b) { return a * b; });
-  define_pairs<Format>("fma", type, [](float a, float b, float c) { return rounded_to_odd(double(a) * b + c); });
+  define_pairs<Format>("fma", type, [](float a, float b, float c) { return fused_to_odd(a, b, c); });
   define_pairs<Format>("neg", type, [](float a) { return -a; });
   define_pairs<Format>("abs", type, [](float a) { return std::abs(a); });
   define_pairs<Format>("min", type, [](float a, float b) { return least(a, b); });
@@ -85,15 +101,23 @@ template <class Format> static void define_halves(const char* type) {
   define_pairs<Format>("ex2", type, [](float a) { return std::exp2(a); });
   define_pairs<Format>("tanh", type, [](float a) { return std::tanh(a); });
   define_packed("widen", type, [](u16 a) { return Format::widen(a); }, [](u16 a) { return a ? ~0u : 0; });
-  define_packed("narrow", type, [](float high, float low) { return u32(Format::narrow(high)) << 16 | Format::narrow(low); },
-                [](u32 high, u32 low) { return (high ? 0xFFFF0000 : 0) | (low ? 0xFFFF : 0); });
+  define_packed(
+      "narrow", type,
+      [](float high, float low) { return u32(Format::narrow(high)) << 16 | Format::narrow(low); },
+      [](u32 high, u32 low) { return (high ? 0xFFFF0000 : 0) | (low ? 0xFFFF : 0); });
 }
 
 template <class Format> static void define_bytes(const char* type) {
-  define_packed("widen", type, [](u16 a) { return u32(Float16::narrow(Format::widen(a >> 8))) << 16 | Float16::narrow(Format::widen(a)); },
-                [](u16 a) { return spread_halves((a & 255) | (a >> 8) << 16); });
-  define_packed("narrow", type, [](float high, float low) -> u32 { return Format::narrow(high) << 8 | Format::narrow(low); },
-                [](u32 high, u32 low) -> u32 { return (high ? 0xFF00 : 0) | (low ? 0xFF : 0); });
+  define_packed(
+      "widen", type,
+      [](u16 a) {
+        return u32(Float16::narrow(Format::widen(a >> 8))) << 16 | Float16::narrow(Format::widen(a));
+      },
+      [](u16 a) { return spread_halves((a & 255) | (a >> 8) << 16); });
+  define_packed(
+      "narrow", type,
+      [](float high, float low) -> u32 { return Format::narrow(high) << 8 | Format::narrow(low); },
+      [](u32 high, u32 low) -> u32 { return (high ? 0xFF00 : 0) | (low ? 0xFF : 0); });
 }
 
 template <class T> static void define_integer_conversions(const char* type) {

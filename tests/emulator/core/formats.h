@@ -20,7 +20,8 @@ template <int kMantissa, int kBias> u32 narrowed(float magnitude) {
   constexpr float kAligner = std::bit_cast<float>(u32(127 + 1 - kBias + kDropped) << 23);
   u32 bits = std::bit_cast<u32>(magnitude);
   u32 subnormal = std::bit_cast<u32>(magnitude + kAligner) - std::bit_cast<u32>(kAligner);
-  u32 normal = (bits - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
+  u32 normal =
+      (bits - ((127 - kBias) << 23) + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
   return bits < (127 + 1 - kBias) << 23 ? subnormal : normal;
 }
 
@@ -33,10 +34,12 @@ template <int kMantissa, int kBias> float widened(u32 magnitude) {
 struct Float16 {
   static float widen(u16 bits) {
     u32 magnitude = bits & 0x7FFF, finite = std::bit_cast<u32>(widened<10, 15>(magnitude));
-    return std::bit_cast<float>((magnitude >= 0x7C00 ? 0x7F800000 | magnitude << 13 : finite) | u32(bits & 0x8000) << 16);
+    return std::bit_cast<float>((magnitude >= 0x7C00 ? 0x7F800000 | magnitude << 13 : finite) |
+                                u32(bits & 0x8000) << 16);
   }
   static u16 narrow(float x) {
-    return x != x ? kHalfNan : std::min(narrowed<10, 15>(std::abs(x)), 0x7C00u) | (std::bit_cast<u32>(x) >> 16 & 0x8000);
+    return x != x ? kHalfNan
+                  : std::min(narrowed<10, 15>(std::abs(x)), 0x7C00u) | (std::bit_cast<u32>(x) >> 16 & 0x8000);
   }
 };
 
@@ -46,12 +49,16 @@ struct E4m3 {
     float magnitude = (bits & 0x7F) == 0x7F ? NAN : widened<3, 7>(bits & 0x7F);
     return bits & 0x80 ? -magnitude : magnitude;
   }
-  static u8 narrow(float x) { return x != x ? 0x7F : std::min(narrowed<3, 7>(std::abs(x)), 0x7Eu) | std::signbit(x) << 7; }
+  static u8 narrow(float x) {
+    return x != x ? 0x7F : std::min(narrowed<3, 7>(std::abs(x)), 0x7Eu) | std::signbit(x) << 7;
+  }
 };
 
 struct E5m2 {
   static float widen(u8 bits) { return Float16::widen(bits << 8); }
-  static u8 narrow(float x) { return x != x ? 0x7F : std::min(narrowed<2, 15>(std::abs(x)), 0x7Bu) | std::signbit(x) << 7; }
+  static u8 narrow(float x) {
+    return x != x ? 0x7F : std::min(narrowed<2, 15>(std::abs(x)), 0x7Bu) | std::signbit(x) << 7;
+  }
 };
 
 // A float that narrows as `x` would, without the error of rounding twice.

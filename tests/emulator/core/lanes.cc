@@ -11,15 +11,17 @@ static Mask members(Warp& warp, const Instruction& ins, int lane) {
 // `result` gives a lane's outputs. None is written until all are known, since an output may be an input.
 template <class Result> static bool exchange(Warp& warp, const Instruction& ins, Mask lanes, Result result) {
   std::pair<Bits, Bits> results[32];
-  FOR_LANES(lane, lanes) results[lane] = result(lane, members(warp, ins, lane));
-  FOR_LANES(lane, lanes) {
+  FOR_LANES (lane, lanes) results[lane] = result(lane, members(warp, ins, lane));
+  FOR_LANES (lane, lanes) {
     warp.registers.set(ins.out[0], lane, results[lane].first);
     if (ins.out.size() > 1) warp.registers.set(ins.out[1], lane, results[lane].second);
   }
   return true;
 }
 
-static u64 any_undefined(Warp& warp, int r, Mask among) { return warp.registers.taint[r].lanes & among ? ~0ull : 0; }
+static u64 any_undefined(Warp& warp, int r, Mask among) {
+  return warp.registers.taint[r].lanes & among ? ~0ull : 0;
+}
 
 HANDLER(shuffle) {
   enum { kUp, kDown, kButterfly, kIndex };
@@ -27,7 +29,10 @@ HANDLER(shuffle) {
   return exchange(warp, ins, lanes, [&](int lane, Mask among) {
     int b = registers.row(ins.in[1])[lane] & 31, c = registers.row(ins.in[2])[lane], segment = c >> 8 & 31;
     int lowest = lane & segment, bound = lowest | (c & 31 & ~segment);
-    int from = ins.mode == kUp ? lane - b : ins.mode == kDown ? lane + b : ins.mode == kButterfly ? lane ^ b : lowest | (b & ~segment);
+    int from = ins.mode == kUp          ? lane - b
+               : ins.mode == kDown      ? lane + b
+               : ins.mode == kButterfly ? lane ^ b
+                                        : lowest | (b & ~segment);
     bool inside = ins.mode == kUp ? from >= bound : from <= bound;
     if (!inside) from = lane;
     u64 unknown = any_undefined(warp, ins.in[1], 1u << lane) | any_undefined(warp, ins.in[2], 1u << lane);
@@ -43,7 +48,8 @@ HANDLER(vote) {
   return exchange(warp, ins, lanes, [&](int, Mask among) {
     Mask votes = all_votes & among;
     if (ins.mode == kBallot) return std::pair(Bits{votes, undefined & among}, Bits{});
-    bool result = (ins.mode != kAny && votes == among) || (ins.mode == kAny && votes) || (ins.mode == kUniform && !votes);
+    bool result = (ins.mode != kAny && votes == among) || (ins.mode == kAny && votes) ||
+                  (ins.mode == kUniform && !votes);
     Mask deciding = (ins.mode == kAny ? votes : ins.mode == kAll ? ~votes : 0) & among & ~undefined;
     return std::pair(Bits{result, deciding ? 0 : any_undefined(warp, ins.in[0], among)}, Bits{});
   });
@@ -53,7 +59,8 @@ HANDLER(vote) {
 HANDLER(match) {
   return exchange(warp, ins, lanes, [&](int lane, Mask among) {
     Mask same = 0;
-    FOR_LANES(other, among) same |= u32(warp.registers.value(ins.in[0], other) == warp.registers.value(ins.in[0], lane)) << other;
+    FOR_LANES (other, among)
+      same |= u32(warp.registers.value(ins.in[0], other) == warp.registers.value(ins.in[0], lane)) << other;
     u64 unknown = any_undefined(warp, ins.in[0], among);
     return std::pair(Bits{ins.mode && same != among ? 0 : same, unknown}, Bits{same == among, unknown});
   });
@@ -64,7 +71,7 @@ HANDLER(reduce) {
   const u32* values = warp.registers.row(ins.in[0]);
   return exchange(warp, ins, lanes, [&](int, Mask among) {
     u32 total = values[std::countr_zero(among)];
-    FOR_LANES(other, among & (among - 1)) {
+    FOR_LANES (other, among & (among - 1)) {
       u32 x = values[other];
       bool less = ins.is_signed ? s32(x) < s32(total) : x < total;
       u32 results[] = {total + x, less ? x : total, less ? total : x, total & x, total | x, total ^ x};
@@ -81,7 +88,7 @@ HANDLER(elect) {
 }
 
 HANDLER(active_mask) {
-  FOR_LANES(lane, lanes) warp.registers.set(ins.out[0], lane, {lanes});
+  FOR_LANES (lane, lanes) warp.registers.set(ins.out[0], lane, {lanes});
   return true;
 }
 
@@ -122,6 +129,6 @@ HANDLER(special) {
       default: return time;
     }
   };
-  FOR_LANES(lane, lanes) warp.registers.set(ins.out[0], lane, {value(lane)});
+  FOR_LANES (lane, lanes) warp.registers.set(ins.out[0], lane, {value(lane)});
   return true;
 }

@@ -28,12 +28,14 @@ HANDLER(load) {
   Access access(warp, ins, Event::kRead);
   Traffic traffic;
   u64 size = ins.size * ins.out.size(), last = 0;
-  bool constant = false;  // The last lane read an input, and what it read serves any lane at the same address.
+  bool constant =
+      false;  // The last lane read an input, and what it read serves any lane at the same address.
   u8 data[40], undefined[40];
-  FOR_LANES(lane, lanes) {
+  FOR_LANES (lane, lanes) {
     if (u64 at = address(warp, ins, 0, lane); at != last || !constant) {
       Place place = locate(warp, ins.space, last = at, size, size);
-      if (ins.mode && last_write(warp, place)) throw Fault{"race", "ld.global.nc of what this launch has written"};
+      if (ins.mode && last_write(warp, place))
+        throw Fault{"race", "ld.global.nc of what this launch has written"};
       if (ins.scope) adopt_garbage(warp, place, size);
       constant = !place.memory.history, access.lane = lane;
       access.read(place, size, data, undefined);
@@ -43,8 +45,9 @@ HANDLER(load) {
     for (size_t k = 0; k < ins.out.size(); k++) {
       Bits bits;
       memcpy(&bits.value, data + k * ins.size, 8), memcpy(&bits.undefined, undefined + k * ins.size, 8);
-      warp.registers.set(ins.out[k], lane, {extended(bits.value, ins.size, ins.is_signed),
-                                            extended(bits.undefined, ins.size, ins.is_signed)});
+      warp.registers.set(
+          ins.out[k], lane,
+          {extended(bits.value, ins.size, ins.is_signed), extended(bits.undefined, ins.size, ins.is_signed)});
     }
   }
   if (ins.scope) poll(warp, ins, last);
@@ -63,11 +66,12 @@ HANDLER(store) {
   Store store(warp, Access::by(warp, ins, Event::kWrite, kThread, warp.now));
   Traffic traffic;
   u64 size = ins.size * (ins.in.size() - 1);
-  FOR_LANES(lane, lanes) {
+  FOR_LANES (lane, lanes) {
     u8 data[40], undefined[40];
     for (size_t k = 1; k < ins.in.size(); k++) {
       Bits bits = warp.registers.get(ins.in[k], lane);
-      memcpy(data + (k - 1) * ins.size, &bits.value, 8), memcpy(undefined + (k - 1) * ins.size, &bits.undefined, 8);
+      memcpy(data + (k - 1) * ins.size, &bits.value, 8),
+          memcpy(undefined + (k - 1) * ins.size, &bits.undefined, 8);
     }
     Place place = locate(warp, ins.space, address(warp, ins, 0, lane), size, size);
     store.write(place, size, data, undefined, lane);
@@ -77,7 +81,19 @@ HANDLER(store) {
   return true;
 }
 
-enum AtomicMode { kAdd, kAddFloat, kMin, kMax, kAnd, kOr, kXor, kIncrement, kDecrement, kExchange, kCompareAndSwap };
+enum AtomicMode {
+  kAdd,
+  kAddFloat,
+  kMin,
+  kMax,
+  kAnd,
+  kOr,
+  kXor,
+  kIncrement,
+  kDecrement,
+  kExchange,
+  kCompareAndSwap
+};
 
 static u64 combined(const Instruction& ins, u64 old, u64 a, u64 b) {
   bool less = ins.is_signed ? s64(old) < s64(a) : old < a;
@@ -98,7 +114,7 @@ static u64 combined(const Instruction& ins, u64 old, u64 a, u64 b) {
 
 // in: the address and one or two operands. out: the old value, except for red, which acquires nothing.
 HANDLER(atomic) {
-  FOR_LANES(lane, lanes) {
+  FOR_LANES (lane, lanes) {
     u64 at = address(warp, ins, 0, lane);
     Place place = locate(warp, ins.space, at, ins.size, ins.size);
     Bits old{0}, a = warp.registers.get(ins.in[1], lane), b = warp.registers.get(ins.in.back(), lane);
@@ -128,13 +144,14 @@ struct Fragment {
   void transpose() {
     for (int row = 0; row < 8; row++)
       for (int column = 0; column < row; column++)
-        std::swap(data[row][column], data[column][row]), std::swap(undefined[row][column], undefined[column][row]);
+        std::swap(data[row][column], data[column][row]),
+            std::swap(undefined[row][column], undefined[column][row]);
   }
 
   void take(Registers& registers, int r) {
     memcpy(data, registers.row(r), sizeof data);
     u32 bits[32] = {};
-    FOR_LANES(lane, registers.taint[r].lanes) bits[lane] = registers.undefined(r, lane);
+    FOR_LANES (lane, registers.taint[r].lanes) bits[lane] = registers.undefined(r, lane);
     memcpy(undefined, bits, sizeof bits);
   }
 

@@ -118,10 +118,11 @@ struct Warp {
 
   Clock clock;
   u32 now = 1;
-  u32 shared_by_lanes[kAgentsPerWarp] = {};  // Each lane knows its own accesses, and the others' until these times.
-  bool may_use_arrays = true;                // is false until griddepcontrol.wait, in a kernel that has one
-  Clock fenced[kGpu + 1];    // at the last releasing fence of each scope
-  Clock observed[kGpu + 1];  // what an acquiring fence of each scope would add
+  u32 shared_by_lanes[kAgentsPerWarp] =
+      {};                      // Each lane knows its own accesses, and the others' until these times.
+  bool may_use_arrays = true;  // is false until griddepcontrol.wait, in a kernel that has one
+  Clock fenced[kGpu + 1];      // at the last releasing fence of each scope
+  Clock observed[kGpu + 1];    // what an acquiring fence of each scope would add
 
   enum { kAway, kWaiting, kReleased } at_barrier = kAway;
   u32 barrier_result = 0;

@@ -9,8 +9,8 @@ struct Operation {
   using Function = void (*)(void* result, const void* const* operands);
   Function function;
   // Where undefined bits go. With neither of these, one makes the lane's whole result undefined.
-  int bitwise;           // Each bit of the result depends on at most one bit of each of so many first operands.
-  Function spread;       // Gives the result's undefined bits from the operands'.
+  int bitwise;      // Each bit of the result depends on at most one bit of each of so many first operands.
+  Function spread;  // Gives the result's undefined bits from the operands'.
   int operands;
 };
 
@@ -43,7 +43,8 @@ template <class F, class Result, class... Operands> struct Lanewise<F, Result (F
   }
 
   static void each_lane(Stored<Result>* __restrict result, const Stored<Operands>* __restrict... rows) {
-    for (int lane = 0; lane < 32; lane++) result[lane] = to_lane<Result>(F()(from_lane<Operands>(rows[lane])...));
+    for (int lane = 0; lane < 32; lane++)
+      result[lane] = to_lane<Result>(F()(from_lane<Operands>(rows[lane])...));
   }
 };
 

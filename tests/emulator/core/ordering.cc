@@ -65,20 +65,23 @@ HANDLER(barrier) {
   int lane = std::countr_zero(lanes);
   u64 number = registers.defined(ins.in[0], lane, "the barrier");
   int expected = registers.defined(ins.in[1], lane, "the thread count");
-  if (number > 15 || expected % 32) throw Fault{"barrier", "barrier " + str(number) + " of " + str(expected) + " threads"};
+  if (number > 15 || expected % 32)
+    throw Fault{"barrier", "barrier " + str(number) + " of " + str(expected) + " threads"};
   NamedBarrier& barrier = warp.block.barriers[number];
   if (warp.at_barrier == Warp::kAway) {
     auto all = [&](int threads) { return threads ? threads : 32 * int(warp.block.warps.size()); };
     if (!barrier.threads) barrier.expected = expected, barrier.clock = Clock(warp.block.id);
     if (all(barrier.expected) != all(expected))
-      throw Fault{"barrier", "barrier " + str(number) + " is in use for " + str(all(barrier.expected)) + " threads"};
+      throw Fault{"barrier",
+                  "barrier " + str(number) + " is in use for " + str(all(barrier.expected)) + " threads"};
     if (barrier.arrived >> warp.number & 1)
       throw Fault{"barrier", "the warp arrives twice at barrier " + str(number) + " before it opens"};
     barrier.threads += 32, barrier.arrived |= 1ull << warp.number;
     barrier.clock.join(warp.clock), warp.tick();
     if (ins.mode >= kCountVotes) {
       registers.require_defined(ins.in[2], lanes, "the vote");
-      barrier.votes += std::popcount(registers.nonzero(ins.in[2]) & lanes), barrier.voters += std::popcount(lanes);
+      barrier.votes += std::popcount(registers.nonzero(ins.in[2]) & lanes),
+          barrier.voters += std::popcount(lanes);
     }
     if (ins.mode != kArrive) barrier.waiting.push_back(&warp), warp.at_barrier = Warp::kWaiting;
   }
@@ -86,13 +89,15 @@ HANDLER(barrier) {
   if (warp.at_barrier == Warp::kWaiting) return false;
   warp.at_barrier = Warp::kAway, warp.yields = true;
   if (ins.mode != kArrive) warp.order_lanes();
-  if (ins.mode >= kCountVotes) FOR_LANES(each, lanes) registers.set(ins.out[0], each, {warp.barrier_result});
+  if (ins.mode >= kCountVotes)
+    FOR_LANES (each, lanes) registers.set(ins.out[0], each, {warp.barrier_result});
   return true;
 }
 
 HANDLER(cluster_arrive) {
   Cluster& cluster = warp.block.cluster;
-  if (warp.cluster_arrivals != warp.cluster_waits) throw Fault{"barrier", "the warp arrives twice at the cluster's barrier"};
+  if (warp.cluster_arrivals != warp.cluster_waits)
+    throw Fault{"barrier", "the warp arrives twice at the cluster's barrier"};
   if (cluster.meetings.size() == warp.cluster_arrivals) cluster.meetings.emplace_back();
   release(warp, ins, cluster.meetings[warp.cluster_arrivals++]);
   cluster.events++;

@@ -30,10 +30,12 @@ class Scheduler {
       bool moved = advance_one();
       if (changes != launch_.changes || running_.size() != before) futile = 0;
       if (launch_.instructions > u64(settings_.instruction_limit))
-        throw Fault{"deadlock", "still running after " + str(launch_.instructions) + " instructions" + positions()};
+        throw Fault{"deadlock",
+                    "still running after " + str(launch_.instructions) + " instructions" + positions()};
       if (moved) continue;
       if (!placed_.empty()) start_one();
-      else if (futile++ == kPatience || !wake_spinners()) throw Fault{"deadlock", "no warp can go on" + positions()};
+      else if (futile++ == kPatience || !wake_spinners())
+        throw Fault{"deadlock", "no warp can go on" + positions()};
     }
   }
 
@@ -60,7 +62,8 @@ class Scheduler {
       int size = settings_.grid[axis] / settings_.cluster[axis];
       cluster.index[axis] = rest % size, rest /= size;
     }
-    for (int rank = 0; rank < launch_.cluster_size(); rank++) start_block(cluster, number * launch_.cluster_size() + rank, rank);
+    for (int rank = 0; rank < launch_.cluster_size(); rank++)
+      start_block(cluster, number * launch_.cluster_size() + rank, rank);
   }
 
   void start_block(Cluster& cluster, int id, int rank) {
@@ -69,13 +72,20 @@ class Scheduler {
       block.index[axis] = cluster.index[axis] * settings_.cluster[axis] + rest % settings_.cluster[axis];
     u64 size = kSharedBase + settings_.shared_bytes;
     block.bytes.assign(2 * size, 0xFF);
-    block.shared = {"block " + str(id) + "'s shared memory", &block.bytes[0], &block.bytes[size], kSharedBase, size, true, true};
+    block.shared = {"block " + str(id) + "'s shared memory",
+                    &block.bytes[0],
+                    &block.bytes[size],
+                    kSharedBase,
+                    size,
+                    true,
+                    true};
     block.shared.keep_history();
     block.alive = settings_.block[0] * settings_.block[1] * settings_.block[2] / 32;
     block.agents = block.alive * kAgentsPerWarp, cluster.alive += block.alive;
     block.warpgroup_steps.resize(block.alive / 4);
     for (int number = 0; number < block.alive; number++) {
-      auto storage = spare_registers_.empty() ? std::make_unique<Registers>(launch_.program) : take_any(spare_registers_);
+      auto storage = spare_registers_.empty() ? std::make_unique<Registers>(launch_.program)
+                                              : take_any(spare_registers_);
       Registers& registers = *storage;
       registers.reset();
       Warp& warp = block.warps.emplace_back(launch_, block, number, std::move(storage), registers);
@@ -136,7 +146,9 @@ class Scheduler {
   std::string positions() {
     std::map<int, std::vector<Warp*>> by_pc;
     each_warp([&](Warp& warp) { by_pc[warp.path.pc - (warp.state == Warp::kSpinning)].push_back(&warp); });
-    std::string text = next_ < clusters_ ? ", and " + str(clusters_ - next_) + " clusters have no place on the card yet" : "";
+    std::string text = next_ < clusters_
+                           ? ", and " + str(clusters_ - next_) + " clusters have no place on the card yet"
+                           : "";
     for (auto& [pc, warps] : by_pc)
       text += "\n" + str(warps.size()) + " warps, among them warp " + str(warps[0]->number) + " of block " +
               str(warps[0]->block.id) + ", are at @" + str(pc);

@@ -5,8 +5,10 @@
 enum { kFloat16, kBfloat16 };  // an instruction's mode
 
 static void widen(int mode, const u16* __restrict bits, float* __restrict values, int count) {
-  if (mode == kBfloat16) for (int k = 0; k < count; k++) values[k] = Bfloat16::widen(bits[k]);
-  else for (int k = 0; k < count; k++) values[k] = Float16::widen(bits[k]);
+  if (mode == kBfloat16)
+    for (int k = 0; k < count; k++) values[k] = Bfloat16::widen(bits[k]);
+  else
+    for (int k = 0; k < count; k++) values[k] = Float16::widen(bits[k]);
 }
 
 // 8 rows of A or 8 columns of B: two 8 x 8 halves along k.
@@ -19,7 +21,7 @@ struct Panel {
     u16 bits[64];
     memcpy(bits, registers.row(r), sizeof bits);
     widen(mode, bits, &values[half][0][0], 64);
-    FOR_LANES(lane, registers.taint[r].lanes) undefined |= 1 << lane / 4;
+    FOR_LANES (lane, registers.taint[r].lanes) undefined |= 1 << lane / 4;
   }
 
   void arrange(bool k_outer) {
@@ -33,8 +35,8 @@ struct Panel {
   }
 };
 
-// An accumulator's two registers for 8 rows and 8 columns: lane l has row l / 4, and columns 2 (l % 4) and the next.
-// `from` is null to start at zero.
+// An accumulator's two registers for 8 rows and 8 columns: lane l has row l / 4, and columns 2 (l % 4) and
+// the next. `from` is null to start at zero.
 static void accumulate(Registers& registers, const int* to, const int* from, const Panel& a, const Panel& b) {
   using Line = float __attribute__((vector_size(32)));
   Line sums[8] = {};
@@ -47,23 +49,26 @@ static void accumulate(Registers& registers, const int* to, const int* from, con
     }
   float product[64], result[2][32];
   memcpy(product, sums, sizeof product);
-  for (int lane = 0; lane < 32; lane++) result[0][lane] = product[2 * lane], result[1][lane] = product[2 * lane + 1];
+  for (int lane = 0; lane < 32; lane++)
+    result[0][lane] = product[2 * lane], result[1][lane] = product[2 * lane + 1];
   Mask undefined[2] = {};
-  FOR_LANES(row, a.undefined) undefined[0] = undefined[1] |= 0xFu << 4 * row;
-  FOR_LANES(column, b.undefined) undefined[column % 2] |= 0x11111111u << column / 2;
+  FOR_LANES (row, a.undefined) undefined[0] = undefined[1] |= 0xFu << 4 * row;
+  FOR_LANES (column, b.undefined) undefined[column % 2] |= 0x11111111u << column / 2;
   for (int k = 0; from && k < 2; k++) {
     const float* old = registers.row<float>(from[k]);
     for (int lane = 0; lane < 32; lane++) result[k][lane] += old[lane];
     undefined[k] |= registers.taint[from[k]].lanes;
   }
-  for (int k = 0; k < 2; k++) memcpy(registers.row(to[k]), result[k], sizeof(Row)), registers.taint[to[k]] = {undefined[k]};
+  for (int k = 0; k < 2; k++)
+    memcpy(registers.row(to[k]), result[k], sizeof(Row)), registers.taint[to[k]] = {undefined[k]};
 }
 
 // in: A's 2 * count registers, B's count, and C's 4. count: k / 8.
 HANDLER(mma) {
   Panel a[2], b;
   for (int half = 0; half < ins.count; half++) {
-    for (int rows = 0; rows < 2; rows++) a[rows].take(warp.registers, ins.mode, half, ins.in[2 * half + rows]);
+    for (int rows = 0; rows < 2; rows++)
+      a[rows].take(warp.registers, ins.mode, half, ins.in[2 * half + rows]);
     b.take(warp.registers, ins.mode, half, ins.in[2 * ins.count + half]);
   }
   b.arrange(true);
@@ -78,8 +83,10 @@ struct Described {
   bool transposed;
 
   Described(u64 descriptor, bool transposed)
-      : start((descriptor & 0x3FFF) << 4), leading((descriptor >> 16 & 0x3FFF) << 4),
-        stride((descriptor >> 32 & 0x3FFF) << 4), span(descriptor >> 62 ? 256 >> (descriptor >> 62) : 16),
+      : start((descriptor & 0x3FFF) << 4),
+        leading((descriptor >> 16 & 0x3FFF) << 4),
+        stride((descriptor >> 32 & 0x3FFF) << 4),
+        span(descriptor >> 62 ? 256 >> (descriptor >> 62) : 16),
         transposed(transposed) {
     if (descriptor >> 49 & 7) throw Fault{"unsupported", "a matrix descriptor with a base offset"};
   }
@@ -96,10 +103,12 @@ struct Described {
     Panel result;
     u16 bits[16][8], undefined[16][8], any = 0;
     for (u32 line = 0; line < 16; line++)
-      access.read(place_in(shared, address(panel, line / 8, line % 8), 16, 16), 16, bits[line], undefined[line]);
+      access.read(place_in(shared, address(panel, line / 8, line % 8), 16, 16), 16, bits[line],
+                  undefined[line]);
     widen(mode, &bits[0][0], &result.values[0][0][0], 128);
     for (int k = 0; k < 128; k++) any |= (&undefined[0][0])[k];
-    for (int k = 0; any && k < 128; k++) result.undefined |= (undefined[k / 8][k % 8] != 0) << (transposed ? k : k / 8) % 8;
+    for (int k = 0; any && k < 128; k++)
+      result.undefined |= (undefined[k / 8][k % 8] != 0) << (transposed ? k : k / 8) % 8;
     result.k_is_outer = transposed;
     return result;
   }
@@ -125,8 +134,12 @@ HANDLER(wgmma) {
   Access access(warp, Access::by(warp, ins, Event::kRead, kWgmma, warp.wgmmas.join_open()));
   Panel a[2];
   for (int rows = 0; rows < 2; rows++) {
-    if (a_in_registers) for (int half = 0; half < 2; half++) a[rows].take(registers, ins.mode, half, ins.in[2 + 2 * half + rows]);
-    else a[rows] = Described(a_descriptor, ins.transposed & 2).read(access, warp.block.shared, ins.mode, warp.number % 4 * 2 + rows);
+    if (a_in_registers)
+      for (int half = 0; half < 2; half++)
+        a[rows].take(registers, ins.mode, half, ins.in[2 + 2 * half + rows]);
+    else
+      a[rows] = Described(a_descriptor, ins.transposed & 2)
+                    .read(access, warp.block.shared, ins.mode, warp.number % 4 * 2 + rows);
     a[rows].arrange(false);
     for (int k = 0; ins.is_signed && k < 128; k++) (&a[rows].values[0][0][0])[k] *= -1;
   }

@@ -6,16 +6,19 @@
 
 // The four warps of a warpgroup must execute the same instructions of this kind, on the same descriptors.
 void keep_step(Warp& warp, const Instruction& ins, u64 operand) {
-  if (size_t(warp.number | 3) >= warp.block.warps.size()) throw Fault{"divergence", "the warpgroup is not whole"};
+  if (size_t(warp.number | 3) >= warp.block.warps.size())
+    throw Fault{"divergence", "the warpgroup is not whole"};
   auto& steps = warp.block.warpgroup_steps[warp.number / 4];
   u64 step = operand << 20 ^ (operand >> 44) << 20 ^ ins.pc;
   if (warp.warpgroup_steps == steps.size()) steps.push_back(step);
   if (u64 first = steps[warp.warpgroup_steps++]; first != step)
-    throw Fault{"divergence", "another warp of the warpgroup executed @" + str(first & 0xFFFFF) + " here, or had other descriptors"};
+    throw Fault{"divergence", "another warp of the warpgroup executed @" + str(first & 0xFFFFF) +
+                                  " here, or had other descriptors"};
 }
 
 static void require_complete(Warp& warp, u32 group, const char* what) {
-  if (group > warp.wgmmas.complete) throw Fault{"wgmma wait", std::string(what) + " before the wait for its wgmma"};
+  if (group > warp.wgmmas.complete)
+    throw Fault{"wgmma wait", std::string(what) + " before the wait for its wgmma"};
 }
 
 void watch_registers(Warp& warp, const Instruction& ins) {
@@ -23,11 +26,13 @@ void watch_registers(Warp& warp, const Instruction& ins) {
   if (ins.renames) {
     WgmmaUse moved;
     for (int r : ins.in) {
-      if (uses[r].result_of >= moved.result_of) moved.result_of = uses[r].result_of, moved.shape = uses[r].shape;
+      if (uses[r].result_of >= moved.result_of)
+        moved.result_of = uses[r].result_of, moved.shape = uses[r].shape;
       moved.touched = std::max(moved.touched, uses[r].touched);
     }
     int to = ins.out[0];
-    bool same = ins.in.size() == 1 && !memcmp(warp.registers.row(to), warp.registers.row(ins.in[0]), sizeof(Row));
+    bool same =
+        ins.in.size() == 1 && !memcmp(warp.registers.row(to), warp.registers.row(ins.in[0]), sizeof(Row));
     if (same) moved.operand_of = uses[to].operand_of;
     else require_complete(warp, uses[to].operand_of, "a register of A is overwritten");
     uses[to] = moved;
@@ -58,7 +63,8 @@ void start_wgmma(Warp& warp, const Instruction& ins) {
   }
   for (int r : ins.out) {
     WgmmaUse& use = fenced(r, "the accumulator");
-    if (use.shape != int(ins.out.size())) require_complete(warp, use.result_of, "an accumulator changes shape");
+    if (use.shape != int(ins.out.size()))
+      require_complete(warp, use.result_of, "an accumulator changes shape");
     use.result_of = group, use.shape = ins.out.size();
   }
 }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.emulator import Fault, host
-from tests.emulator.handwritten import Out, registers, run, wait
+from tests.emulator.tests.handwritten import Out, registers, run, wait
 
 FOUR = registers(0, 4)
 SHOW = f"ld.shared.v4.b32 {FOUR}, [mine]; st.global.v4.b32 [own1], {FOUR};"

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.emulator.handwritten import Out, registers, run
+from tests.emulator.tests.handwritten import Out, registers, run
 
 TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
 GROUP, PAIR = np.divmod(np.arange(32)[:, None], 4)

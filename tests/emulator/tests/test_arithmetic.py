@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.emulator import Fault
-from tests.emulator.handwritten import Out, run
+from tests.emulator.tests.handwritten import Out, run
 
 THREADS = 1024
 TYPES = {

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.emulator.handwritten import Out, run
+from tests.emulator.tests.handwritten import Out, run
 
 LANE = np.arange(32)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.emulator import Fault
-from tests.emulator.handwritten import Out, registers, run, wait
+from tests.emulator.tests.handwritten import Out, registers, run, wait
 
 SEEDS = range(8)
 FOUR = registers(0, 4)

@@ -1,0 +1,74 @@
+"""A few cases that between them put each option, head size and class of page on each card and kernel."""
+
+import dataclasses
+import functools
+import itertools
+import random
+
+from jax_attn._tools import LAYOUTS
+from parity._src.cases import options
+from parity._src.cases.case import Case
+
+GPUS = ("H100", "A100", "L40S")
+SIZES = {"head_dim": (64, 128, *options.HEAD_DIMS), "page_size": (16, 64, *options.PAGE_SIZES)}
+OPTIONS = {
+    "dtype": ("bfloat16", "float16"),
+    "causal": (True, False),
+    "window_size": ((-1, -1), (60, 5)),
+    "traced_scale": (False, True),
+    "softcap": (None, 1.5),
+    "alibi": (None, "heads", "batch"),
+    "sinks": (False, True),
+    "kv_dtype": (None, "float8_e4m3fn", "float8_e5m2"),
+    "kv_scales": (None, "scalar", "heads"),
+    "layers": (None, 3),
+    "layout": tuple(LAYOUTS),
+    "flat_table": (False, True),
+    "q_offsets": (None, (70, 4, -3)),
+    "out_dtype": (None, "float32", "float16"),
+    "num_splits": (None, 3),
+    "append": (False, True),
+}
+KERNELS = {"decode": None, "prefill": (21, 2, 9)}
+
+
+def served(gpu, case):
+    """The support table of docs/interface.md."""
+    if gpu == "A100":
+        return case.kv_dtype is None
+    if gpu == "L40S" and case.head_dim > 128:
+        converted = case.kv_dtype or case.page_size % 8
+        decode = case.q_lens is None and not case.batch_invariant
+        return (decode or not converted) if case.head_dim == 192 else (decode and not converted)
+    return True
+
+
+def _covers(gpu, kernel, values):
+    """Each value on each card, and on some card each pair of options' values."""
+    alone = {(gpu, kernel, item) for item in values.items()}
+    return alone | {(kernel, pair) for pair in itertools.combinations(list(values.items())[len(SIZES) :], 2)}
+
+
+@functools.cache
+def cases():
+    """Pairs of a card and a case, chosen greedily from seeded random ones."""
+    rng, factors, chosen = random.Random(0), SIZES | OPTIONS, []
+    for kernel, q_lens in KERNELS.items():
+        base = Case(
+            name="", kv_lens=(150, 0, 37), q_lens=q_lens, q_heads=10, kv_heads=2, edits=options.GARBAGE
+        )
+        drawn = [(gpu, {name: rng.choice(each) for name, each in factors.items()}) for gpu in GPUS * 400]
+        candidates = [
+            (gpu, case, _covers(gpu, kernel, values))
+            for gpu, values in drawn
+            if served(gpu, case := dataclasses.replace(base, **values, layer=1 if values["layers"] else 0))
+        ]
+        wanted = set().union(*(covered for *_, covered in candidates))
+        while wanted:
+            # A size has the most values, so it decides how many cases are needed.
+            sizes = {each for each in wanted if len(each) == 3 and each[2][0] in SIZES}
+            gpu, case, covered = max(candidates, key=lambda x: (len(x[2] & sizes), len(x[2] & wanted)))
+            wanted -= covered
+            name = f"{kernel}-head-dim-{case.head_dim}-page-size-{case.page_size}"
+            chosen.append((gpu, dataclasses.replace(case, name=name, seed=len(chosen))))
+    return chosen
