@@ -30,11 +30,12 @@ def run_case(case, gpu="H100", *, num_sms=None, tuned=None, **settings):
     return call(judge, case, implementation(gpu, case.head_dim, num_sms, tuned), gpu=gpu, **settings)
 
 
-def check(case, gpu="H100", **settings):
-    """Asserts that the case passes the rule, and gives the launches."""
+def check(case, gpu="H100", *, kernel=None, **settings):
+    """Asserts that the case passes the rule, through `kernel` if that is given. Gives the launches."""
     result, launches = run_case(case, gpu, **settings)
     assert result.status == "passed", result.record()
-    assert launches or not sum(case.query_counts), "no kernel ran"
+    names = [launch.name for launch in launches]
+    assert f"paged_{kernel}" in names if kernel else names, names
     return launches
 
 

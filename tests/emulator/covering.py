@@ -29,17 +29,15 @@ OPTIONS = {
     "num_splits": (None, 3),
     "append": (False, True),
 }
-KERNELS = {"decode": None, "prefill": (21, 2, 9)}
+KERNELS = {"decode": (None, (3, 1, 4)), "prefill": ((21, 2, 9),)}  # the values of q_lens that reach each
 
 
 def served(gpu, case):
-    """The support table of docs/interface.md."""
+    """By the prefill kernel, as the support table of docs/interface.md says. Decode serves every case."""
     if gpu == "A100":
         return case.kv_dtype is None
     if gpu == "L40S" and case.head_dim > 128:
-        converted = case.kv_dtype or case.page_size % 8
-        decode = case.q_lens is None and not case.batch_invariant
-        return (decode or not converted) if case.head_dim == 192 else (decode and not converted)
+        return case.head_dim == 192 and not case.kv_dtype and case.page_size % 8 == 0
     return True
 
 
@@ -51,18 +49,16 @@ def _covers(gpu, kernel, values):
 
 @functools.cache
 def cases():
-    """Pairs of a card and a case, chosen greedily from seeded random ones."""
-    rng, factors, chosen = random.Random(0), SIZES | OPTIONS, []
+    """The card, the kernel and the case, chosen greedily from seeded random ones."""
+    base = Case(name="", kv_lens=(150, 0, 37), q_heads=10, kv_heads=2, edits=options.GARBAGE)
+    rng, chosen = random.Random(0), []
     for kernel, q_lens in KERNELS.items():
-        base = Case(
-            name="", kv_lens=(150, 0, 37), q_lens=q_lens, q_heads=10, kv_heads=2, edits=options.GARBAGE
-        )
-        drawn = [(gpu, {name: rng.choice(each) for name, each in factors.items()}) for gpu in GPUS * 400]
-        candidates = [
-            (gpu, case, _covers(gpu, kernel, values))
-            for gpu, values in drawn
-            if served(gpu, case := dataclasses.replace(base, **values, layer=1 if values["layers"] else 0))
-        ]
+        factors, candidates = SIZES | OPTIONS | {"q_lens": q_lens}, []
+        for gpu in GPUS * 200:
+            values = {name: rng.choice(each) for name, each in factors.items()}
+            case = dataclasses.replace(base, **values, layer=1 if values["layers"] else 0)
+            if kernel == "decode" or served(gpu, case):
+                candidates.append((gpu, case, _covers(gpu, kernel, values)))
         wanted = set().union(*(covered for *_, covered in candidates))
         while wanted:
             # A size has the most values, so it decides how many cases are needed.
@@ -70,5 +66,5 @@ def cases():
             gpu, case, covered = max(candidates, key=lambda x: (len(x[2] & sizes), len(x[2] & wanted)))
             wanted -= covered
             name = f"{kernel}-head-dim-{case.head_dim}-page-size-{case.page_size}"
-            chosen.append((gpu, dataclasses.replace(case, name=name, seed=len(chosen))))
+            chosen.append((gpu, kernel, dataclasses.replace(case, name=name, seed=len(chosen))))
     return chosen

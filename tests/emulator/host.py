@@ -102,9 +102,10 @@ class _Machine:
         if name not in ("launch_kernel", "build_kernel_spec"):
             raise Fault("unsupported", f"the host function calls mosaic_gpu_{name}")
         grid, cluster, block = (tuple(max(1, n) for n in arguments[at : at + 3]) for at in (1, 4, 7))
+        table = arguments[-1 if name == "launch_kernel" else -2]
         # Only the kernel knows how many parameters there are, and how long each is.
-        count = min(64, (len(self.memory) - arguments[13]) // 8)
-        parameters = [bytes(self.memory[address:]) for address in self.numbers(arguments[13], count)]
+        addresses = self.numbers(table, min(64, (len(self.memory) - table) // 8))
+        parameters = [bytes(self.memory[address:]) for address in addresses]
         return Request(grid, cluster, block, arguments[10], parameters)
 
 

@@ -25,7 +25,7 @@ SAMPLE = {
         *("page-id-*", "length-*", "cu-q-lens-*", "padding-rows", "no-queries", "gqa-28x4-decode"),
         *("head-dim-96-prefill", "masked-splits", "rounded-partials-2-prefill", "large-scores-decode"),
     ),
-    "H100": ("nan-*", "page-id-*", "append-*", "rounded-partials-2-decode"),
+    "H100": ("nan-*", "page-id-*", "append-*-decode", "append-*-prefill", "rounded-partials-2-decode"),
     "A100": ("nan-in-tail-*",),
     "L40S": ("nan-behind-window-decode", "append-padding-prefill"),
 }
@@ -52,16 +52,17 @@ def test_xla_matches_the_reference(case):
 
 @needs_linux
 @pytest.mark.parametrize(
-    ("gpu", "cases"),
+    ("gpu", "kernel", "cases"),
     [
-        sampled(gpu, name, gpu, cases)
+        sampled(gpu, name, gpu, *batch)
         for gpu in covering.GPUS
-        for name, cases in batches.field_batches().items()
+        for name, batch in batches.field_batches().items()
+        if gpu == "H100" or not name.endswith("speculative")
     ],
 )
-def test_the_compiled_kernels_match_the_reference(gpu, cases):
+def test_the_compiled_kernels_match_the_reference(gpu, kernel, cases):
     for seed, case in enumerate(cases):
-        emulator.check(case, gpu, seed=seed)
+        emulator.check(case, gpu, kernel=kernel, seed=seed)
 
 
 @pytest.mark.full

@@ -25,31 +25,29 @@ def test_xla_matches_the_reference(case):
 
 @needs_linux
 @pytest.mark.parametrize(
-    ("gpu", "case"),
-    [sampled(n, 11, gpu, case, name=f"{gpu}-{case.name}") for n, (gpu, case) in enumerate(covering.cases())],
+    ("gpu", "kernel", "case"),
+    [sampled(n, 11, *row, name=f"{row[0]}-{row[2].name}") for n, row in enumerate(covering.cases())],
 )
-def test_the_compiled_kernels_match_the_reference(gpu, case):
-    emulator.check(case, gpu, seed=case.seed)
+def test_the_compiled_kernels_match_the_reference(gpu, kernel, case):
+    emulator.check(case, gpu, kernel=kernel, seed=case.seed)
 
 
 def test_those_cases_put_every_value_on_every_card_and_kernel():
-    lacking = {
+    factors = covering.SIZES | covering.OPTIONS
+    every = {
         (gpu, kernel, name, value)
         for gpu in covering.GPUS
-        for kernel, q_lens in covering.KERNELS.items()
-        for name, values in (covering.SIZES | covering.OPTIONS).items()
+        for kernel in covering.KERNELS
+        for name, values in factors.items()
         for value in values
-        if not any(
-            (on, case.q_lens, getattr(case, name)) == (gpu, q_lens, value) for on, case in covering.cases()
-        )
     }
-    assert lacking == {
+    had = {
+        (gpu, kernel, name, getattr(case, name)) for gpu, kernel, case in covering.cases() for name in factors
+    }
+    assert every - had == {
         ("L40S", "prefill", "head_dim", 256),
-        *(
-            ("A100", kernel, "kv_dtype", each)
-            for kernel in covering.KERNELS
-            for each in covering.OPTIONS["kv_dtype"][1:]
-        ),
+        ("A100", "prefill", "kv_dtype", "float8_e4m3fn"),
+        ("A100", "prefill", "kv_dtype", "float8_e5m2"),
     }
 
 

@@ -65,6 +65,20 @@ def _signed(e, name, kind):
     _emit(e, f"{name}.{kind}", *_all(e, kind))
 
 
+@rule("(?P<name>min|max).relu.s32")
+def _not_below_zero(e, name):
+    to, a, b = e.operands
+    e.emit("max.s32", [e.target(to)], [e.apply(f"{name}.s32", e.value(a), e.value(b)), e.constant(0)])
+
+
+@rule("(?P<name>add|min|max) <kind:[us]16>x2")
+def _on_each_half(e, name, kind):
+    pairs = [e.value(text) for text in e.operands[1:]]
+    name = "add.b16" if name == "add" else f"{name}.{kind}"
+    halves = e.apply(name, *pairs), e.apply(name, *(e.apply("high.b32", pair) for pair in pairs))
+    e.emit("pack.b32", [e.target(e.operands[0])], halves)
+
+
 @rule(f"mad <part:hi|wide> <kind:{INTEGER}>")
 def _multiply_and_add(e, part, kind):
     to, a, b, c = e.operands

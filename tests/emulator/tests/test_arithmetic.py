@@ -149,6 +149,14 @@ def test_bit_fields(kind):
         )
 
 
+def test_clamped_and_packed_integers():
+    a, b = bits("s32", 0), bits("s32", 1)
+    np.testing.assert_array_equal(apply("min.relu.s32", a, b), np.minimum(a, b).clip(0))
+    a, b = bits("s16", 0, (THREADS, 2)), bits("s16", 1, (THREADS, 2))
+    np.testing.assert_array_equal(apply("add.s16x2", a, b, pair=True), a + b)
+    np.testing.assert_array_equal(apply("max.s16x2", a, b, pair=True), np.maximum(a, b))
+
+
 def test_permutes_and_funnel_shifts():
     (a, b, c), n = (bits("u32", seed) for seed in range(3)), counts(3)
 

@@ -137,6 +137,7 @@ KERNELS["bulk copies"] = Kernel(
     },
 )
 
+LOAD = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [smem+64], [a0], 64, [{BARRIER}];"
 KERNELS["exit"] = Kernel(
     f"""@first mbarrier.init.shared.b64 [{BARRIER}], 1; bar.sync 0; @!first ret;
     mbarrier.arrive.expect_tx.shared.b64 _, [{BARRIER}], 64; st.global.b32 [a1], tid; fence.proxy.async;
@@ -148,11 +149,7 @@ KERNELS["exit"] = Kernel(
         "load used in flight": ("wait", wait(BARRIER), ""),
         "store in flight": ("wait", "cp.async.bulk.wait_group.read 0;", ""),
         "no proxy fence on global memory": ("proxy fence", "proxy.async;", "proxy.async.shared::cta;"),
-        "phase ends before its bytes": (
-            "mbarrier",
-            f"[{BARRIER}], 64;",
-            f"[{BARRIER}], 0; mbarrier.arrive.shared.b64 _, [{BARRIER}];",
-        ),
+        "a load that nobody expects": ("mbarrier", wait(BARRIER), LOAD + wait(BARRIER)),
     },
     arrays=(WORDS, Out(512, value=3)),
 )

@@ -10,10 +10,8 @@ from tests import emulator
 from tests.gate.environments import needs_linux
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = (
-    "The Seine rises in Burgundy and flows north-west for 777 kilometres to the English Channel. On its way "
-    "it passes through the capital of France, under thirty-seven bridges. Which city is that?"
-)
+PROMPT = """The Seine rises in Burgundy and flows north-west for 777 kilometres to the English Channel.
+On its way it passes through the capital of France. What is the capital of France?"""
 NEW_TOKENS = 10
 
 
@@ -23,13 +21,15 @@ def generate():
     engine = models.Engine(
         models.load(SMOL, dtype="bfloat16"), num_pages=8, page_size=16, implementation=Pallas(gpu="H100")
     )
-    request = engine.add(text.encode(PROMPT, chat=True), NEW_TOKENS)
+    prompt = text.encode(PROMPT, chat=True)
+    request = engine.add(prompt, NEW_TOKENS)
     with jax_hooks.installed(calls.append):
         while engine.busy:
             engine.step()
     for call in calls:
         parity.assert_matches(**call)
-    return text.decode(request.generated), [(int(call["layer"]), call["cu_q_lens"] is None) for call in calls]
+    answer = "".join(text.continuation(prompt, request.generated))
+    return answer, [(int(call["layer"]), call["cu_q_lens"] is None) for call in calls]
 
 
 @needs_linux

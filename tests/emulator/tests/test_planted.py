@@ -9,6 +9,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from parity._src.cases.case import Case
 from tests import emulator
 from tests.emulator import batches
 from tests.gate.environments import needs_linux
@@ -17,6 +18,7 @@ pytestmark = needs_linux
 
 # The field's tests compile these too.
 DECODE, PREFILL = (batches.field_case(f"partial-last-tile-{kernel}") for kernel in ("decode", "prefill"))
+SPLIT = batches.field_case("rounded-partials-2-decode")
 BARRIERS = r"\bbar(rier)?(\.cta|\.warp)?\.sync[^;]*;"
 UNORDERED = {"race", "wait", "undefined", "mbarrier", "proxy fence"}  # whichever comes first
 
@@ -28,6 +30,10 @@ def replacing(pattern, replacement=""):
         return edited
 
     return edit
+
+
+def within_the_block(ptx):
+    return replacing(r"\.(acq_rel|acquire|release|sc)\.gpu", r".\1.cta")(ptx)
 
 
 def wait_for_nothing(ptx):
@@ -43,6 +49,8 @@ def wait_for_nothing(ptx):
         pytest.param("H100", PREFILL, replacing(r"cp\.async\.bulk\.wait[^;]*;"), {"wait"}, id="store's wait"),
         pytest.param("H100", PREFILL, replacing(r"setmaxnreg\.dec[^;]*;"), {"deadlock"}, id="setmaxnreg"),
         pytest.param("H100", PREFILL, wait_for_nothing, UNORDERED, id="mbarrier's wait"),
+        pytest.param("H100", DECODE, replacing(r"cp\.async\.wait[^;]*;"), {"wait"}, id="cp.async's wait"),
+        pytest.param("H100", SPLIT, within_the_block, {"race", "scope"}, id="the counter's ordering"),
         pytest.param("H100", DECODE, replacing(BARRIERS), UNORDERED, id="barriers of decode"),
         pytest.param("A100", DECODE, replacing(BARRIERS), UNORDERED, id="barriers of the A100's decode"),
     ],
@@ -52,6 +60,14 @@ def test_a_dropped_instruction_is_a_fault(gpu, case, edit, kinds):
     with pytest.raises(emulator.Fault) as raised:
         emulator.run_case(case, gpu, edit=edit)
     assert raised.value.kind in kinds, raised.value
+
+
+def test_a_dropped_fence_of_the_cluster_is_a_fault():
+    plain = {"decode": {"plain": True}}
+    case = Case(name="", kv_lens=(300,))
+    assert emulator.check(case, tuned=plain)[0].cluster[0] > 1
+    with pytest.raises(emulator.Fault, match="scope"):
+        emulator.run_case(case, tuned=plain, edit=replacing(r"fence\.acq_rel\.cluster;"))
 
 
 def test_a_wrong_result_with_no_fault_fails_the_rule():

@@ -26,6 +26,10 @@ def varied(kernel, **changes):
     return {"num_sms": 3, "tuned": {kernel: changes}}
 
 
+def plain(num_sms, **changes):
+    return {"num_sms": num_sms, "tuned": {"decode": {"plain": True}, "plain_decode": changes}}
+
+
 MIXED = case((400, 130, 0, 290), (30, 1, 2, 12), padded_rows=3)
 STRAY = (edits.overwrite("page_table", (0, 9), -1),)
 A100 = {"gpu": "A100", "num_sms": 3}
@@ -39,9 +43,12 @@ CASES = {
     "stream-k-two-slices": full(case((700, 9), q_heads=67), {"num_sms": 2}),
     "stream-k-whole-card": full(case((9000, 1, 20000), q_heads=8, kv_heads=2), {}),
     "decode-steps": full(case((130, 66, 700), steps=4), {"garbage": "previous"}),
-    "dealt-then-split": (case((130, 1500, 40, 140), (1, 3, 26, 1), head_dim=128), {"num_sms": 3}),
+    "dealt-then-split": (
+        case((130, 1500, 40, 140), (1, 3, 26, 1), padded_rows=2, head_dim=128),
+        {"num_sms": 3},
+    ),
     "split-wide-tile": full(case((1300,), (50,), window_size=(1200, 0), page_size=16), {"num_sms": 5}),
-    "split-stray-page": full(case((1300, 65), (2, 9), edits=STRAY), {"num_sms": 3}),
+    "split-stray-page": full(case((1300, 65), (2, 9), padded_rows=6, edits=STRAY), {"num_sms": 3}),
     "narrow-and-wide-in-one-block": full(MIXED, {"num_sms": 1}),
     "a100-stream-k": full(case((3, 600, 0, 70), q_heads=4, kv_heads=2, head_dim=128), A100),
     "a100-narrow-and-wide": (MIXED, A100 | {"num_sms": 1}),
@@ -53,13 +60,19 @@ CASES = {
     "other-prefill-tiles": full(MIXED, varied("prefill", block_kv=64, stages=3, min_tiles_per_split=2)),
     "no-fused-append": full(case((200, 7)), varied("decode", fused_append=False)),
     "other-decode-stages": full(case((900, 7)), varied("decode", stages=3, blocks_per_sm=1)),
+    "speculative": full(case((1100, 0, 65), (4, 2, 7)), {"num_sms": 3}),
+    "plain-cluster": full(case((600, 0, 65), q_heads=20, head_dim=128), plain(6)),
+    "plain-cluster-stray-page": full(case((700, 65), edits=STRAY), plain(4)),
+    "plain-stream-k": full(case((3, 1100, 0, 70), q_heads=4, kv_heads=2), plain(3)),
+    "plain-unfused": full(case((900, 7)), plain(3, cluster=1, fused_append=False, block_kv=128, stages=3)),
 }
 
 
 @pytest.mark.parametrize(("case", "settings"), CASES.values(), ids=CASES)
 def test_matches_the_reference_in_every_order(case, settings):
+    kernel = "prefill" if case.q_lens and batches.for_prefill(case) == case else "decode"
     for seed in range(4):
-        emulator.check(case, seed=seed, **settings)
+        emulator.check(case, kernel=kernel, seed=seed, **settings)
 
 
 @pytest.mark.parametrize("jax", JAX_VERSIONS[:-1])
@@ -88,8 +101,16 @@ def test_no_read_passes_the_end_of_the_metadata(gpu, kernel, batch):
     """The last sequence is the longest, and fills the table to its last entry."""
     kv_lens = (*(3 * (sequence % 3) for sequence in range(batch - 1)), 16 * 131)
     q_lens = None if kernel == "decode" else tuple(min(length, 2) for length in kv_lens)
-    plain = case(kv_lens, q_lens, page_size=16)
+    usual = case(kv_lens, q_lens, page_size=16)
+    usual = batches.for_prefill(usual) if q_lens else usual
     offsets = tuple(length - 2 for length in kv_lens)
-    emulator.check(dataclasses.replace(plain, q_offsets=offsets, **EVERY_ARRAY), gpu, num_sms=4)
+    emulator.check(
+        dataclasses.replace(usual, q_offsets=offsets, **EVERY_ARRAY), gpu, kernel=kernel, num_sms=4
+    )
     if batch == 131:
-        emulator.check(plain, gpu, num_sms=4)
+        emulator.check(usual, gpu, kernel=kernel, num_sms=4)
+
+
+@pytest.mark.parametrize("batch", [131, full(33), full(257)])
+def test_nor_does_one_of_the_plain_decode_kernel(batch):
+    emulator.check(case((*(1,) * (batch - 1), 2000), page_size=16), **plain(4))
