@@ -27,11 +27,6 @@ def thread() -> Index:
     return asm("mov.u32 $0, %tid.x;", results=[jnp.int32], pure=True)[0]
 
 
-def anew(x: Index) -> Index:
-    """`x`. What follows from it is worked out here, and not kept in registers from ahead of a loop."""
-    return asm("mov.b32 $0, $1;", x, results=[jnp.int32])[0]
-
-
 def shared_address(buffer: SmemRef) -> SmemAddress:
     def emit(_: object, ref: ir.Value) -> mgpu.FragmentedArray:
         address = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))

@@ -13,6 +13,7 @@ from jax_attn._src.kernels.warp import ptx
 from jax_attn._src.kernels.warp.ptx import Real
 
 LOG2_E = math.log2(math.e)
+_WEIGHTS_AT_ONCE = 4  # a lane's, of a row, in one product with V
 
 
 @jax.tree_util.register_dataclass
@@ -41,9 +42,14 @@ class RowState:
         for bit in lane_bits:
             row_max = ptx.maximum(row_max, ptx.shuffle_xor(row_max, bit))
         alpha = ptx.exp2(self.row_max - row_max)
-        shift = -row_max
-        weights = [ptx.exp2(x + shift if scale is None else ptx.fma(x, scale, shift)) for x in scores]
-        row_sum = sum(weights[1:], ptx.fma(self.row_sum, alpha, weights[0]))
+        shift, row_sum = -row_max, self.row_sum
+        weights: list[Real] = []
+        for i, x in enumerate(scores):
+            if i and i % _WEIGHTS_AT_ONCE == 0:
+                # Adds 0. Without this wait for the sum, ptxas leaves it to the end and spills the weights.
+                shift = ptx.fma(row_sum, jnp.float32(0), shift)
+            weights.append(ptx.exp2(x + shift if scale is None else ptx.fma(x, scale, shift)))
+            row_sum = row_sum + weights[i] if i else ptx.fma(row_sum, alpha, weights[i])
         return RowState(row_max, row_sum, [x * alpha for x in self.acc]), weights
 
     def summed(self, lane_bits: Sequence[int]) -> "RowState":

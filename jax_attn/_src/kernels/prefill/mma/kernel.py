@@ -4,6 +4,7 @@ The warps divide the rows, and all of them load and compute. One launch schedule
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -14,7 +15,7 @@ from jax_attn._src.kernels.arch.base import Architecture
 from jax_attn._src.kernels.prefill.mma import epilogue, loaders
 from jax_attn._src.kernels.prefill.mma.config import WARPS, Config
 from jax_attn._src.kernels.prefill.mma.loaders import KVBuffer
-from jax_attn._src.kernels.prefill.mma.mainloop import ByRow, Mainloop
+from jax_attn._src.kernels.prefill.mma.mainloop import ByRow, Mainloop, Operands
 from jax_attn._src.kernels.prefill.mma.parking import Parked
 from jax_attn._src.kernels.prefill.mma.tile_scheduler import TileScheduler
 from jax_attn._src.kernels.refs import GmemRef, Index, SmemRef
@@ -26,6 +27,16 @@ from jax_attn._src.kernels.warp.ptx import Real, SmemAddress
 from jax_attn._src.kernels.warp.scores import RowScores
 from jax_attn._src.kernels.warp.softmax import RowState
 from jax_attn._src.kernels.warp.work import WorkTile
+
+
+class _Keys(NamedTuple):
+    """What the loader needs to know of a work tile."""
+
+    table_start: Index
+    head: Index
+    first_key: Index
+    end_key: Index
+    zero: Index  # Once it is parked, the compiler does not know that.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,16 +54,15 @@ class _Thread:
         lookup = self._start_k(work)
         if combine := self._combine(work):
             combine.prepare()  # This and the next two steps pass while the copies are on their way.
-        parked = Parked.of(self._checked(work), self.smem + self.config.parking_offset, self.index)
+        keys, parked = self._park(self._checked(work))
         self._make_the_scale_positive(work)
         for columns in self.config.passes:
             if columns.start:
                 ptx.sync_block()
-                work = parked.load()
                 lookup = self._start_k(work)
-            states = self._mainloop(work, parked, columns).run(lookup)  # QK, softmax and PV
+            states = self._mainloop(work, columns, keys, parked).run(lookup)  # QK, mask, softmax and PV
             work = parked.load()
-            self._store(work, columns, states)
+            self._anew(keys.load())._store(work, columns, states)
         if combine := self._combine(work):
             combine.run(self._output(work).each_vector, self._output(work).store)
 
@@ -66,32 +76,43 @@ class _Thread:
 
     @property
     def rows(self) -> ByRow[Index]:
-        own = dataclasses.replace(self, index=ptx.anew(self.index))
-        first = own.warp * self.config.warp_rows + div(own.lane, 4)
+        first = self.warp * self.config.warp_rows + div(self.lane, 4)
         return [first + row for row in range(0, self.config.warp_rows, 8)]
 
-    def _paged_kv(self, work: WorkTile) -> PagedKV:
-        call, config, queries = self.call, self.config, work.rows.queries
-        first_key, end_key = queries.key_range(call.mask)
-        end_key, rows = jnp.minimum(end_key, work.tiles.stop * config.block_kv), config.block_kv // WARPS
-        sequence = call.meta, call.cache, queries.table_start, work.rows.kv_head
-        return PagedKV(*sequence, first_key, end_key, self.warp * rows, rows, self.lane)
+    def _keys(self, work: WorkTile) -> _Keys:
+        first, end = work.rows.queries.key_range(self.call.mask)
+        end = jnp.minimum(end, work.tiles.stop * self.config.block_kv)
+        return _Keys(work.rows.queries.table_start, work.rows.kv_head, first, end, jnp.int32(0))
 
-    def _buffers(self, work: WorkTile, columns: slice) -> tuple[KVBuffer, KVBuffer]:
-        config, (keys, values) = self.config, self.call.cache.pools()
-        k, shared = self.smem + config.q.size, (self.smem + config.staging_offset, self._paged_kv(work))
-        values = dataclasses.replace(values, columns=columns)
-        return KVBuffer(config, keys, k, *shared), KVBuffer(config, values, k + config.k.size, *shared)
+    def _operands(self, keys: _Keys, columns: slice) -> Operands:
+        call, config, rows = self.call, self.config, self.config.block_kv // WARPS
+        paged_kv = PagedKV(call.meta, call.cache, *keys[:4], self.warp * rows, rows, self.lane)
+        (k_pool, v_pool), shared = call.cache.pools(), (self.smem + config.staging_offset, paged_kv)
+        k = KVBuffer(config, k_pool, self.smem + config.q.size, *shared)
+        v = KVBuffer(config, dataclasses.replace(v_pool, columns=columns), k.address + config.k.size, *shared)
+        q = self.smem + rem(self.warp * config.warp_rows, config.block_q) * (config.q.lines * LINE)
+        return Operands(config.q.reader(q, self.lane), k, v, self.lane)
 
     def _start_k(self, work: WorkTile) -> PageLookup:
-        k, _ = self._buffers(work, self.config.passes[0])
+        k = self._operands(self._keys(work), self.config.passes[0]).k
         lookup = k.paged_kv.look_up(work.tiles.start * self.config.block_kv)
         k.start(lookup)
         return lookup
 
+    def _park(self, work: WorkTile) -> tuple[Parked[_Keys], Parked[WorkTile]]:
+        area = self.smem + self.config.parking_offset
+        keys = Parked.store(self._keys(work), area, self.index)
+        parked = Parked.store(work, area, self.index, keys.end)
+        ptx.sync_block()
+        return keys, parked
+
+    def _anew(self, keys: _Keys) -> "_Thread":
+        """What follows from its index is worked out here, and not ahead of the mainloop."""
+        return dataclasses.replace(self, index=self.index + keys.zero)
+
     def _checked(self, work: WorkTile) -> WorkTile:
         """A bad page spoils all of a sequence. If it is one query tile, each split checks its own keys."""
-        call, queries, own = self.call, work.rows.queries, self._paged_kv(work)
+        call, queries, own = self.call, work.rows.queries, self._keys(work)
         first = jnp.maximum(own.first_key, work.tiles.start * self.config.block_kv)
         first = jnp.where(work.whole_sequence, first, queries.first_key)
         end = jnp.where(work.whole_sequence, own.end_key, queries.end_key)
@@ -114,17 +135,26 @@ class _Thread:
         """The softmax finds the largest score before it scales them."""
         pl.when(self._sign(work) < 0)(lambda: loaders.negate_q(self.config, self.smem, self.index))
 
-    def _mainloop(self, work: WorkTile, parked: Parked, columns: slice) -> Mainloop:
-        config, unit = self.config, self._sign(work) * self.config.unit
+    def _mainloop(
+        self, work: WorkTile, columns: slice, keys: Parked[_Keys], parked: Parked[WorkTile]
+    ) -> Mainloop:
+        unit = self._sign(work) * self.config.unit
 
-        def scores(work: WorkTile) -> ByRow[RowScores]:
-            return [RowScores.of(self.call, work.rows, row, unit) for row in self.rows]
+        def scores(thread: _Thread, work: WorkTile) -> ByRow[RowScores]:
+            return [RowScores.of(self.call, work.rows, row, unit) for row in thread.rows]
 
-        first_row = rem(self.warp * config.warp_rows, config.block_q)
-        q = self.smem + first_row * (config.q.lines * LINE)
-        k, v = self._buffers(work, columns)
-        on_edges = (lambda: scores(parked.load())), (lambda: parked.load().tiles)
-        return Mainloop(config, q, k, v, self.lane, scores(work), *on_edges)
+        def operands() -> Operands:
+            own = keys.load()
+            return self._anew(own)._operands(own, columns)
+
+        return Mainloop(
+            self.config,
+            columns.stop - columns.start,
+            scores(self, work),
+            operands,
+            masks=lambda: scores(self._anew(keys.load()), parked.load()),
+            tiles=lambda: parked.load().tiles,
+        )
 
     def _store(self, work: WorkTile, columns: slice, states: ByRow[RowState]) -> None:
         for row, state in zip(self.rows, states, strict=True):

@@ -13,8 +13,8 @@ from jax_attn._src.kernels.prefill.mma.config import MMA_DEPTH, MMA_ROWS, Config
 from jax_attn._src.kernels.prefill.mma.loaders import KVBuffer
 from jax_attn._src.kernels.refs import Index
 from jax_attn._src.kernels.warp import convert, ptx
-from jax_attn._src.kernels.warp.paged_kv import PageLookup
-from jax_attn._src.kernels.warp.ptx import Real, SmemAddress
+from jax_attn._src.kernels.warp.paged_kv import PageLookup, TileReader
+from jax_attn._src.kernels.warp.ptx import Real
 from jax_attn._src.kernels.warp.scores import RowScores
 from jax_attn._src.kernels.warp.softmax import RowState
 from jax_attn._src.scheduler.tiles import KVTiles
@@ -28,14 +28,22 @@ type _Carry = tuple[Index, PageLookup, ByRow[RowState]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Mainloop:
-    config: Config
-    q: SmemAddress  # of this warp's rows
+class Operands:
+    """Where one thread finds them."""
+
+    q: TileReader  # of this warp's rows
     k: KVBuffer
     v: KVBuffer
     lane: Index
+
+
+@dataclasses.dataclass(frozen=True)
+class Mainloop:
+    config: Config
+    channels: int  # of V
     scores: ByRow[RowScores]
-    # These are fetched anew at each use, so that they take no register from the tiles off the edges.
+    # These are fetched anew for each use, from `Parked`.
+    operands: Callable[[], Operands]
     masks: Callable[[], ByRow[RowScores]]
     tiles: Callable[[], KVTiles]
 
@@ -43,36 +51,34 @@ class Mainloop:
         """Once the copies of Q and of K's first tile have started."""
 
         def attend(carry: _Carry, *, on_edge: bool) -> _Carry:
-            tile, lookup, states = carry
-            self.k.wait()
-            self.v.start(lookup)
-            lookup = self.k.paged_kv.look_up((tile + 1) * self.config.block_kv)
-            qk = self._qk()
-            self.v.wait()
-            self.k.start(lookup)  # Past the last tile, it reads nothing.
-            scores, scale = self._scores(qk, tile, on_edge=on_edge)
+            (tile, lookup, states), own = carry, self.operands()
+            own.k.wait()
+            own.v.start(lookup)
+            lookup = own.k.paged_kv.look_up((tile + 1) * self.config.block_kv)
+            qk, own = self._qk(own), self.operands()
+            own.v.wait()
+            own.k.start(lookup)  # Past the last tile, it reads nothing.
+            scores, scale = self._scores(qk, tile, own.lane, on_edge=on_edge)
             states, weights = self._softmax(states, scores, scale)
-            return tile + 1, lookup, self._pv(weights, states)
+            return tile + 1, lookup, self._pv(own, weights, states)
 
-        rows = self.config.warp_rows // 8
-        empty = [RowState.empty(self.v.pool.width // 4) for _ in range(rows)]
+        empty = [RowState.empty(self.channels // 4) for _ in self.scores]
         _, _, states = _fold_tiles(self.tiles, attend, (self.tiles().start, lookup, empty))
         ptx.wait_for_copies(in_flight=0)
         return [state.summed(_KEY_LANES) for state in states]
 
-    def _qk(self) -> Matrix:
-        config, k = self.config, self.k.layout.reader(ptx.anew(self.k.address), self.lane, across_first=True)
-        queries = config.q.reader(ptx.anew(self.q), self.lane)
+    def _qk(self, own: Operands) -> Matrix:
+        config, k = self.config, own.k.layout.reader(own.k.address, own.lane, across_first=True)
         products = [[jnp.float32(0)] * (config.block_kv // 4) for _ in self.scores]
         for depth in range(0, config.head_dim, MMA_DEPTH):
-            q = [queries.matrices(row, 2 * depth) for row in range(0, config.warp_rows, MMA_ROWS)]
+            q = [own.q.matrices(row, 2 * depth) for row in range(0, config.warp_rows, MMA_ROWS)]
             for key in range(0, config.block_kv, 16):
                 self._multiply(q, k.matrices(key, 2 * depth), products, key)
         return products
 
-    def _scores(self, qk: Matrix, tile: Index, *, on_edge: bool) -> tuple[Matrix, Real]:
+    def _scores(self, qk: Matrix, tile: Index, lane: Index, *, on_edge: bool) -> tuple[Matrix, Real]:
         """A key that is seen gets the same arithmetic on an edge and off it, for `batch_invariant`."""
-        first = tile * self.config.block_kv + 2 * rem(self.lane, 4)
+        first = tile * self.config.block_kv + 2 * rem(lane, 4)
         keys = [first + (key + i) for key in range(0, self.config.block_kv, 8) for i in (0, 1)]
         modified = [list(map(row.unmasked, x, keys)) for row, x in zip(self.scores, qk, strict=True)]
         scores, scale = [[x for x, _ in row] for row in modified], jnp.float32(modified[0][0][1])
@@ -89,8 +95,8 @@ class Mainloop:
         updates = [state.update(row, _KEY_LANES, scale) for state, row in zip(states, scores, strict=True)]
         return [state for state, _ in updates], [weights for _, weights in updates]
 
-    def _pv(self, weights: Matrix, states: ByRow[RowState]) -> ByRow[RowState]:
-        v = self.v.layout.reader(ptx.anew(self.v.address), self.lane)
+    def _pv(self, own: Operands, weights: Matrix, states: ByRow[RowState]) -> ByRow[RowState]:
+        v = own.v.layout.reader(own.v.address, own.lane)
         accs = [list(state.acc) for state in states]
         for key in range(0, self.config.block_kv, MMA_DEPTH):
             # A product's result lies in the lanes as its left operand must.
@@ -102,7 +108,7 @@ class Mainloop:
                 ]
                 for upper in range(0, len(weights), 2)
             ]
-            for channel in range(0, self.v.pool.width, 16):
+            for channel in range(0, self.channels, 16):
                 self._multiply(p, v.matrices(key, 2 * channel, transposed=True), accs, channel)
         return [dataclasses.replace(state, acc=acc) for state, acc in zip(states, accs, strict=True)]
 

@@ -1,7 +1,9 @@
-"""Keeps the work tile in shared memory while the mainloop has all the registers."""
+"""Keeps the block's scalars in shared memory while the mainloop's matrices fill the registers.
+
+ptxas would work out every address ahead of the loop, and spill them. It cannot move a load past a barrier.
+"""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,30 +13,34 @@ from jax_attn._src.kernels.prefill.mma.config import PARKING_BYTES
 from jax_attn._src.kernels.refs import Index
 from jax_attn._src.kernels.warp import ptx
 from jax_attn._src.kernels.warp.ptx import SmemAddress
-from jax_attn._src.kernels.warp.work import WorkTile
 
 
 @dataclasses.dataclass(frozen=True)
-class Parked:
-    address: SmemAddress
-    like: Any
+class Parked[T]:
+    """A tree of integers that all threads agree on. A barrier must lie between `store` and `load`."""
+
+    value: T
+    area: SmemAddress
+    offset: int
 
     @classmethod
-    def of(cls, work: WorkTile, address: SmemAddress, thread: Index) -> "Parked":
-        """Also a barrier of the block."""
-        fields = jax.tree.leaves(work)
-        assert 4 * len(fields) <= PARKING_BYTES
+    def store(cls, value: T, area: SmemAddress, thread: Index, offset: int = 0) -> "Parked[T]":
+        parked = cls(value, area, offset)
+        assert parked.end <= PARKING_BYTES
 
         @pl.when(thread == 0)
         def _() -> None:
-            for i, field in enumerate(fields):
-                ptx.store(address, [field.astype(jnp.int32)], 4 * i)
+            for i, field in enumerate(jax.tree.leaves(value)):
+                ptx.store(area, [field.astype(jnp.int32)], offset + 4 * i)
 
-        ptx.sync_block()
-        return cls(address, work)
+        return parked
 
-    def load(self) -> WorkTile:
-        """The assembler drops the fields that are not used."""
-        fields, tree = jax.tree.flatten(self.like)
-        words = (ptx.load(self.address, 1, jnp.int32, 4 * i)[0] for i in range(len(fields)))
+    @property
+    def end(self) -> int:
+        return self.offset + 4 * len(jax.tree.leaves(self.value))
+
+    def load(self) -> T:
+        """The assembler joins the loads, and drops those that are not used."""
+        fields, tree = jax.tree.flatten(self.value)
+        words = (ptx.load(self.area, 1, jnp.int32, self.offset + 4 * i)[0] for i in range(len(fields)))
         return tree.unflatten(word.astype(field.dtype) for word, field in zip(words, fields, strict=True))
