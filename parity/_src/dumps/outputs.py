@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,6 +14,7 @@ from parity._src.dumps import conventions, names, pickles, values
 from parity._src.dumps.dump import Dump
 from parity._src.dumps.shapes import take
 
+ROTARY = re.compile(r"(\b|_)(cos|sin|freqs|position_embeddings)(\b|_)")  # Often saved beside the inputs.
 ALIKE = 0.5  # The cosine above which an array is another version of the output.
 
 
@@ -66,7 +68,8 @@ def _refuse_what_could_be_one(
             raise BadInput(f"{name} could hold the output, and is {value}; {advice}")
         if name in arrays and arrays[name].numel() > 1:
             array, row = arrays[name], packed_q.shape[1] * packed_q.shape[2]
-            if names.suggests_output(name) or (array.is_floating_point() and array.numel() % row == 0):
+            sized = array.is_floating_point() and (array.ndim > 1 or array.numel() % row == 0)
+            if names.suggests_output(name) or (sized and not ROTARY.search(name.lower())):
                 shapes = f"its shape {list(array.shape)} does not fit q's {list(q.shape)}"
                 raise BadInput(f"{name} could be the output, but {shapes}; {advice}")
         elif isinstance(value, np.ndarray) and value.size == q.numel():

@@ -46,6 +46,9 @@ def typed(named: Mapping[str, object]) -> tuple[Arguments, dict[str, object]]:
             raise BadInput(f"{name} is given twice, once under another of its names")
         else:
             known[name] = converted(name, spelling, value)
+    if ("k" in known) != ("v" in known) and known.keys() & {"k_cache", "kv_cache", "kv_pages"}:
+        lone = "k" if "k" in known else "v"  # Beside a cache, one without the other is no input.
+        unknown[next(x for x in named if _name(_folded(x)) == lone)] = known.pop(lone)
     if isinstance(known.get("kv_cache"), tuple):
         known["k_cache"], known["v_cache"] = known.pop("kv_cache")
     for name in ("local_window_size", "window_left", "sliding_window"):

@@ -54,6 +54,8 @@ def test_tied_weights_may_have_either_name(own_copy, rename):
         {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 0.7},
         {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4},
         {"rope_type": "dynamic", "factor": 2.0},
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
     ],
 )
 def test_the_rotary_embedding_is_transformers(scaling):

@@ -168,7 +168,9 @@ def test_damaged_weights_give_no_text(own_copy, refusal):
     safetensors.numpy.save_file(
         weights | {"model.norm.weight": np.full(32, np.nan, np.float32)}, own_copy / "model.safetensors"
     )
-    assert "not finite" in refusal(own_copy)
+    # The shapes of test_a_shared_prefix_is_computed_once, which then compiles nothing.
+    flags = "--prompt=xy", "--max_new_tokens=47", "--page_size=4", "--dtype=bfloat16"
+    assert "not finite" in refusal(own_copy, *flags)
 
 
 @pytest.mark.parametrize(
