@@ -32,15 +32,6 @@ OPTIONS = {
 KERNELS = {"decode": (None, (3, 1, 4)), "prefill": ((21, 2, 9),)}  # the values of q_lens that reach each
 
 
-def served(gpu, case):
-    """By the prefill kernel, as the support table of docs/interface.md says. Decode serves every case."""
-    if gpu == "A100":
-        return case.kv_dtype is None
-    if gpu == "L40S" and case.head_dim > 128:
-        return case.head_dim == 192 and not case.kv_dtype and case.page_size % 8 == 0
-    return True
-
-
 def _covers(gpu, kernel, values):
     """Each value on each card, and on some card each pair of options' values."""
     alone = {(gpu, kernel, item) for item in values.items()}
@@ -57,8 +48,7 @@ def cases():
         for gpu in GPUS * 200:
             values = {name: rng.choice(each) for name, each in factors.items()}
             case = dataclasses.replace(base, **values, layer=1 if values["layers"] else 0)
-            if kernel == "decode" or served(gpu, case):
-                candidates.append((gpu, case, _covers(gpu, kernel, values)))
+            candidates.append((gpu, case, _covers(gpu, kernel, values)))
         wanted = set().union(*(covered for *_, covered in candidates))
         while wanted:
             # A size has the most values, so it decides how many cases are needed.

@@ -44,11 +44,7 @@ def test_those_cases_put_every_value_on_every_card_and_kernel():
     had = {
         (gpu, kernel, name, getattr(case, name)) for gpu, kernel, case in covering.cases() for name in factors
     }
-    assert every - had == {
-        ("L40S", "prefill", "head_dim", 256),
-        ("A100", "prefill", "kv_dtype", "float8_e4m3fn"),
-        ("A100", "prefill", "kv_dtype", "float8_e5m2"),
-    }
+    assert had == every
 
 
 # What no combination has: invalid or extreme values. And `batch_invariant`, which changes the kernel.
