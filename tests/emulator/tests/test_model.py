@@ -19,7 +19,11 @@ def generate():
     """The text, and for each call of attention its layer and whether it was decode."""
     text, calls = Text(SMOL), []
     engine = models.Engine(
-        models.load(SMOL, dtype="bfloat16"), num_pages=8, page_size=16, implementation=Pallas(gpu="H100")
+        models.load(SMOL, dtype="bfloat16"),
+        num_pages=8,
+        page_size=16,
+        max_batch=1,
+        implementation=Pallas(gpu="H100"),
     )
     prompt = text.encode(PROMPT, chat=True)
     request = engine.add(prompt, NEW_TOKENS)
