@@ -7,11 +7,10 @@ from bench._src.process.finding import Finding
 from bench._src.qualify import checks, timed_cases
 from bench._src.qualify.record import ABResult
 from bench._src.shape import Shape
-from jax_attn._tools import CARDS, architecture, tuning
+from jax_attn._tools import CARDS, architecture, cli, tuning
 from parity._tools import Case
 
 HEAD_DIM = 128
-KERNELS = ("prefill", "decode")
 # The cases on which an optimisation should matter. One that is not listed is timed on its kernel's goals.
 TIMED_ON = {
     "dependent_launch": (timed_cases.LAST_STEP,),
@@ -39,10 +38,13 @@ class Variant:
 
 def of(card: str) -> list[Variant]:
     """One for each optimisation that the card's table turns on, and for the decode kernel as a whole."""
-    entries = dataclasses.asdict(tuning.look_up(card, HEAD_DIM))
+    with cli.bad_input(ValueError):
+        entries = dataclasses.asdict(tuning.look_up(card, HEAD_DIM))
+    # The other cards' prefill kernel has no variant.
+    kernels = ("prefill", "decode") if CARDS[card].capability == (9, 0) else ("decode",)
     found = [
         Variant(kernel, field, False)
-        for kernel in KERNELS
+        for kernel in kernels
         for field, on in entries[kernel].items()
         if on is True and field != "plain"
     ]

@@ -24,7 +24,8 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
     with Supervisor() as supervisor:
         environment, _ = jobs.identify(supervisor)
         card = _card(environment, supervisor)
-        table = tuning.table(card)
+        with cli.bad_input(ValueError):
+            table = tuning.table(card)
         if not (entries := table["head_dim"].get(str(head_dim))):
             known = ", ".join(table["head_dim"])
             raise cli.BadInput(f"--head_dim={head_dim} is not in the {card}'s table, which has {known}")
@@ -39,9 +40,12 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
             finding = supervisor.ask(job, min(left_s, TRIAL_LIMIT_S))
             return None if finding.result == Result.HUNG and left_s < TRIAL_LIMIT_S else finding
 
-        # The plain decode kernel has an entry of its own, which matters only where the table has chosen it.
-        kernels = ["prefill", "decode", *["plain_decode"] * entries["decode"]["values"].get("plain", False)]
-        searches = [_search(kernel, entries[kernel]["values"], head_dim, card) for kernel in kernels]
+        hopper, searches = CARDS[card].capability == (9, 0), []
+        for kernel in space.kernels(entries["decode"]["values"], hopper=hopper):
+            values = entries[kernel]["values"]
+            searches.append(
+                Search(kernel, space.cases(kernel, head_dim), values, space.moves(values, hopper=hopper))
+            )
         turns = list(searches)
         while turns:
             search = turns.pop(0)
@@ -63,11 +67,6 @@ def _card(environment: Environment, supervisor: Supervisor) -> str:
     if card not in environment.device_kind.replace(" ", ""):
         raise cli.BadInput(f"tune does not support the {environment.device_kind}, which has no tuning table")
     return card
-
-
-def _search(kernel: str, values: space.Values, head_dim: int, card: str) -> Search:
-    moves = space.moves(values, hopper=CARDS[card].capability == (9, 0))
-    return Search(kernel, space.cases(kernel, head_dim), values, moves)
 
 
 def _entry(search: Search, environment: Environment) -> dict[str, object]:

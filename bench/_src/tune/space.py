@@ -9,7 +9,17 @@ from bench._src.suites.suite import MODEL, uniform
 type Values = dict[str, int]
 
 CLUSTERS = (1, 8, 4)  # CUDA promises no cluster of more than 8.
-LEAST_BLOCK_KV, LEAST_STAGES = 16, 2
+BLOCK_KV, MMA_BLOCK_KV, MMA_BLOCK_Q = range(16, 257, 16), range(16, 129, 16), (64, 128)
+LEAST_STAGES = 2
+
+
+def kernels(decode: Values, *, hopper: bool) -> list[str]:
+    """The entries that such a card reads. The plain decode kernel's matters only where the table chose it."""
+    return (
+        ["prefill", "decode", *["plain_decode"] * decode.get("plain", False)]
+        if hopper
+        else ["mma_prefill", "decode"]
+    )
 
 
 def moves(entry: Values, *, hopper: bool) -> list[Values]:
@@ -25,7 +35,7 @@ def moves(entry: Values, *, hopper: bool) -> list[Values]:
     found = [
         *variants,
         *({"cluster": size} for size in CLUSTERS if hopper and "cluster" in entry),
-        *_pipelines(entry),
+        *(_pipelines(entry) if "stages" in entry else _mma_tiles(entry)),
         *({"min_tiles_per_split": count} for count in (tiles, max(1, tiles // 2), 2 * tiles)),
     ]
     return [move for place, move in enumerate(found) if move not in found[:place]]
@@ -36,7 +46,7 @@ def _pipelines(entry: Values) -> list[Values]:
     keys, stages, blocks = entry.get("block_kv", 0), entry["stages"], entry.get("blocks_per_sm", 1)
     choices = [(keys, stages + more, blocks) for more in (0, 1, -1)]
     if keys:
-        choices += [(keys // 2, 2 * stages - fewer, blocks) for fewer in (0, 1) if keys >= 2 * LEAST_BLOCK_KV]
+        choices += [(keys // 2, 2 * stages - fewer, blocks) for fewer in (0, 1)]
         choices += [(2 * keys, stages // 2, blocks), (2 * keys, stages, blocks // 2)]
     if "blocks_per_sm" in entry:
         choices += [(keys, 2 * stages - fewer, blocks // 2) for fewer in (0, 1)]
@@ -45,8 +55,18 @@ def _pipelines(entry: Values) -> list[Values]:
     return [
         {field: value for field, value in zip(fields, choice, strict=True) if field in entry}
         for choice in choices
-        if choice[1] >= LEAST_STAGES and choice[2] >= 1
+        if choice[1] >= LEAST_STAGES and choice[2] >= 1 and (not keys or choice[0] in BLOCK_KV)
     ]
+
+
+def _mma_tiles(entry: Values) -> list[Values]:
+    """The kernel shrinks a tile that its registers or shared memory cannot hold."""
+    keys = [
+        size
+        for size in (entry["block_kv"], entry["block_kv"] // 2, 2 * entry["block_kv"])
+        if size in MMA_BLOCK_KV
+    ]
+    return [{"block_q": rows, "block_kv": size} for size in keys for rows in MMA_BLOCK_Q]
 
 
 def cases(kernel: str, head_dim: int) -> Sequence[Shape]:
@@ -56,7 +76,7 @@ def cases(kernel: str, head_dim: int) -> Sequence[Shape]:
         q_lens, kv_lens = zip(*lengths, strict=True)
         return Shape(name=name, q_lens=q_lens, kv_lens=kv_lens, **MODEL)
 
-    if decode := kernel != "prefill":
+    if decode := kernel.endswith("decode"):
         skewed = ragged("skewed", (1, 100_000), *((1, 50 + 3 * i) for i in range(200)))
         shapes = [uniform(4, 1, 1024), uniform(1, 1, 32768), skewed, uniform(64, 1, 4096)]
     else:

@@ -95,7 +95,6 @@ def test_a_smaller_card_gets_a_plan_that_fits_it_and_its_published_table():
     assert [batch.children for batch in batches if tasks_of([batch], "workloads")] == [2]
     assert {each.name.partition("/")[0] for each in tasks_of(batches, "variants")} == {
         "fused_append=false",
-        "narrow=false",
     }
     assert case in [each.blank.case for each in batches[1].tasks]
 

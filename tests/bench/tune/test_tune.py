@@ -163,7 +163,33 @@ def test_every_move_reaches_the_kernels_tuning_and_stays_near_the_entrys_bytes(m
         for move in moves:
             found = dataclasses.asdict(candidates.changed(kernel, move, head_dim).tuning)
             assert found == tuned | {kernel: entry | move}
-            assert size(entry | move) <= 1.5 * size(entry)
+            assert size(entry | move) <= (2 if kernel == "mma_prefill" else 1.5) * size(entry)
+
+
+def test_a_card_without_wgmma_tunes_the_kernel_that_it_runs_and_can_read_the_result(
+    attn_bench, in_process, monkeypatch, tmp_path
+):
+    def compare(case, kernel, *entries):
+        assert case.decode == (kernel == "decode")
+        return [made_up.outcome(50 if each.get("block_q") == 64 else 100) for each in entries]
+
+    monkeypatch.setattr(
+        jobs, "identify", lambda _: (dataclasses.replace(made_up.GPU, device_kind="NVIDIA A100"), [])
+    )
+    monkeypatch.setattr(jobs, "card", lambda _: "A100")
+    monkeypatch.setattr(candidates, "compare", compare)
+    assert attn_bench("tune", "--out=.")[0] == 0
+    monkeypatch.setattr(tuning, "TABLES", tmp_path)
+    entries = tuning.table("A100")["head_dim"]["128"]
+    assert {kernel for kernel in entries if entries[kernel]["basis"] == "measured"} == {
+        "mma_prefill",
+        "decode",
+    }
+    assert entries["mma_prefill"]["values"]["block_q"] == 64
+
+    (tmp_path / "A100.json").write_text("{}")
+    status, _, err = attn_bench("tune", "--out=.")
+    assert status == 2 and "lacks" in err
 
 
 def test_on_a_cpu_a_candidate_is_checked_and_never_timed():
