@@ -13,20 +13,20 @@ from jax_attn._src.core.transforms import inference_only
 
 
 @inference_only
-def as_stored(new: tuple[Array, Array], params: ScoreParams, *, dtype: Any) -> tuple[Array, Array]:
+def as_stored(new: tuple[Array, ...], params: ScoreParams, *, dtype: Any) -> tuple[Array, ...]:
     def stored(tokens: Array, scale: Array | None) -> Array:
         if scale is not None:
-            tokens = tokens.astype(jnp.float32) / _opaque(jnp.broadcast_to(scale[:, None], tokens.shape))
+            tokens = _divided(tokens.astype(jnp.float32), jnp.broadcast_to(scale[:, None], tokens.shape))
         if dtype in FP8:  # Past its range, the cast gives NaN or infinity.
             largest = float(jnp.finfo(dtype).max)
             tokens = jnp.clip(tokens.astype(jnp.float32), -largest, largest)
         return tokens.astype(dtype)
 
-    return stored(new[0], params.k_scale), stored(new[1], params.v_scale)
+    return tuple(map(stored, new, (params.k_scale, params.v_scale)))
 
 
 @inference_only
-def append(cache: Cache, new: tuple[Array, Array], meta: Metadata) -> Cache:
+def append(cache: Cache, new: tuple[Array, ...], meta: Metadata) -> Cache:
     if cache.is_empty or not len(new[0]):
         return cache
     return cache.write(*destinations(meta, cache, total_q=new[0].shape[0]), new)
@@ -44,9 +44,15 @@ def destinations(meta: Metadata, cache: Cache, total_q: int) -> tuple[Array, Arr
     return jnp.where(placed, meta.page(meta.table_start(seq, entry), column), -1), slot
 
 
-def _opaque(divisor: Array) -> Array:
-    """XLA turns division by a broadcast into a product with its reciprocal, which rounds ties otherwise.
+def _divided(x: Array, divisor: Array) -> Array:
+    """Rounded as the kernels and PyTorch do. XLA multiplies by a reciprocal, which moves ties of the cast."""
 
-    On a GPU, preventing that would cost a launch.
-    """
-    return lax.platform_dependent(divisor, cpu=lax.optimization_barrier, default=lambda x: x)
+    def hidden() -> Array:
+        return x / lax.optimization_barrier(divisor)
+
+    def corrected() -> Array:  # On a GPU the barrier would cost a launch, and the remainder is one exact FMA.
+        quotient = x / divisor
+        step = (x - quotient * divisor) / divisor
+        return jnp.where(jnp.isfinite(step) & (step != 0), quotient + step, quotient)
+
+    return lax.platform_dependent(cpu=hidden, cuda=corrected, default=lambda: x / divisor)

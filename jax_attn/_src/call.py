@@ -21,11 +21,11 @@ type Result = tuple[Array, Array | None, tuple[Array, ...]]
 class Call:
     q: Any  # [total_q, q_heads, head_dim]. Inside a kernel, every array of a call is a ref.
     cache: Cache
-    new: tuple[Any, Any] | None  # to append first, before their scales and their cast
+    new: tuple[Any, ...] | None  # to append first, before their scales and their cast
     meta: Metadata
     params: ScoreParams
     scale: float = dataclasses.field(metadata={"static": True})  # times `params.scale`
-    mask: Mask = dataclasses.field(metadata={"static": True})
+    mask: Mask
     softcap: float | None = dataclasses.field(metadata={"static": True})
     out_dtype: Any = dataclasses.field(metadata={"static": True})
     with_lse: bool = dataclasses.field(metadata={"static": True})
@@ -39,7 +39,7 @@ class Call:
     def with_pools(self, arrays: tuple[Any, ...]) -> "Call":
         return dataclasses.replace(self, cache=dataclasses.replace(self.cache, arrays=arrays))
 
-    def new_as_stored(self) -> tuple[Any, Any]:
+    def new_as_stored(self) -> tuple[Any, ...]:
         assert self.new is not None
         scales = ScoreParams(k_scale=self.params.k_scale, v_scale=self.params.v_scale)
         return append.as_stored(self.new, scales, dtype=self.cache.dtype)

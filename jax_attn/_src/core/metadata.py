@@ -42,6 +42,12 @@ class Metadata:
     page_table: Any  # int32 [batch, max_pages], or flat
     entries: Entry
     cu_q_lens: Any  # int32 [batch + 1]; None is one query a sequence
+    key_range: Any = None  # int32 [total_q, 2]
+    tree: Any = None  # int32 [total_q, n], from `rows.encode_tree`
+
+    @property
+    def has_row_masks(self) -> bool:
+        return self.key_range is not None or self.tree is not None
 
     @property
     def batch(self) -> int:
@@ -77,6 +83,10 @@ class Metadata:
         invalid = (entry.kv_len != 0) & self.lacks_place(entry, entry.kv_len - 1, cache)
         if entry.q_offset is not None:
             invalid |= (entry.q_offset < -MAX_POSITION) | (entry.q_offset > MAX_POSITION)
+        if self.tree is not None:
+            invalid |= q_len > self.tree.shape[1]
+        for side in mask.traced:
+            invalid |= side[0] < -1
         zero = jnp.int32(0)
         kv_len = jnp.where(invalid, zero, entry.kv_len)
         if entry.q_offset is None:

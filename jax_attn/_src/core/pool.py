@@ -27,6 +27,8 @@ class Cache:
     arrays: tuple[Any, ...]  # K and V, or the one array that holds both
     layer: Any = None  # int32 [1], if the arrays have a leading axis of layers
     layout: str = dataclasses.field(default="NHD", metadata={"static": True})
+    # In a latent pool, V is this many of K's first channels.
+    latent: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def size(self, axis: str) -> int:
         axes = LAYOUTS[self.layout]
@@ -49,6 +51,10 @@ class Cache:
         return self.size("head_dim")
 
     @property
+    def v_head_dim(self) -> int:
+        return self.latent or self.arrays[-1].shape[-1]
+
+    @property
     def dtype(self) -> Any:
         return self.arrays[0].dtype
 
@@ -67,10 +73,9 @@ class Cache:
     def pools(self) -> tuple["Pool", "Pool"]:
         """The keys and the values. A layer outside the cache is replaced by the nearest."""
         layer = () if self.layer is None else (jnp.clip(self.layer[0], 0, self.arrays[0].shape[0] - 1),)
-        columns = slice(0, self.head_dim)
-        return Pool(self, 0, layer, columns), Pool(self, 1, layer, columns)
+        return Pool(self, 0, layer, slice(0, self.head_dim)), Pool(self, 1, layer, slice(0, self.v_head_dim))
 
-    def write(self, pages: Array, slots: Array, new: tuple[Array, Array]) -> "Cache":
+    def write(self, pages: Array, slots: Array, new: tuple[Array, ...]) -> "Cache":
         """Scatters K's and V's [..., kv_heads, head_dim]. A token with a page outside the pool is dropped."""
         cache = self
         for half, tokens in enumerate(new):

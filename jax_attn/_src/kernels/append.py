@@ -48,5 +48,5 @@ def append(cache: Cache, new: NewTokens, meta: Metadata, arch: Architecture) -> 
                 pl.when(wanted)(lambda: new.write(cache, row, head, vector, page, slot))
 
     launch = arch.launch(kernel, name="paged_append", blocks=total_q, warpgroups=1, out_type=(), scratch=())
-    launch(dataclasses.replace(cache, arrays=()), new, meta)
+    launch(dataclasses.replace(cache, arrays=()), new, dataclasses.replace(meta, key_range=None, tree=None))
     return dataclasses.replace(cache, arrays=jax.tree.map(jax.freeze, written))

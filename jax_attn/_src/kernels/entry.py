@@ -91,8 +91,9 @@ def _kernel(call: Call, arch: Architecture) -> ModuleType:
 
 
 def _fuses_append(call: Call, tuned: tuning.Decode | tuning.PlainDecode) -> bool:
-    """The block that reads a token appends it. With offsets there may be none, with `cu_q_lens` others."""
-    one_reader = call.meta.entries.q_offset is None and call.meta.cu_q_lens is None
+    """The block that reads a token appends it. Offsets or masks may leave none, `cu_q_lens` several."""
+    meta = call.meta
+    one_reader = meta.entries.q_offset is None and meta.cu_q_lens is None and not meta.has_row_masks
     return (
         tuned.fused_append
         and one_reader

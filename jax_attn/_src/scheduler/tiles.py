@@ -42,6 +42,18 @@ class KVTiles:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class KeyBounds:
+    """Some query of a tile sees the keys `first` and `end - 1`, and all see those between the inner two."""
+
+    first: Array
+    inner_first: Array
+    inner_end: Array
+    end: Array
+    gaps: Array  # nonzero if there may be keys between the outer two that none sees
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class QueryTile:
     """Consecutive queries of one sequence. Every field is int32."""
 
@@ -54,6 +66,7 @@ class QueryTile:
     first_key: Array
     end_key: Array
     invalid: Array  # nonzero if the metadata is invalid and the output must be NaN
+    bounds: KeyBounds | None = None  # if each query has a mask of its own
 
     @classmethod
     def of_decode(cls, seq: Array, entry: Entry, meta: Metadata, cache: Cache, mask: Mask) -> "QueryTile":
@@ -66,18 +79,21 @@ class QueryTile:
 
     def key_range(self, mask: Mask) -> tuple[Array, Array]:
         """The first key that any of the queries sees, and one past the last."""
+        if self.bounds is not None:
+            return self.bounds.first, self.bounds.end
         return mask.first_key(self.position), mask.end_key(self.position + self.tokens - 1, self.end_key)
 
     def kv_tiles(self, mask: Mask, block_kv: int) -> KVTiles:
         """The tiles that hold a visible key; tile t starts at key t * block_kv."""
         first, end = self.key_range(mask)
         start = div(first, block_kv)
-        return KVTiles(
-            start=start,
-            inner_start=cdiv(mask.first_key(self.position + self.tokens - 1), block_kv),
-            inner_stop=div(mask.end_key(self.position, self.end_key), block_kv),
-            stop=jnp.where(first < end, cdiv(end, block_kv), start),
-        )
+        if self.bounds is None:
+            inner_start = cdiv(mask.first_key(self.position + self.tokens - 1), block_kv)
+            inner_stop = div(mask.end_key(self.position, self.end_key), block_kv)
+        else:
+            inner_start = cdiv(self.bounds.inner_first, block_kv)
+            inner_stop = div(jnp.maximum(self.bounds.inner_end, 0), block_kv)
+        return KVTiles(start, inner_start, inner_stop, jnp.where(first < end, cdiv(end, block_kv), start))
 
 
 def max_kv_tiles(mask: Mask, tokens: int, capacity: int, block_kv: int) -> int:

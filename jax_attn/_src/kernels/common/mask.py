@@ -13,7 +13,7 @@ def masked(scores: Fragment, first_key: Index, position: PerRow, end_key: Index,
     """Puts -inf where a key is not seen. `position` may be a scalar for all rows."""
     of_register, of_thread = _columns(scores)
     seen = of_register < by_row(mask.end_key(position, end_key) - first_key, scores) - of_thread
-    if mask.left is not None:
+    if mask.hides_earlier_keys:
         seen &= of_register >= by_row(mask.first_key(position) - first_key, scores) - of_thread
     return jnp.where(seen, scores, jnp.float32(-jnp.inf))
 

@@ -48,6 +48,7 @@ class Config:
     q_warps: int
     k: TileLayout  # of a pipeline's stage
     v: TileLayout
+    latent: bool  # V is read from K's tile.
     channels: int  # of V
     stages: int
     fp8: Fp8ToHalf | None
@@ -59,7 +60,8 @@ class Config:
         cache, tuned = call.cache, arch.tuning(call.cache.head_dim).decode
         slices = pl.cdiv(call.group, _max_rows(call))
         heads, tokens = pl.cdiv(call.group, slices), pl.cdiv(call.q.shape[0], call.meta.batch)
-        k_bytes, v_bytes = (pool.width * cache.dtype.itemsize for pool in cache.pools())
+        k_bytes, latent = cache.head_dim * cache.dtype.itemsize, cache.latent is not None
+        v_bytes = 0 if latent else cache.v_head_dim * cache.dtype.itemsize
         fp8 = Fp8ToHalf(cache.dtype, arch.converts_fp8) if cache.dtype in FP8 else None
         dtype = np.dtype(jnp.float16) if fp8 else call.q.dtype
         for q_warps in 1, 2, 4:
@@ -69,7 +71,7 @@ class Config:
             stages = max(tuned.stages * _STAGE_BYTES // (keys * kv_warps * row_bytes), 2)
             layouts = TileLayout(keys, k_bytes), TileLayout(keys, v_bytes)
             config = cls(
-                tuned, tokens, heads, slices, q_warps, *layouts, cache.pools()[1].width, stages, fp8, dtype
+                tuned, tokens, heads, slices, q_warps, *layouts, latent, cache.v_head_dim, stages, fp8, dtype
             )
             has_registers = config.query_tiles * MMA_QUERIES * WARPS <= _max_rows(call)
             if has_registers and config.shared_bytes <= arch.target.shared_bytes:
@@ -108,4 +110,5 @@ class Config:
 
 
 def _max_rows(call: Call) -> int:
-    return WARPS * MMA_QUERIES * (2 if call.cache.head_dim <= _MAX_TWO_QUERY_TILES else 1)
+    widest = max(call.cache.head_dim, call.cache.v_head_dim)
+    return WARPS * MMA_QUERIES * (2 if widest <= _MAX_TWO_QUERY_TILES else 1)

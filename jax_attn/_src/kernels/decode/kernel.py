@@ -18,7 +18,7 @@ from jax_attn._src.kernels.decode.pipeline import KVPipeline
 from jax_attn._src.kernels.decode.q_loader import QueryOperand
 from jax_attn._src.kernels.decode.tile_scheduler import TileScheduler
 from jax_attn._src.kernels.refs import GmemRef, Index, Predicate, SmemRef
-from jax_attn._src.kernels.warp import ptx
+from jax_attn._src.kernels.warp import ptx, row_masks
 from jax_attn._src.kernels.warp.append import NewTokens
 from jax_attn._src.kernels.warp.combine import Combine, Partials
 from jax_attn._src.kernels.warp.epilogue import THREADS, Epilogue, Output
@@ -94,8 +94,7 @@ class _Thread:
 
     def _pipeline(self, work: WorkTile) -> KVPipeline:
         call, config, queries = self.call, self.config, work.rows.queries
-        first_key, end_key = queries.key_range(call.mask)
-        rows = config.k.rows // config.q_warps
+        (first_key, end_key), rows = queries.key_range(call.mask), config.k.rows // config.q_warps
         paged_kv = PagedKV(
             call.meta,
             call.cache,
@@ -106,6 +105,7 @@ class _Thread:
             self.q_warp * rows,
             rows,
             self.lane,
+            row_masks.gaps(call.meta, call.mask, queries),
         )
         return KVPipeline(config, paged_kv, work.tiles, self.kv_warp, self.smem)
 
@@ -129,7 +129,7 @@ class _Thread:
             others = dataclasses.replace(
                 queries, end_key=jnp.where(work.whole_sequence, jnp.int32(0), queries.end_key)
             )
-            bad_page |= sees_bad_page(call.meta, call.cache, others, self.lane)
+            bad_page |= sees_bad_page(call, others, self.lane)
         return ptx.any_thread(bad_page | (queries.invalid != 0) | call.cache.lacks_layer())
 
     def _store(self, mainloop: Mainloop, states: ByRow[RowState], invalid: Predicate) -> None:

@@ -32,7 +32,9 @@ class KVPipeline:
     def load(self, step: Index, lookup: PageLookup) -> Predicate:
         """Starts a step's copies, if there is such a step. Returns whether this lane met a bad page."""
         config, stage, (keys, values) = self.config, self._stage(step), self.paged_kv.cache.pools()
-        tiles = (keys, config.k, stage), (values, config.v, stage + config.k.size)
+        tiles = [(keys, config.k, stage), (values, config.v, stage + config.k.size)][
+            : 1 if config.latent else 2
+        ]
         pl.when(step < self.tiles.count)(lambda: self.paged_kv.copy(lookup, *tiles))
         ptx.commit_copies()  # Even if empty, so that `wait` can count groups.
         return self.paged_kv.is_bad(lookup)
@@ -42,7 +44,8 @@ class KVPipeline:
         ptx.wait_for_copies(in_flight=self.config.stages - 1)
         self._sync()
         config, stage, lane = self.config, self._stage(step), self.paged_kv.lane
-        v = config.v.reader(stage + config.k.size, lane, across_first=config.fp8 is None)  # It is transposed.
+        layout, address = (config.k, stage) if config.latent else (config.v, stage + config.k.size)
+        v = layout.reader(address, lane, across_first=config.fp8 is None)  # It is transposed.
         return config.k.reader(stage, lane), v
 
     def release(self) -> None:

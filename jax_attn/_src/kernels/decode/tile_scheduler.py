@@ -16,6 +16,7 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.kernels.decode.config import Config
 from jax_attn._src.kernels.refs import Index
+from jax_attn._src.kernels.warp import row_masks
 from jax_attn._src.kernels.warp.combine import SplitInfo
 from jax_attn._src.kernels.warp.epilogue import PackedRows
 from jax_attn._src.kernels.warp.sequences import Sequences
@@ -42,7 +43,9 @@ class TileScheduler:
         side_by_side = math.gcd(head_tiles, _SIDE_BY_SIDE, pl.next_power_of_2(resident_blocks // 8 or 1))
         repeats = head_tiles // side_by_side
         work_tiles = max_query_tiles(total_q, batch, config.tokens) * repeats
-        max_cost = max_kv_tiles(call.mask, config.tokens, call.meta.capacity(call.cache), config.block_kv)
+        # Under a window, a tree's deepest node may be far from its last, and the keys of both are read.
+        spread = config.tokens if call.meta.tree is None else call.meta.tree.shape[1]
+        max_cost = max_kv_tiles(call.mask, spread, call.meta.capacity(call.cache), config.block_kv)
         splits = min(call.num_splits or pl.cdiv(max_cost, config.tuned.min_tiles_per_split), max_cost)
         if splits == 1 or work_tiles * max_cost >= MAX_TILES:
             return cls(config, side_by_side, repeats, work_tiles, max_splits=1)
@@ -96,7 +99,8 @@ class TileScheduler:
         return Quota(tiles, jnp.int32(0) if self.exact else div(tiles, 32))
 
     def _query_tile(self, call: Call, sequences: Sequences, seq: Index, index: Index) -> QueryTile:
-        return sequences.query_tile(seq, index, self.config.tokens, call.cache, call.mask)
+        queries = sequences.query_tile(seq, index, self.config.tokens, call.cache, call.mask)
+        return row_masks.with_bounds(call.meta, call.mask, queries)
 
     def _cost(self, call: Call, queries: QueryTile) -> Index:
         """Where nothing is split, each work tile gets a block, and the hardware balances them."""

@@ -67,7 +67,7 @@ def _tuning(call: Call, arch: Architecture) -> tuning.Prefill:
     if most := arch.most_keys(call.cache.head_dim):
         tuned = dataclasses.replace(tuned, block_kv=min(tuned.block_kv, most))
     if needs_conversion(call.cache, call.q.dtype) or (
-        arch.window_halves_tiles and call.mask.left is not None
+        arch.window_halves_tiles and call.mask.hides_earlier_keys
     ):
         return dataclasses.replace(tuned, block_kv=max(tuned.block_kv // 2, _MIN_BLOCK_KV))
     if (call.params.slopes is not None or call.softcap) and tuned.block_kv > 32:

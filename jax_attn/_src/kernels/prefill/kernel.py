@@ -11,7 +11,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
-from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.softmax import Softmax
 from jax_attn._src.kernels.arch.base import Architecture
 from jax_attn._src.kernels.common import fragments
@@ -118,7 +117,7 @@ class _Warpgroup:
 
     def _positions(self, queries: QueryTile) -> PerRow:
         """The position of each row's query, or one scalar where that says as much: see `RowHeads.of_row`."""
-        unused = self.call.mask == Mask() and self.call.params.slopes is None
+        unused = self.call.mask.hides_nothing and self.call.params.slopes is None
         if unused or self.config.pack.tokens == 1:
             return queries.position
         return self.config.pack.positions(queries, self._row_numbers())

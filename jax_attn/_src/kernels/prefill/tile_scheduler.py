@@ -45,7 +45,7 @@ class TileScheduler:
     query_tiles: Records[QueryTile]
     schedules: Records[BlockSchedule]
     kv_heads: int = dataclasses.field(metadata={"static": True})
-    mask: Mask = dataclasses.field(metadata={"static": True})
+    mask: Mask
     block_kv: int = dataclasses.field(metadata={"static": True})
     split_kv: bool = dataclasses.field(metadata={"static": True})  # whether any work tile can be split
 

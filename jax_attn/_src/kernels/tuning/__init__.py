@@ -12,6 +12,7 @@ from typing import Any
 from jax_attn._src.kernels.tuning import schema
 
 FORMAT_VERSION = 2
+HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256)
 TABLES = Path(__file__).with_name("tables")
 _VERSION_1_NAMES = {"keys": "block_kv", "least_tiles": "min_tiles_per_split"}
 
@@ -85,10 +86,12 @@ def table(card: str) -> dict[str, Any]:
 
 @functools.cache
 def look_up(card: str, head_dim: int) -> Tuning:
+    """A head size that is not one of `HEAD_DIMS` takes the entry of the next larger, or of the largest."""
     stored = table(card)
-    if str(head_dim) not in stored["head_dim"]:
-        raise ValueError(f'the tuning table {TABLES / f"{card}.json"}: head_dim lacks "{head_dim}"')
-    return _tuning(stored, str(head_dim))
+    key = str(min((size for size in HEAD_DIMS if size >= head_dim), default=HEAD_DIMS[-1]))
+    if key not in stored["head_dim"]:
+        raise ValueError(f'the tuning table {TABLES / f"{card}.json"}: head_dim lacks "{key}"')
+    return _tuning(stored, key)
 
 
 def _tuning(stored: dict[str, Any], head_dim: str) -> Tuning:

@@ -2,17 +2,19 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache, Pool
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.refs import Index, Predicate
-from jax_attn._src.kernels.warp import ptx
+from jax_attn._src.kernels.warp import ptx, row_masks
 from jax_attn._src.kernels.warp.ptx import Packed, SmemAddress
 from jax_attn._src.scheduler.tiles import QueryTile
 
@@ -96,11 +98,14 @@ class PagedKV:
     first_row: Index
     rows: int
     lane: Index
+    in_a_gap: Callable[[Index], Predicate] | None = None  # whether a key between the two is unseen even so
 
     def look_up(self, tile_key: Index) -> PageLookup:
         """For the tile that starts at this key."""
         key = tile_key + self.first_row + rem(self.lane, self.rows)
         seen = (key >= self.first_key) & (key < self.end_key)
+        if self.in_a_gap:
+            seen &= ~self.in_a_gap(key)
         column = div(key, self.cache.page_size)
         page = lax.cond(seen, lambda: self.meta.page(self.table_start, column), lambda: jnp.int32(0))
         return PageLookup(page, rem(key, self.cache.page_size), seen)
@@ -132,13 +137,30 @@ def vector_pointer(pool: Pool, vector: Index, piece: Index, piece_bytes: int) ->
     return pointer.plus(piece, piece_bytes).plus(vector, pool.vector_stride)
 
 
-def sees_bad_page(meta: Metadata, cache: Cache, queries: QueryTile, lane: Index) -> Predicate:
-    """Whether any page that the sequence sees is outside the pool."""
-    first, end = div(queries.first_key, cache.page_size), cdiv(queries.end_key, cache.page_size)
+def sees_bad_page(call: Call, queries: QueryTile, lane: Index) -> Predicate:
+    """Whether any page that the sequence of these queries sees is outside the pool."""
+    meta, size = call.meta, call.cache.page_size
+    first, end = div(queries.first_key, size), cdiv(queries.end_key, size)
 
-    def check(turn: Index, bad: Predicate) -> Predicate:
-        page = meta.page(queries.table_start, jnp.minimum(first + turn * ptx.LANES + lane, end - 1))
-        return bad | (page < 0) | (page >= cache.num_pages)
+    def whole_sequence() -> QueryTile:
+        if meta.cu_q_lens is None:
+            return queries
+        first_row, end_row = meta.cu_q_lens[queries.seq], meta.cu_q_lens[queries.seq + 1]
+        position = queries.position - (queries.first_row - first_row)
+        return dataclasses.replace(
+            queries, first_row=first_row, tokens=end_row - first_row, position=position
+        )
+
+    def is_seen(column: Index) -> Predicate:
+        return row_masks.any_sees(meta, call.mask, whole_sequence(), column * size, (column + 1) * size)
+
+    def check(turn: Index, found: Predicate) -> Predicate:
+        column = jnp.minimum(first + turn * ptx.LANES + lane, end - 1)
+        page = meta.page(queries.table_start, column)
+        bad = (page < 0) | (page >= call.cache.num_pages)
+        if meta.key_range is not None:
+            bad = lax.cond(bad, lambda: is_seen(column), lambda: jnp.bool_(False))
+        return found | bad
 
     turns = cdiv(jnp.maximum(end - first, 0), ptx.LANES)
     return ptx.any_lane(lax.fori_loop(jnp.int32(0), turns, check, jnp.bool_(False)))

@@ -5,9 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 
 from jax_attn._src.call import Call
+from jax_attn._src.core.rows import QueryRow
 from jax_attn._src.core.scores import ScoreMod
 from jax_attn._src.kernels.refs import Index, Predicate
-from jax_attn._src.kernels.warp import softmax
+from jax_attn._src.kernels.warp import row_masks, softmax
 from jax_attn._src.kernels.warp.epilogue import PackedRows
 from jax_attn._src.kernels.warp.ptx import Real
 
@@ -16,21 +17,18 @@ from jax_attn._src.kernels.warp.ptx import Real
 class RowScores:
     """For one query row. An option that is off emits no instruction."""
 
-    position: Index
-    first_key: Index | None
-    end_key: Index
+    query: QueryRow
+    hides_earlier_keys: bool
     score_mod: ScoreMod
 
     @classmethod
     def of(cls, call: Call, rows: PackedRows, row: Index, unit: float | Real) -> "RowScores":
         """`unit` is what undoes the scaling of the product's operands."""
-        params, mask, queries = call.params, call.mask, rows.queries
-        position = queries.position + rows.token(row)
+        params, queries = call.params, rows.queries
         slope = None if params.slopes is None else params.slope(queries.seq, rows.head(row))
         return cls(
-            position,
-            None if mask.left is None else mask.first_key(position),
-            mask.end_key(position, queries.end_key),
+            row_masks.query_row(call.meta, call.mask, queries, rows.token(row)),
+            call.mask.hides_earlier_keys or call.meta.has_row_masks,
             ScoreMod(params.gain(call.scale, rows.kv_head) * unit, call.softcap, slope, softmax.tanh),
         )
 
@@ -40,11 +38,13 @@ class RowScores:
 
     def unmasked(self, qk: Real, key: Index) -> tuple[Real, float | Real]:
         """The score, but for a factor that is the same for every key."""
-        score, scale = self.score_mod.apply(qk, lambda: (self.position - key).astype(jnp.float32))
+        query = self.query
+        score, scale = self.score_mod.apply(
+            qk, lambda: (query.position - query.key_position(key)).astype(jnp.float32)
+        )
         return score, scale * softmax.LOG2_E
 
     def sees(self, key: Index) -> Predicate:
-        seen = key < self.end_key
-        if self.first_key is not None:
-            seen &= key >= self.first_key
-        return seen
+        return (
+            self.query.sees(self.query.key_position(key)) if self.hides_earlier_keys else key < self.query.end
+        )

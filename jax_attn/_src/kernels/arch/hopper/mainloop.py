@@ -59,7 +59,7 @@ class OverlappedMainloop(Mainloop):
             )
             return both_loops(first, edge, stop, carry)
 
-        if mask.left is None:
+        if not mask.hides_earlier_keys:
             return both_loops(step, inner_stop, self.last_step + 1, carry)
         return lax.fori_loop((inner_start <= step).astype(jnp.int32), jnp.int32(2), windowed, carry)
 

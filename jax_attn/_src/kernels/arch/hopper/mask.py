@@ -22,7 +22,10 @@ _GROUPS_A_WORD = 16
 
 def masked(scores: Fragment, first_key: Index, position: PerRow, end_key: Index, mask: Mask) -> Fragment:
     """Puts -inf where a key is not seen. `first_key` is a multiple of 8."""
-    bounds = [mask.end_key(position, end_key), *([] if mask.left is None else [mask.first_key(position)])]
+    bounds = [
+        mask.end_key(position, end_key),
+        *([mask.first_key(position)] if mask.hides_earlier_keys else []),
+    ]
     counts = [_held_before(key) - (first_key >> 2) for key in bounds]
     return plgpu.inline_mgpu(
         arg_types=(fragments.MATRIX,) * (1 + len(counts)),

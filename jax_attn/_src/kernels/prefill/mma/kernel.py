@@ -19,7 +19,7 @@ from jax_attn._src.kernels.prefill.mma.mainloop import ByRow, Mainloop, Operands
 from jax_attn._src.kernels.prefill.mma.parking import Parked
 from jax_attn._src.kernels.prefill.mma.tile_scheduler import TileScheduler
 from jax_attn._src.kernels.refs import GmemRef, Index, SmemRef
-from jax_attn._src.kernels.warp import ptx
+from jax_attn._src.kernels.warp import ptx, row_masks
 from jax_attn._src.kernels.warp.combine import Combine, Partials
 from jax_attn._src.kernels.warp.epilogue import Output
 from jax_attn._src.kernels.warp.paged_kv import LINE, PagedKV, PageLookup, sees_bad_page
@@ -27,6 +27,7 @@ from jax_attn._src.kernels.warp.ptx import Real, SmemAddress
 from jax_attn._src.kernels.warp.scores import RowScores
 from jax_attn._src.kernels.warp.softmax import RowState
 from jax_attn._src.kernels.warp.work import WorkTile
+from jax_attn._src.scheduler.tiles import QueryTile
 
 
 class _Keys(NamedTuple):
@@ -37,6 +38,7 @@ class _Keys(NamedTuple):
     first_key: Index
     end_key: Index
     zero: Index  # Once it is parked, the compiler does not know that.
+    queries: QueryTile | None  # if each has a mask of its own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,11 +84,19 @@ class _Thread:
     def _keys(self, work: WorkTile) -> _Keys:
         first, end = work.rows.queries.key_range(self.call.mask)
         end = jnp.minimum(end, work.tiles.stop * self.config.block_kv)
-        return _Keys(work.rows.queries.table_start, work.rows.kv_head, first, end, jnp.int32(0))
+        return _Keys(
+            work.rows.queries.table_start,
+            work.rows.kv_head,
+            first,
+            end,
+            jnp.int32(0),
+            work.rows.queries if self.call.meta.has_row_masks else None,
+        )
 
     def _operands(self, keys: _Keys, columns: slice) -> Operands:
         call, config, rows = self.call, self.config, self.config.block_kv // WARPS
-        paged_kv = PagedKV(call.meta, call.cache, *keys[:4], self.warp * rows, rows, self.lane)
+        gaps = None if keys.queries is None else row_masks.gaps(call.meta, call.mask, keys.queries)
+        paged_kv = PagedKV(call.meta, call.cache, *keys[:4], self.warp * rows, rows, self.lane, gaps)
         (k_pool, v_pool), shared = call.cache.pools(), (self.smem + config.staging_offset, paged_kv)
         k = KVBuffer(config, k_pool, self.smem + config.q.size, *shared)
         v = KVBuffer(config, dataclasses.replace(v_pool, columns=columns), k.address + config.k.size, *shared)
@@ -120,7 +130,7 @@ class _Thread:
         first += self.warp * quarter
         end = jnp.where(first < end, jnp.minimum(first + quarter, end), jnp.int32(0))
         share = dataclasses.replace(queries, first_key=first, end_key=end)
-        invalid = sees_bad_page(call.meta, call.cache, share, self.lane) | (queries.invalid != 0)
+        invalid = sees_bad_page(call, share, self.lane) | (queries.invalid != 0)
         invalid = ptx.any_thread(invalid | call.cache.lacks_layer())
         queries = dataclasses.replace(queries, invalid=invalid.astype(jnp.int32))
         return dataclasses.replace(work, rows=dataclasses.replace(work.rows, queries=queries))

@@ -16,7 +16,7 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div
 from jax_attn._src.kernels.prefill.mma.config import Config
 from jax_attn._src.kernels.refs import Index
-from jax_attn._src.kernels.warp import ptx
+from jax_attn._src.kernels.warp import ptx, row_masks
 from jax_attn._src.kernels.warp.combine import SplitInfo
 from jax_attn._src.kernels.warp.epilogue import PackedRows
 from jax_attn._src.kernels.warp.ptx import Real
@@ -99,7 +99,7 @@ class TileScheduler:
             attend(self._work_tile(call, sequences, seq, splits, block, block - start))
 
     def _cost(self, call: Call, sequences: Sequences, seq: Index) -> Index:
-        """The KV tiles of the last query tile. The others have about as many, or fewer."""
+        """The KV tiles of the last query tile. The others have about as many, or fewer, as under a range."""
         last = jnp.maximum(sequences.tiles(seq, self.config.tokens) - 1, 0)
         queries = sequences.query_tile(seq, last, self.config.tokens, call.cache, call.mask)
         return queries.kv_tiles(call.mask, self.config.block_kv).cost
@@ -125,6 +125,7 @@ class TileScheduler:
         index, split = lax.div(index, splits), lax.rem(index, splits)
         head_tile, tile = lax.div(index, count) * section + head, count - 1 - lax.rem(index, count)
         queries = sequences.query_tile(seq, tile, config.tokens, call.cache, call.mask)
+        queries = row_masks.with_bounds(call.meta, call.mask, queries)
         tiles = queries.kv_tiles(call.mask, config.block_kv)
         each, longer = lax.div(tiles.count, splits), lax.rem(tiles.count, splits)
         first, stop = (at * each + jnp.minimum(at, longer) for at in (split, split + 1))

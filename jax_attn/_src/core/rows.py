@@ -1,0 +1,77 @@
+"""Which keys one query sees, with its own `key_range` and its place in a tree. For XLA and the kernels alike.
+
+In a tree, a key's position is no longer its index. The new keys that a node sees are its path, in order, so
+the position of each is the prefix's length plus the number of earlier ones that the node sees.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._src.core.mask import Mask
+from jax_attn._src.core.metadata import Metadata
+
+
+def encode_tree(tree_mask: Array) -> Array:
+    """From bool [total_q, n] to `Metadata.tree`: the count of earlier seen columns, or its complement."""
+    seen = tree_mask.astype(jnp.int32)
+    earlier = jnp.cumsum(seen, axis=1, dtype=jnp.int32) - seen
+    return jnp.where(tree_mask, earlier, ~earlier)
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryRow:
+    """Every field is int32: scalars in a kernel, and arrays of one shape under XLA."""
+
+    meta: Metadata
+    row: Array  # in q
+    position: Array
+    first: Array  # It sees only keys at positions from here to before `end`.
+    end: Array
+    prefix: Array | None = None  # with a tree: the index of the sequence's first new key
+    node: Array | None = None  # and this query's number among the new tokens
+
+    @classmethod
+    def of(
+        cls, meta: Metadata, mask: Mask, seq: Array, row: Array, position: Array, kv_len: Array
+    ) -> "QueryRow":
+        """`position` is the query's if its sequence were a chain. `row` must be one of q's."""
+        prefix = node = None
+        if meta.tree is not None:
+            node = 0 * row if meta.cu_q_lens is None else row - meta.cu_q_lens[seq]
+            prefix, node = position - node, jnp.clip(node, 0, meta.tree.shape[1] - 1)
+            position = prefix + jnp.maximum(meta.tree[row, node], -1 - meta.tree[row, node])
+        first, end = mask.first_key(position), mask.end_key(position, kv_len)
+        if meta.key_range is not None:
+            first = jnp.clip(meta.key_range[row, 0], first, jnp.maximum(first, end))
+            end = jnp.clip(meta.key_range[row, 1], 0, end)
+        if prefix is not None:  # A key past the cache's end has a position below its index.
+            node = jnp.minimum(node, kv_len - 1 - prefix)
+        return cls(meta, row, position, first, end, prefix, node)
+
+    def key_position(self, key: Array) -> Array:
+        """That of the key with this index, or -1 if it is not on the query's path."""
+        if self.prefix is None or self.node is None:
+            return key
+        new = key - self.prefix
+        depth = self.meta.tree[self.row, jnp.clip(new, 0, self.meta.tree.shape[1] - 1)]
+        on_path = (new <= self.node) & (depth >= 0)
+        return jnp.where(new < 0, key, jnp.where(on_path, self.prefix + depth, jnp.int32(-1)))
+
+    def sees(self, key_position: Array) -> Array:
+        return (key_position >= self.first) & (key_position < self.end)
+
+    @property
+    def end_index(self) -> Array:
+        """No key from this index on is seen, nor one before `first`."""
+        if self.prefix is None or self.node is None:
+            return self.end
+        return jnp.where(
+            (self.end > self.prefix) & (self.first < self.end), self.prefix + self.node + 1, self.end
+        )
+
+    @property
+    def plain_end(self) -> Array:
+        """From `first` to before this index, every key is seen."""
+        return self.end if self.prefix is None else jnp.minimum(self.end, self.prefix)
