@@ -1,5 +1,6 @@
 """Where the JAX versions from 0.10.2 on differ. Each function has the newest one's behaviour on all."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import jaxpr_as_fun
 
 from jax_attn._src.kernels.jax_private.ref_types import Ref
 
@@ -24,8 +26,23 @@ LOWERING = plgpu.LoweringSemantics.Warpgroup
 
 def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
     launch = plgpu.kernel(body, **options)
-    # Before 0.11.1, the `vmap` rule that is wrapped round a kernel loses track of the refs that it writes.
-    return launch if _VERSION >= (0, 11, 1) else launch.fun
+    if _VERSION >= (0, 11, 1):
+        return launch
+    _allow_refs_inside_custom_vmap()
+    # The `vmap` rule that is wrapped round a kernel loses track of the refs that it writes.
+    return launch.fun
+
+
+@functools.cache
+def _allow_refs_inside_custom_vmap() -> None:
+    """A kernel's outputs are refs of its own, and before 0.11.1 a `custom_vmap` round it fails to lower."""
+    from jax._src.custom_batching import custom_vmap_p
+    from jax._src.state import discharge
+
+    def inline(_in: Any, _out: Any, *args: Any, call: Any, **_: Any) -> Any:
+        return [None] * len(args), jaxpr_as_fun(discharge.discharge_state(call))(*args)
+
+    discharge.register_discharge_rule(custom_vmap_p)(inline)  # type: ignore[arg-type]
 
 
 def load(ref: Ref, **options: Any) -> Array:
