@@ -32,8 +32,8 @@ class Pallas:
     """Asks for the Pallas kernels. A call that they cannot serve raises; it never falls back.
 
     Attributes:
-        gpu: "H100", "H200", "A100", "A10" or "L40S" selects that card's kernel and tuning, whatever the host
-            has. None is the host's GPU, or the H100 in the interpreter.
+        gpu: "H100", "H200", "A100", "A10", "L40S", "B200" or "RTX5090" selects that card's kernel and tuning,
+            whatever the host has. None is the host's GPU, or the H100 in the interpreter.
         interpret: Run the kernel's body on the host, with race detection. Slow; for tests.
         num_sms: Plan for this many SMs. None is all of the card's, or a few in the interpreter.
         check: Also compute the call with XLA, and raise if the two differ by more than rounding.

@@ -10,7 +10,7 @@ from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import kernel_refs
-from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.generation import Generation
 from jax_attn._src.kernels.refs import Index
 from jax_attn._src.kernels.warp import ptx
 from jax_attn._src.kernels.warp.append import NewTokens
@@ -18,11 +18,11 @@ from jax_attn._src.kernels.warp.epilogue import THREADS
 from jax_attn._src.kernels.warp.sequences import Sequences
 
 
-def append(cache: Cache, new: NewTokens, meta: Metadata, arch: Architecture) -> Cache:
+def append(cache: Cache, new: NewTokens, meta: Metadata, arch: Generation) -> Cache:
     total_q, written = new.tokens[0].shape[0], kernel_refs(cache.arrays)
 
     def kernel(
-        _: Architecture, row: Index, cache: Cache, new: NewTokens, meta: Metadata, scratch: object
+        _: Generation, row: Index, cache: Cache, new: NewTokens, meta: Metadata, scratch: object
     ) -> None:
         cache, thread = dataclasses.replace(cache, arrays=written), ptx.thread()
         lane = rem(thread, ptx.LANES)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._src.call import Call
-from jax_attn._src.core.pool import FP8, Cache
+from jax_attn._src.core.pool import Cache
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.append import append
 from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.generation import Generation
 from jax_attn._src.kernels.arch.select import architecture
 from jax_attn._src.kernels.decode import config as decode_config
 from jax_attn._src.kernels.decode import launch as decode
@@ -35,14 +36,8 @@ def check_support(call: Call, target: Target) -> None:
     heads = max(q.size, call.cache.arrays[0].size) // head_dim
     kernel = _kernel(call, arch)
     limits = {
-        f"compute capability 8.9 to convert FP8, and the {target.name} has {target.compute_capability}": (
-            call.cache.dtype not in FP8 or arch.converts_fp8 or kernel in (decode, mma_prefill)
-        ),
         f"JAX 0.12.1 or later to be interpreted, and this is {jax.__version__}": (
             not target.interpret or versions.HAS_INTERPRETER
-        ),
-        f"JAX 0.11 or later for the {target.name}, and this is {jax.__version__}": (
-            target.capability >= (9, 0) or versions.LOWERS_FOR_AMPERE
         ),
         f"bfloat16 or float16, and q has dtype {q.dtype}": q.dtype in (jnp.bfloat16, jnp.float16),
         f"a head_dim in {_HEAD_DIMS}, and q has {head_dim}": head_dim in _HEAD_DIMS,
@@ -55,10 +50,10 @@ def check_support(call: Call, target: Target) -> None:
         if not met:
             raise NotImplementedError(f"the Pallas kernels need {need}")
     needed = kernel.shared_bytes(call, arch)
-    if needed > target.shared_bytes:
+    if needed > arch.target.shared_bytes:
         raise NotImplementedError(
             f"the Pallas kernels need {needed:,} bytes of shared memory for this pool at head_dim "
-            f"{head_dim}, and the {target.name} has {target.shared_bytes:,}"
+            f"{head_dim}, and the {target.name} has {arch.target.shared_bytes:,}"
         )
 
 
@@ -71,6 +66,7 @@ def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
     if kernel is mma_prefill:
         call = _appended(call, arch)
         return *mma_prefill.attend(call, arch), call.cache
+    assert isinstance(arch, Architecture)
     if call.out_dtype != call.q.dtype:
         call = dataclasses.replace(call, out_dtype=jnp.dtype(jnp.float32))
     if kernel is plain_decode:
@@ -82,9 +78,9 @@ def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
     return *prefill.attend(call, arch), call.cache
 
 
-def _kernel(call: Call, arch: Architecture) -> ModuleType:
+def _kernel(call: Call, arch: Generation) -> ModuleType:
     if call.batch_invariant or not decode_config.fits(call):  # The kernels round differently.
-        return prefill if arch.target.interpret or arch.target.capability == (9, 0) else mma_prefill
+        return prefill if arch.prefill == "prefill" else mma_prefill
     if arch.target.interpret or (arch.tuning(call.cache.head_dim).decode.plain and arch.has_plain_decode):
         return plain_decode if call.meta.cu_q_lens is None else prefill
     return decode
@@ -101,7 +97,7 @@ def _fuses_append(call: Call, tuned: tuning.Decode | tuning.PlainDecode) -> bool
     )
 
 
-def _appended(call: Call, arch: Architecture) -> Call:
+def _appended(call: Call, arch: Generation) -> Call:
     new = NewTokens.of(call.new or (), call.params)
     if call.new is None or arch.target.interpret or not new.convertible(call.cache):
         return call.appended()

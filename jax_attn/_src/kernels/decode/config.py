@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax_attn._src.call import Call
 from jax_attn._src.core.pool import FP8
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.generation import Generation
 from jax_attn._src.kernels.warp.convert import Fp8ToHalf
 from jax_attn._src.kernels.warp.epilogue import RowBuffer
 from jax_attn._src.kernels.warp.paged_kv import TileLayout
@@ -55,7 +55,7 @@ class Config:
     operand_dtype: np.dtype
 
     @classmethod
-    def of(cls, call: Call, arch: Architecture) -> "Config":
+    def of(cls, call: Call, arch: Generation) -> "Config":
         """With as many pipelines as the rows and the card's shared memory leave room for."""
         cache, tuned = call.cache, arch.tuning(call.cache.head_dim).decode
         slices = pl.cdiv(call.group, _max_rows(call))
@@ -104,7 +104,7 @@ class Config:
     def shared_bytes(self) -> int:
         return max(self.kv_warps * self.stages * self.stage_bytes, self.row_buffer.size)
 
-    def resident_blocks(self, arch: Architecture) -> int:
+    def resident_blocks(self, arch: Generation) -> int:
         fitting = arch.target.blocks_that_fit(self.shared_bytes)
         return arch.target.num_sms * min(self.tuned.blocks_per_sm, fitting)
 

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
-from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.generation import Generation
 from jax_attn._src.kernels.decode.config import MMA_QUERIES, Config
 from jax_attn._src.kernels.decode.mainloop import ByRow, Mainloop
 from jax_attn._src.kernels.decode.pipeline import KVPipeline
@@ -145,7 +145,7 @@ class _Thread:
 
 
 def kernel(
-    arch: Architecture,
+    arch: Generation,
     block: Index,
     call: Call,
     out_ref: GmemRef,

@@ -9,7 +9,7 @@ from jax import Array
 from jax_attn._src.call import Call
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import kernel_refs
-from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.generation import Generation
 from jax_attn._src.kernels.common import smem
 from jax_attn._src.kernels.decode.config import Config
 from jax_attn._src.kernels.decode.kernel import kernel
@@ -17,7 +17,7 @@ from jax_attn._src.kernels.decode.tile_scheduler import TileScheduler
 from jax_attn._src.kernels.warp.combine import Partials
 
 
-def attend(call: Call, arch: Architecture) -> tuple[Array, Array | None, Cache]:
+def attend(call: Call, arch: Generation) -> tuple[Array, Array | None, Cache]:
     """The output, the LSE if it is wanted, and the cache, to which `call.new` is appended first."""
     q, pools, config = call.q, call.cache.arrays, Config.of(call, arch)
     scheduler = TileScheduler.plan(call, config, config.resident_blocks(arch))
@@ -42,5 +42,5 @@ def attend(call: Call, arch: Architecture) -> tuple[Array, Array | None, Cache]:
     return out, lse, call.with_pools(jax.tree.map(jax.freeze, written) or pools).cache
 
 
-def shared_bytes(call: Call, arch: Architecture) -> int:
+def shared_bytes(call: Call, arch: Generation) -> int:
     return Config.of(call, arch).shared_bytes

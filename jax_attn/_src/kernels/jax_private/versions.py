@@ -18,7 +18,7 @@ _VERSION = jax.__version_info__
 
 HAS_INTERPRETER = _VERSION >= (0, 12, 1)
 HAS_CONCATENATE = _VERSION >= (0, 11)  # of arrays in registers
-# Earlier ones put instructions of Hopper's into every kernel, and LLVM then aborts the process.
+# Earlier ones put two instructions of Hopper's into every kernel.
 LOWERS_FOR_AMPERE = _VERSION >= (0, 11)
 # Before 0.11, the default is the other one.
 LOWERING = plgpu.LoweringSemantics.Warpgroup

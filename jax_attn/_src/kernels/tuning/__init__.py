@@ -7,13 +7,15 @@ import dataclasses
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jax_attn._src.kernels.tuning import schema
 
 FORMAT_VERSION = 2
 HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256)
 TABLES = Path(__file__).with_name("tables")
+# A card that does not take these has no entries for them. The interpreter runs them for it, with Hopper's.
+_WARPGROUP_KERNELS, _HOPPER = {"prefill", "plain_decode"}, TABLES / "H100.json"
 _VERSION_1_NAMES = {"keys": "block_kv", "least_tiles": "min_tiles_per_split"}
 
 
@@ -29,8 +31,8 @@ class Prefill:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MmaPrefill:
-    block_q: int  # rows in a tile, 64 or 128. Fewer if the registers or the shared memory do not hold them.
-    block_kv: int  # keys in a tile, 16 to 128. Likewise.
+    block_q: Literal[64, 128]  # rows in a tile; fewer if the registers or shared memory do not hold them
+    block_kv: Literal[16, 32, 64, 128]  # keys in a tile; likewise
     min_tiles_per_split: int  # A block gets about as many, or more.
 
 
@@ -95,7 +97,11 @@ def look_up(card: str, head_dim: int) -> Tuning:
 
 
 def _tuning(stored: dict[str, Any], head_dim: str) -> Tuning:
-    return schema.entries(Tuning, stored["head_dim"][head_dim], f"head_dim.{head_dim}")
+    entries = schema.as_object(stored["head_dim"][head_dim], f"head_dim.{head_dim}")
+    if not entries.keys() & _WARPGROUP_KERNELS:
+        hopper = json.loads(_HOPPER.read_bytes())["head_dim"].get(head_dim, {})
+        entries = {kernel: hopper[kernel] for kernel in _WARPGROUP_KERNELS & hopper.keys()} | entries
+    return schema.entries(Tuning, entries, f"head_dim.{head_dim}")
 
 
 def _migrated(text: bytes) -> dict[str, Any]:
@@ -113,6 +119,8 @@ def _migrated(text: bytes) -> dict[str, Any]:
     ).items():
         if version == 1:
             _split_decode(entries, f"head_dim.{head_dim}")
+            mma = MmaPrefill(block_q=128, block_kv=64, min_tiles_per_split=8)  # It shrinks to fit any card.
+            entries["mma_prefill"] = {"basis": "reasoned", "values": dataclasses.asdict(mma)}
     return stored | {"format_version": FORMAT_VERSION}
 
 

@@ -66,9 +66,9 @@ def _value(field: dataclasses.Field[Any], value: Any, path: str) -> Any:
 
     kind: Any = field.type
     if typing.get_origin(kind) is typing.Literal:
-        if value not in typing.get_args(kind):
-            raise need(f"one of {_listed(typing.get_args(kind))}")
-        return value
+        if value not in (allowed_values := typing.get_args(kind)):
+            raise need(f"one of {_listed(allowed_values)}")
+        return allowed_values[allowed_values.index(value)]  # 64.0 is 64.
     if kind in (int, float) and type(value) in (int, float) and (kind is float or float(value).is_integer()):
         value = kind(value)  # Some programs write every number with a point.
     if type(value) is not kind:

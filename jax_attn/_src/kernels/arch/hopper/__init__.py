@@ -19,7 +19,6 @@ _CONVERTING_PRODUCER_REGISTERS = 56
 
 
 class Hopper(Architecture):
-    converts_fp8 = True
     has_plain_decode = versions.HAS_CONCATENATE
     output_panels = 2
     # In registers they spill from ptxas 13.3 on, and before 13.1 may be overwritten by the weights.
@@ -67,9 +66,6 @@ class Hopper(Architecture):
             plgpu.set_max_registers(kept, action="decrease")
         else:
             plgpu.set_max_registers((_REGISTERS - kept) // 2, action="increase")
-
-    def wait_for_previous_kernel(self) -> None:
-        plgpu.griddepcontrol_wait()
 
     def cluster_barrier(self) -> Barrier:
         return cast(Barrier, plgpu.ClusterBarrier(collective_axes=("cluster",)))

@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax_attn._src.call import Call
 from jax_attn._src.core.pool import FP8
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.generation import Generation
 from jax_attn._src.kernels.warp.convert import Fp8ToHalf
 from jax_attn._src.kernels.warp.paged_kv import TileLayout
 
@@ -36,7 +36,7 @@ class Config:
     dtype: np.dtype
 
     @classmethod
-    def of(cls, call: Call, arch: Architecture) -> "Config":
+    def of(cls, call: Call, arch: Generation) -> "Config":
         """With the table's tiles or the largest that fit. No length has a say, for `batch_invariant`."""
         cache, tuned = call.cache, arch.tuning(call.cache.head_dim).mma_prefill
         passes, row_tile = _passes(cache.pools()[1].width), WARPS * MMA_ROWS
@@ -95,7 +95,7 @@ class Config:
     def shared_bytes(self) -> int:
         return self.parking_offset + PARKING_BYTES
 
-    def resident_blocks(self, arch: Architecture) -> int:
+    def resident_blocks(self, arch: Generation) -> int:
         return arch.target.num_sms * min(_BLOCKS_PER_SM, arch.target.blocks_that_fit(self.shared_bytes))
 
 

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
-from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.generation import Generation
 from jax_attn._src.kernels.prefill.mma import epilogue, loaders
 from jax_attn._src.kernels.prefill.mma.config import WARPS, Config
 from jax_attn._src.kernels.prefill.mma.loaders import KVBuffer
@@ -180,7 +180,7 @@ class _Thread:
 
 
 def kernel(
-    _: Architecture,
+    _: Generation,
     block: Index,
     call: Call,
     out_ref: GmemRef,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._src.call import Call
-from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.generation import Generation
 from jax_attn._src.kernels.common import smem
 from jax_attn._src.kernels.prefill.mma.config import Config
 from jax_attn._src.kernels.prefill.mma.kernel import kernel
@@ -15,7 +15,7 @@ from jax_attn._src.kernels.prefill.mma.tile_scheduler import TileScheduler
 from jax_attn._src.kernels.warp.combine import Partials
 
 
-def attend(call: Call, arch: Architecture) -> tuple[Array, Array | None]:
+def attend(call: Call, arch: Generation) -> tuple[Array, Array | None]:
     """The output, and the LSE if it is wanted."""
     config, rows = Config.of(call, arch), call.q.shape[:2]
     scheduler = TileScheduler.plan(call, config, config.resident_blocks(arch))
@@ -38,5 +38,5 @@ def attend(call: Call, arch: Architecture) -> tuple[Array, Array | None]:
     return out, lse
 
 
-def shared_bytes(call: Call, arch: Architecture) -> int:
+def shared_bytes(call: Call, arch: Generation) -> int:
     return Config.of(call, arch).shared_bytes
