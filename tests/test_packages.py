@@ -16,6 +16,7 @@ LAYERS = [
     ["call"],
     ["xla", "batching", "kernels.jax_private", "kernels.tuning"],
     ["kernels.refs", "kernels.target"],
+    ["kernels.arch.generation"],
     ["kernels.arch.base"],
     ["kernels.warp"],
     ["kernels.common"],

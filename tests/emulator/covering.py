@@ -9,7 +9,8 @@ from jax_attn._tools import LAYOUTS
 from parity._src.cases import options
 from parity._src.cases.case import Case
 
-GPUS = ("H100", "A100", "L40S")
+# The cards of a group differ only in their tables' numbers and in how they convert FP8, so they take turns.
+GPUS = {"H100": ("H100",), "A100": ("A100", "B200"), "L40S": ("L40S", "A10", "RTX5090")}
 SIZES = {"head_dim": (64, 128, *options.HEAD_DIMS), "page_size": (16, 64, *options.PAGE_SIZES)}
 OPTIONS = {
     "dtype": ("bfloat16", "float16"),
@@ -32,6 +33,10 @@ OPTIONS = {
 KERNELS = {"decode": (None, (3, 1, 4)), "prefill": ((21, 2, 9),)}  # the values of q_lens that reach each
 
 
+def in_turn(group, number):
+    return GPUS[group][number % len(GPUS[group])]
+
+
 def _covers(gpu, kernel, values):
     """Each value on each card, and on some card each pair of options' values."""
     alone = {(gpu, kernel, item) for item in values.items()}
@@ -40,12 +45,12 @@ def _covers(gpu, kernel, values):
 
 @functools.cache
 def cases():
-    """The card, the kernel and the case, chosen greedily from seeded random ones."""
+    """The group of cards, the kernel and the case, chosen greedily from seeded random ones."""
     base = Case(name="", kv_lens=(150, 0, 37), q_heads=10, kv_heads=2, edits=options.GARBAGE)
     rng, chosen = random.Random(0), []
     for kernel, q_lens in KERNELS.items():
         factors, candidates = SIZES | OPTIONS | {"q_lens": q_lens}, []
-        for gpu in GPUS * 200:
+        for gpu in [*GPUS] * 200:
             values = {name: rng.choice(each) for name, each in factors.items()}
             case = dataclasses.replace(base, **values, layer=1 if values["layers"] else 0)
             candidates.append((gpu, case, _covers(gpu, kernel, values)))

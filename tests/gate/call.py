@@ -107,8 +107,9 @@ class Call:
 
         implementation = jax_attn.Pallas(gpu=self.gpu)
         if self.tuning:
-            table = tuning.look_up(architecture(CARDS[self.gpu]).table, self.head_dim)
-            kernel = "prefill" if self.is_prefill else "decode"
+            arch = architecture(CARDS[self.gpu])
+            table = tuning.look_up(arch.table, self.head_dim)
+            kernel = arch.prefill if self.is_prefill else "decode"
             entry = dataclasses.replace(getattr(table, kernel), **dict(self.tuning))
             implementation = Candidate(gpu=self.gpu, tuning=dataclasses.replace(table, **{kernel: entry}))
 

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import re
 
+from jax_attn._src.kernels.jax_private import compiling
 from tests.gate import cache, environments, ptx, watches, worker
 
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
@@ -49,6 +50,13 @@ def executable(jax, program):
     return _stage(_executable, jax, program)
 
 
+def compile_in_turn(programs):
+    """As a new process would. Runs in a worker."""
+    compiling.FIRST.clear()
+    for each in programs:
+        each.lower().compile({"xla_gpu_autotune_level": 0})
+
+
 def _stage(function, jax, program):
     key = cache.key(_sources(), function.__name__, jax, program)
     return cache.remembered("program", key, lambda: worker.call(jax, function, program))
@@ -81,6 +89,7 @@ def _kernels(program):
 
 
 def _executable(program):
+    compiling.FIRST.clear()  # The gate's own ptxas takes every card.
     compiled = _lowered(program)[0].compile({"xla_gpu_autotune_level": 0})
     memory = compiled.memory_analysis()
     return Executable(compiled.as_text(), memory.temp_size_in_bytes, memory.alias_size_in_bytes)

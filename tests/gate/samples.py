@@ -1,7 +1,7 @@
 """The calls that the gate compiles. `test_coverage.py` holds them to the support table."""
 
 import dataclasses
-import functools
+import itertools
 
 from tests.gate.call import Call
 
@@ -59,25 +59,30 @@ def _on_hopper():
 
 
 def _on_mma_cards():
-    """The cards take turns, except where only one can serve the call."""
+    """The two groups take turns, and within each the cards."""
+    large, small = (itertools.cycle(group) for group in MMA_CARDS)
     for index, call in enumerate(call for call in _variants() if not call.tuning):
-        gpu = "L40S" if call.cache_dtype else "A100" if call.head_dim == 256 else MMA_CARDS[index // 2 % 3]
-        head_dim = 128 if call.cache_dtype and call.head_dim == 256 else call.head_dim
-        yield dataclasses.replace(call, gpu=gpu, head_dim=head_dim)
-    for rows in (1000, None):  # What that leaves out.
-        on_a100 = functools.partial(Call, gpu="A100", total_q=rows)
-        yield on_a100(head_dim=256, page_size=12, traced=("k_scale", "v_scale"))
-        yield on_a100(head_dim=192, page_size=1, max_pages=4096, traced=EVERY_TRACED)
-        yield on_a100(head_dim=64, q_heads=127, kv_heads=1, layout="HPND")
-        yield on_a100(head_dim=80, layout="NH2D", out_dtype="float32")
-        yield on_a100(head_dim=96, softcap=50.0)
-        yield Call(gpu="L40S", total_q=rows, head_dim=192, cache_dtype="float8_e4m3fn", layout="HND")
-    yield Call(gpu="A100", total_q=None, head_dim=32)
-    yield Call(gpu="A10", head_dim=192, traced=("q_offsets",), batch_invariant=True)
-    yield Call(gpu="A10", head_dim=64, window_size=(500, 0), num_splits=2)
-    yield Call(gpu="A10", total_q=None, head_dim=256, num_splits=2)
-    yield Call(gpu="A10", total_q=None, head_dim=192, page_size=12)
+        yield dataclasses.replace(call, gpu=next(large if index // 2 % 2 else small))
+    for cards, left_out in zip((large, small), _LEFT_OUT, strict=True):
+        yield from (Call(gpu=next(cards), total_q=rows, **each) for each in left_out for rows in (1000, None))
+    yield Call(gpu=next(small), head_dim=64, batch_invariant=True)
 
 
-MMA_CARDS = ("A100", "A10", "L40S")
+# With 163 KiB of shared memory or more, and with 99. Within a group the kernels' shapes are nearly the same.
+MMA_CARDS = ("A100", "B200"), ("A10", "L40S", "RTX5090")
+_E4M3, _E5M2 = {"cache_dtype": "float8_e4m3fn"}, {"cache_dtype": "float8_e5m2"}
+_LEFT_OUT = (
+    [
+        {"head_dim": 192, "page_size": 1, "max_pages": 4096, "layout": "HND", **_E5M2},
+        {"head_dim": 256, "page_size": 12, "layout": "HPND", "num_splits": 2},
+        {"head_dim": 64, "q_heads": 127, "kv_heads": 1},
+        {"head_dim": 80},
+        {"head_dim": 32},
+    ],
+    [
+        {"head_dim": 192, "page_size": 12, "layout": "NH2D", "traced": EVERY_TRACED, **_E4M3},
+        {"head_dim": 256, "page_size": 12, "out_dtype": "float32", **_E4M3},
+        {"head_dim": 96},
+    ],
+)
 ON_HOPPER, ON_MMA_CARDS = list(_on_hopper()), list(_on_mma_cards())

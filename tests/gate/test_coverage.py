@@ -5,9 +5,9 @@ import re
 import pytest
 
 from tests.gate.environments import ROOT
-from tests.gate.samples import ON_HOPPER, ON_MMA_CARDS
+from tests.gate.samples import MMA_CARDS, ON_HOPPER, ON_MMA_CARDS
 
-CARDS = "H100", "A100", "A10", "L40S"  # the table's columns
+CARDS = "H100", "A100", "A10", "L40S", "B200", "RTX5090"  # the table's columns
 TABLE = {
     row: dict(zip(CARDS, cells.split(" | "), strict=True))
     for row, cells in re.findall(
@@ -63,19 +63,14 @@ def test_every_row_that_a_kernel_serves_is_listed():
 
 
 @pytest.mark.parametrize("kernel", ["prefill", "decode"])
-@pytest.mark.parametrize("cards", [["H100"], ["A100"], ["A10", "L40S"]], ids="+".join)
+@pytest.mark.parametrize("cards", [("H100",), *MMA_CARDS], ids="+".join)
 def test_every_row_has_samples(cards, kernel):
-    """The A10 and the L40S have one tuning table, and so the same kernels."""
     samples = [
         features(call).items()
         for call in ON_HOPPER + ON_MMA_CARDS
         if call.gpu in cards and (kernel == "prefill") == call.is_prefill
     ]
-
-    def served(cell):
-        return cell != "no" and (kernel == "decode" or "decode only" not in cell)
-
-    needs = [need for row in NEEDS if any(served(TABLE[row][card]) for card in cards) for need in NEEDS[row]]
+    needs = [need for row in NEEDS if any(TABLE[row][card] != "no" for card in cards) for need in NEEDS[row]]
     needs += [{"batch_invariant": True}] * (kernel == "prefill")
     missing = [need for need in needs if not any(need.items() <= sample for sample in samples)]
     assert not missing, str(missing)

@@ -1,11 +1,11 @@
-"""The same kernels on `cp.async` and `mma`, compiled for compute capability 8.0, 8.6 and 8.9."""
+"""The kernels on `cp.async` and `mma`, compiled for Ampere, Ada and Blackwell."""
 
 import dataclasses
 
 import pytest
 
 from jax_attn._tools import CARDS
-from tests.gate import program
+from tests.gate import program, worker
 from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
 from tests.gate.samples import DECODE, ON_MMA_CARDS
@@ -13,8 +13,14 @@ from tests.gate.sass import count
 from tests.gate.soundness import assert_sound, sampled
 
 pytestmark = needs_linux
-ARCHITECTURES = {"A100": "sm_80", "A10": "sm_86", "L40S": "sm_89", "H100": "sm_90a"}
-VERSIONS = [jax for jax in JAX_VERSIONS if not jax.startswith("0.10.")]  # which has no `mma`
+ARCHITECTURES = {
+    "A100": "sm_80",
+    "A10": "sm_86",
+    "L40S": "sm_89",
+    "B200": "sm_100a",
+    "RTX5090": "sm_120a",
+    "H100": "sm_90a",
+}
 
 
 def assert_sound_with_mma(jax, call, assemblers=ASSEMBLERS):
@@ -23,34 +29,58 @@ def assert_sound_with_mma(jax, call, assemblers=ASSEMBLERS):
         for name, kernel in assert_sound(jax, call, assembler).items():
             assert kernel.architecture == ARCHITECTURES[call.card]
             assert "wgmma" not in kernel.ptx and "cp.async.bulk" not in kernel.ptx
-            if name.startswith(("paged_combine", "paged_append")):
-                continue
-            assert not count(kernel.code, ("HGMMA", "UTMA", "UBLKCP"))
-            assert all(count(loop, "HMMA.16816.F32") for loop in kernel.matmul_loops)
-            if call.is_prefill:  # Its loads are in the loop of a warpgroup of their own.
-                assert count(kernel.code, "LDGSTS.E.BYPASS") and kernel.registers <= 168
-            else:
-                assert all(count(loop, "LDGSTS.E.BYPASS") for loop in kernel.matmul_loops)
+            if name != "paged_append":
+                assert not count(kernel.code, ("HGMMA", "UTMA", "UBLKCP"))
+                for loop in kernel.matmul_loops:  # Every warp both loads and multiplies.
+                    assert count(loop, "HMMA.16816.F32") and count(loop, "LDGSTS.E.BYPASS")
 
 
 @pytest.mark.parametrize(
     ("jax", "call"),
     [
-        sampled(jax, dataclasses.replace(call, gpu=gpu), quick=(i + j + k) % 3 == 0)
-        for i, jax in enumerate(VERSIONS)
-        for j, gpu in enumerate(["A100", "A10", "L40S"])
+        sampled(
+            JAX_VERSIONS[(j + 2 * k) % len(JAX_VERSIONS)],
+            dataclasses.replace(call, gpu=gpu),
+            quick=j % 3 == k,
+        )
+        for j, gpu in enumerate(["B200", "A10", "L40S", "RTX5090", "A100"])
         for k, call in enumerate([Call(), DECODE])
     ],
 )
-def test_each_card(jax, call):
+def test_each_card_on_every_assembler(jax, call):
     assert_sound_with_mma(jax, call)
-    if call.append:
-        executable = program.executable(jax, call)
-        assert executable.launches == ["paged_decode"] and executable.temporary_bytes < 2**25
+    executable = program.executable(jax, call)
+    assert executable.launches == ["paged_prefill" if call.is_prefill else "paged_decode"]
+    assert executable.temporary_bytes < 2**25
+
+
+@pytest.mark.parametrize("assembler", ASSEMBLERS)
+@pytest.mark.parametrize(("jax", "gpu"), [(JAX_VERSIONS[-1], "A100"), (JAX_VERSIONS[0], "B200")])
+def test_prefills_inner_loop_is_mostly_products(jax, gpu, assembler):
+    inner, edge = assert_sound(jax, Call(gpu=gpu), assembler)["paged_prefill"].matmul_loops
+    products = count(inner, "HMMA")
+    assert products == count(edge, "HMMA") == 2 * 32 * 64 * 128 // (16 * 8 * 16)
+    assert count(inner, "LDSM") <= 0.32 * products and len(inner) <= 4 * products
+    assert not count(inner, "FSEL") and count(edge, "FSEL") == 64  # the mask
+
+
+@pytest.mark.parametrize("jax", [sampled(JAX_VERSIONS[0], quick=False), JAX_VERSIONS[-1]])
+def test_a_second_card_in_one_process_is_refused_with_the_cause(jax):
+    """An H100 may take both its own kernels and an A100's."""
+    small = Call(total_q=None, head_dim=32, num_splits=1)
+    calls = (
+        small,
+        dataclasses.replace(small, gpu="A100", runs_on="H100"),
+        dataclasses.replace(small, gpu="B200"),
+    )
+    with pytest.raises(
+        NotImplementedError, match=r"H100 .*9\.0.* first card's .*B200 .*10\.0.* another process"
+    ):
+        worker.call(jax, program.compile_in_turn, calls)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("jax", "assembler"), list(zip(VERSIONS, ["13.0.88", ASSEMBLERS[-1]], strict=True)))
+@pytest.mark.parametrize(("jax", "assembler"), [("0.11.2", "13.0.88"), (JAX_VERSIONS[-1], ASSEMBLERS[-1])])
 @pytest.mark.parametrize("call", [Call(), DECODE], ids=["prefill", "decode"])
 def test_they_also_assemble_for_an_h100(jax, assembler, call):
     assert_sound_with_mma(jax, dataclasses.replace(call, gpu="A100", runs_on="H100"), [assembler])
@@ -59,7 +89,7 @@ def test_they_also_assemble_for_an_h100(jax, assembler, call):
 @pytest.mark.parametrize(
     ("jax", "call"),
     [
-        sampled(VERSIONS[(index + index // 2) % len(VERSIONS)], call, quick=False)
+        sampled(JAX_VERSIONS[(index + index // 2) % len(JAX_VERSIONS)], call, quick=False)
         for index, call in enumerate(ON_MMA_CARDS)
     ],
 )

@@ -12,6 +12,7 @@ import jax_attn
 from jax_attn import Pallas
 from jax_attn._src import dispatch
 from jax_attn._src.kernels.arch.ampere import Ampere
+from jax_attn._src.kernels.arch.blackwell import Blackwell
 from jax_attn._src.kernels.arch.select import architecture
 from tests.jax_attn.calls import DECODE, arrays, assert_passes, either_kernel
 
@@ -66,7 +67,7 @@ def test_the_wrong_device_is_named(implementation, reason):
 @pytest.mark.parametrize(
     ("fields", "error", "message"),
     [
-        ({"gpu": "B200"}, ValueError, "gpu is 'B200'.*H100"),
+        ({"gpu": "V100"}, ValueError, "gpu is 'V100'.*H100"),
         ({"num_sms": 0}, ValueError, "num_sms is 0"),
         ({"interpret": "yes"}, TypeError, "interpret is 'yes'"),
     ],
@@ -91,22 +92,31 @@ def test_the_default_is_the_kernel_on_a_hopper_gpu_and_xla_on_its_host(case, mon
 
 @pytest.mark.parametrize(
     ("name", "capability", "shared_kib", "table"),
-    [("NVIDIA A30", "8.0", 163, "A100"), ("RTX A6000", "8.6", 99, "L40S"), ("NVIDIA L4", "8.9", 99, "L40S")],
+    [
+        ("NVIDIA A30", "8.0", 163, "A100"),
+        ("RTX A6000", "8.6", 99, "L40S"),
+        ("NVIDIA L4", "8.9", 99, "L40S"),
+        ("NVIDIA B300", "10.3", 227, "B200"),
+        ("NVIDIA Thor", "11.0", 227, "B200"),
+        ("NVIDIA GB10", "12.1", 99, "RTX5090"),
+    ],
 )
 def test_an_unnamed_card_is_served_by_what_it_has(name, capability, shared_kib, table, monkeypatch):
     pretend_gpu(monkeypatch, name, capability, shared_kib)
     target = dispatch._target(Pallas())
-    assert (architecture(target).table, target.num_sms, type(architecture(target))) == (table, 114, Ampere)
+    arch, generation = architecture(target), Ampere if capability.startswith("8.") else Blackwell
+    assert (arch.table, target.num_sms, type(arch)) == (table, 114, generation)
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_default_is_the_kernel_on_an_ada_gpu(monkeypatch):
-    pretend_gpu(monkeypatch, "NVIDIA GeForce RTX 4090", "8.9", 99)
+@pytest.mark.parametrize("card", [("NVIDIA GeForce RTX 4090", "8.9", 99), ("NVIDIA B200", "10.0", 227)])
+def test_the_default_is_the_kernel_on_ada_and_blackwell(card, monkeypatch):
+    pretend_gpu(monkeypatch, *card)
     assert "paged_decode" in program(DECODE, "cuda")
 
 
 @pytest.mark.parametrize(
-    ("name", "capability"), [("Tesla T4", "7.5"), ("NVIDIA B200", "10.0"), ("MI300", "gfx942")]
+    ("name", "capability"), [("Tesla T4", "7.5"), ("A later card", "13.0"), ("MI300", "gfx942")]
 )
 def test_another_gpu_takes_xla_and_warns_once(name, capability, monkeypatch):
     pretend_gpu(monkeypatch, name, capability)

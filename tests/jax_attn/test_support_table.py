@@ -9,6 +9,7 @@ import pytest
 
 import jax_attn
 from jax_attn._src import dispatch
+from jax_attn._src.core.pool import FP8
 from jax_attn._src.kernels.common.convert import needs_conversion
 from parity._src import runner
 from tests.jax_attn.calls import DECODE, PREFILL
@@ -78,7 +79,8 @@ def test_every_row_has_examples_and_every_option_a_row():
 @pytest.mark.parametrize("row", EXAMPLES)
 def test_the_row_is_true(row, monkeypatch):
     def stop(call, *, target, check):
-        raise Dispatched("converted" if target and needs_conversion(call.cache, call.q.dtype) else "yes")
+        staged = target and target.capability == (9, 0) and needs_conversion(call.cache, call.q.dtype)
+        raise Dispatched("converted" if staged or (target and call.cache.dtype in FP8) else "yes")
 
     monkeypatch.setattr(dispatch, "_attend", stop)
     jax.clear_caches()  # A call that another test traced would not be dispatched again.
@@ -87,14 +89,11 @@ def test_the_row_is_true(row, monkeypatch):
         decode, prefill = (
             route(dataclasses.replace(case, **fields), implementation) for case in (DECODE, PREFILL)
         )
-        return (
-            decode
-            if decode == prefill
-            else f"{decode}, decode only"
-            if prefill == "no"
-            else "prefill differs"
-        )
+        return decode if decode == prefill else "prefill differs"
 
-    columns = "xla", *(jax_attn.Pallas(gpu=card) for card in ("H100", "A100", "A10", "L40S"))
+    columns = (
+        "xla",
+        *(jax_attn.Pallas(gpu=card) for card in ("H100", "A100", "A10", "L40S", "B200", "RTX5090")),
+    )
     for fields in EXAMPLES[row]:
         assert tuple(cell(fields, column) for column in columns) == TABLE[row], fields

@@ -54,9 +54,9 @@ def test_xla_matches_the_reference(case):
 @pytest.mark.parametrize(
     ("gpu", "kernel", "cases"),
     [
-        sampled(gpu, name, gpu, *batch)
+        sampled(gpu, name, covering.in_turn(gpu, number), *batch)
         for gpu in covering.GPUS
-        for name, batch in batches.field_batches().items()
+        for number, (name, batch) in enumerate(batches.field_batches().items())
         if gpu == "H100" or not name.endswith("speculative")
     ],
 )

@@ -29,10 +29,10 @@ def test_xla_matches_the_reference(case):
     [sampled(n, 11, *row, name=f"{row[0]}-{row[2].name}") for n, row in enumerate(covering.cases())],
 )
 def test_the_compiled_kernels_match_the_reference(gpu, kernel, case):
-    emulator.check(case, gpu, kernel=kernel, seed=case.seed)
+    emulator.check(case, covering.in_turn(gpu, case.seed), kernel=kernel, seed=case.seed)
 
 
-def test_those_cases_put_every_value_on_every_card_and_kernel():
+def test_those_cases_put_every_value_on_every_group_of_cards_and_kernel():
     factors = covering.SIZES | covering.OPTIONS
     every = {
         (gpu, kernel, name, value)
@@ -44,7 +44,9 @@ def test_those_cases_put_every_value_on_every_card_and_kernel():
     had = {
         (gpu, kernel, name, getattr(case, name)) for gpu, kernel, case in covering.cases() for name in factors
     }
-    assert had == every
+    assert every == had
+    reached = {(covering.in_turn(gpu, case.seed), kernel) for gpu, kernel, case in covering.cases()}
+    assert len(reached) == sum(map(len, covering.GPUS.values())) * len(covering.KERNELS)
 
 
 # What no combination has: invalid or extreme values. And `batch_invariant`, which changes the kernel.

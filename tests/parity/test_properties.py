@@ -8,6 +8,7 @@ from parity._src import runner
 from parity._src.cases import options
 from parity._src.cases.case import Case
 from tests import emulator
+from tests.emulator import covering
 from tests.gate.environments import needs_linux
 
 GROUPS = (1, 5, 128, 7, 2, 33, 8, 127, 3, 64, 4, 65, 16)
@@ -61,7 +62,7 @@ def check_xla(case):
 
 def check_compiled(case):
     """The cards take turns, and so do a whole card and a few SMs."""
-    gpu = ("H100", "A100", "H100", "L40S")[case.seed % 4]
+    gpu = covering.in_turn(("H100", "A100", "H100", "L40S")[case.seed % 4], case.seed // 4)
     emulator.check(case, gpu, seed=case.seed, num_sms=(3, None, 7)[case.seed // 2 % 3])
 
 

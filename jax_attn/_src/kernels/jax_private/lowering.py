@@ -12,7 +12,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith, nvvm
 
-from jax_attn._src.kernels.jax_private import versions
+from jax_attn._src.kernels.jax_private import compiling, versions
 
 # Of the kernel of ours that is being lowered, if any. JAX's lowering has no argument that could carry it.
 _CAPABILITY = contextvars.ContextVar[tuple[int, int] | None]("capability", default=None)
@@ -37,6 +37,7 @@ def _wrap_the_lowering() -> None:
     def lower_for_the_card(*args: Any, **params: Any) -> Any:
         if not isinstance(own := params.get("compiler_params"), ParamsForCard):
             return lower(*args, **params)
+        compiling.watch(args[0].module_context.module)
         token = _CAPABILITY.set(own.capability)
         try:
             return lower(*args, **versions.keeping_the_name(params, own.kernel_name))
