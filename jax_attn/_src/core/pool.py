@@ -17,6 +17,7 @@ LAYOUTS = {
     "NH2D": ("pages", "page_size", "kv_heads", KV, "head_dim"),
 }
 FP8 = (jnp.float8_e4m3fn, jnp.float8_e5m2)
+_MAPPED_SLOTS = 2**19  # 2 MiB of int32
 
 
 @jax.tree_util.register_dataclass
@@ -112,9 +113,7 @@ class Pool:
     def written(self, pages: Array, slots: Array, tokens: Array) -> Array:
         """The array with [count, kv_heads, head_dim] tokens put in, except those with a page outside it."""
         if self.array.dtype in FP8:  # On a CPU, XLA's updates widen the whole pool.
-            return lax.platform_dependent(
-                pages, slots, tokens, cpu=self._page_by_page, default=self._scattered
-            )
+            return lax.platform_dependent(pages, slots, tokens, cpu=self._selected, default=self._scattered)
         return self._scattered(pages, slots, tokens)
 
     def rows(self, page: Array, slots: Any, head: Array) -> Any:
@@ -148,37 +147,38 @@ class Pool:
         places = self.array.at[self._all_heads(pages, slots)]
         return places.set(tokens, mode="drop", wrap_negative_indices=False)
 
-    def _page_by_page(self, pages: Array, slots: Array, tokens: Array) -> Array:
-        """As selections of bytes, which XLA makes in place and which leave a NaN's bits alone."""
+    def _selected(self, pages: Array, slots: Array, tokens: Array) -> Array:
+        """As a selection of bytes, which XLA makes in place and which leaves a NaN's bits alone.
+
+        A map says which token each slot takes. It covers a window of pages, so that its size is fixed.
+        """
         size, end, axes = self.cache.page_size, self.cache.num_pages, LAYOUTS[self.cache.layout]
-        shape = self.array.shape
+        shape, window = self.array.shape, max(_MAPPED_SLOTS // size, 1)
 
         def along(axis: int) -> Array:
-            return jnp.arange(shape[axis], dtype=jnp.int32).reshape(
-                *[1] * (len(shape) + axis), -1, *[1] * (-axis - 1)
-            )
+            """At the pool's full shape. XLA would store a smaller array that is broadcast."""
+            return lax.broadcasted_iota(jnp.int32, shape, len(shape) + axis)
+
+        def look_up(table: Array, index: Array) -> Array:
+            return table.ravel().at[index].get(mode="clip", wrap_negative_indices=False)
 
         def put(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            page, array = state
-            rows = (
-                jnp.full(size, -1)
-                .at[jnp.where(pages == page, slots, size)]
-                .set(jnp.arange(len(pages)), mode="drop")
-            )
-            slot, head, column = (along(axes.index(axis) - len(axes)) for axis in LAYOUTS["NHD"][1:])
-            chosen = rows[slot] >= 0
-            for axis, index in enumerate(self._index(page, None, None), -len(shape)):
+            first, array = state
+            places = jnp.full((window, size), -1, jnp.int32).at[pages - first, slots]
+            rows = places.set(lax.iota(jnp.int32, len(pages)), mode="drop", wrap_negative_indices=False)
+            page, slot, head, column = (along(axes.index(axis) - len(axes)) for axis in LAYOUTS["NHD"])
+            row = look_up(rows, (page - first) * size + slot)
+            chosen = (row >= 0) & (page >= first) & (page - first < window)
+            for axis, index in enumerate(self._index(None, None, None), -len(shape)):
                 if index is not None:
                     chosen &= along(axis) == index
-            new = tokens.view(jnp.uint8)[rows[slot], head, column]
-            return after(page), jnp.where(chosen, new, array.view(jnp.uint8)).view(array.dtype)
+            new = look_up(tokens.view(jnp.uint8), (row * tokens.shape[1] + head) * shape[-1] + column)
+            return next_from(first + window), jnp.where(chosen, new, array.view(jnp.uint8)).view(array.dtype)
 
-        def after(page: Array | int) -> Array:
-            return jnp.min(pages, where=pages > page, initial=end)
+        def next_from(page: Array | int) -> Array:
+            return jnp.min(pages, where=pages >= page, initial=end)
 
-        if not len(pages):
-            return self.array
-        start = after(-1), vary_like(self.array, (pages, tokens))
+        start = next_from(0), vary_like(self.array, (pages, tokens))
         return lax.while_loop(lambda state: state[0] < end, put, start)[1]
 
     def _all_heads(self, pages: Array, slots: Array) -> tuple[Any, ...]:

@@ -1,136 +1,164 @@
-"""Paged attention in plain JAX, for any device, dtype and size, in memory bounded by a tile."""
+"""Flash attention as two XLA loops, over tiles of queries and over their keys, in bounded memory."""
 
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_attn._src.call import Call
-from jax_attn._src.core.integers import cdiv
+from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.core.scores import ScoreMod, with_sinks
 from jax_attn._src.core.softmax import Softmax, by_row
-from jax_attn._src.scheduler.tiles import QueryTile, max_query_tiles, query_tiles
+from jax_attn._src.scheduler.tiles import QueryTile, query_tiles
+from jax_attn._src.xla import blocking
+from jax_attn._src.xla.blocking import Blocking, Platform
 from jax_attn._src.xla.magnitudes import Magnitudes, norm
 
-type Rows = tuple[Array, Array, Magnitudes | None]
 
-_MAX_TOKENS = 128
-_MAX_KEYS = 256
-# Elements that one step gathers or scores. A CPU wants them in its cache; a GPU wants few, large launches.
-_CPU_STEP = 2**19
-_ACCELERATOR_STEP = 2**25
+class _Rows(NamedTuple):
+    out: Array
+    lse: Array
+    sizes: Magnitudes | None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Step:
-    """One step attends `lanes` query tiles of `tokens` queries, each to `keys` keys."""
-
-    lanes: int
-    tokens: int
-    keys: int
-
-    @classmethod
-    def fitting(cls, call: Call) -> "_Step":
-        if call.batch_invariant:  # XLA's order of summation depends on the shapes.
-            return cls(lanes=1, tokens=8, keys=_MAX_KEYS)
-        (total_q, q_heads, head_dim), batch = call.q.shape, call.meta.batch
-        tokens = min(-(-total_q // batch), _MAX_TOKENS)
-        keys = min(call.meta.capacity(call.cache), _MAX_KEYS)
-        per_lane = keys * max(call.cache.kv_heads * head_dim, tokens * q_heads) + tokens * q_heads * head_dim
-        budget = _CPU_STEP if jax.default_backend() == "cpu" else _ACCELERATOR_STEP
-        lanes = min(max(budget // per_lane, 1), max_query_tiles(total_q, batch, tokens))
-        return cls(lanes, tokens, keys)
+class _State(NamedTuple):
+    softmax: Softmax
+    acc: Array
+    sizes: Magnitudes | None
 
 
 def attend(call: Call) -> tuple[Array, Array]:
-    """The float32 output and LSE."""
+    """The output, in the call's `out_dtype`, and the float32 LSE."""
     return _attend(call, measure=False)[:2]
 
 
 def attend_and_measure(call: Call) -> tuple[Array, Array, Magnitudes]:
-    """With every product at float32's full precision."""
-    out, lse, sizes = _attend(dataclasses.replace(call, q=call.q.astype(jnp.float32)), measure=True)
+    """In float32, with every product at its full precision."""
+    wide = dataclasses.replace(call, q=call.q.astype(jnp.float32), out_dtype=jnp.dtype(jnp.float32))
+    out, lse, sizes = _attend(wide, measure=True)
     assert sizes is not None
     return out, lse, sizes
 
 
-def _attend(call: Call, measure: bool) -> Rows:
-    q, mask, step = call.q, call.mask, _Step.fitting(call)
-    total_q = q.shape[0]
-    tiles, count = query_tiles(call.meta, call.cache, mask, total_q, step.tokens)
-    first, end = tiles.key_range(mask)
-    longest_first = jnp.argsort(jnp.where(tiles.tokens > 0, -jnp.maximum(end - first, 0), 1), stable=True)
-    tiles = jax.tree.map(lambda field: field[longest_first], tiles)  # The lanes of a step end together.
-    token = jnp.arange(step.tokens, dtype=jnp.int32)[None]
+def _attend(call: Call, measure: bool) -> _Rows:
+    def on(platform: Platform) -> _Rows:
+        # What no tile writes belongs to no sequence.
+        invalid = ~call.meta.row_bounds(len(call.q))[1] | call.cache.lacks_layer()
+        zeros = jnp.zeros_like(call.q[..., 0], jnp.float32)
+        out, lse = Softmax.empty(zeros).finish(jnp.zeros_like(call.q, jnp.float32), invalid)
+        rows = _Rows(out, lse, Magnitudes.empty(zeros) if measure else None)
+        for blocks in blocking.blockings(call, platform):
+            rows = _attend_sequences(call, blocks, rows)
+        return rows._replace(out=rows.out.astype(call.out_dtype))
 
-    def attend_lanes(turn: Array, result: Rows) -> Rows:
-        # The last slice may overlap the one before it, and then writes the same rows again.
-        lanes = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, turn * step.lanes, step.lanes), tiles)
-        rows = jnp.where(token < lanes.tokens[:, None], lanes.first_row[:, None] + token, total_q)
-        found = _attend_tiles(q.at[rows].get(mode="clip"), lanes, call, step.keys, measure)
-        return jax.tree.map(lambda whole, part: whole.at[rows].set(part, mode="drop"), result, found)
-
-    zeros = jnp.zeros_like(q[..., 0], jnp.float32)
-    empty = jnp.zeros_like(q, jnp.float32), zeros, Magnitudes.empty(zeros) if measure else None
-    return lax.fori_loop(jnp.int32(0), cdiv(count, step.lanes), attend_lanes, empty)
-
-
-def _attend_tiles(q: Array, tiles: QueryTile, call: Call, width: int, measure: bool) -> Rows:
-    """Attends [lanes, tokens, q_heads, head_dim] queries to their keys, `width` at a time."""
-    lanes, tokens, q_heads, head_dim = q.shape
-    cache, params, mask = call.cache, call.params, call.mask
-    keys, values = cache.pools()
-    # The axes are lane, KV head, token, head of the group, and then key or element.
-    q = q.reshape(lanes, tokens, cache.kv_heads, -1, head_dim).transpose(0, 2, 1, 3, 4)
-    head = jnp.arange(q_heads, dtype=jnp.int32).reshape(1, cache.kv_heads, 1, -1)
-    kv_head = head[..., :1, None] // call.group
-    row = jax.tree.map(lambda field: field[:, None, None, None, None], tiles)
-    position = row.position + jnp.arange(tokens, dtype=jnp.int32)[None, None, :, None, None]
-    row_first, row_end = mask.first_key(position), mask.end_key(position, row.end_key)
-    first, end = tiles.key_range(mask)
-    slopes = None if params.slopes is None else params.slope(row.seq[..., 0], head)
-    score_mod = ScoreMod(params.gain(call.scale, kv_head), call.softcap, slopes)
-
-    def attend_keys(turn: Array, carry: Any) -> Any:
-        softmax, acc, sizes = carry
-        key = first[:, None] + turn * width + jnp.arange(width, dtype=jnp.int32)[None]
-        # Past the end, read the last visible key again: an unused slot may hold NaN, and 0 * NaN is NaN.
-        column, slot = jnp.divmod(jnp.maximum(jnp.minimum(key, end[:, None] - 1), 0), cache.page_size)
-        page = call.meta.page(tiles.table_start[:, None], column)
-        key = key[:, None, None, None, :]
-        k, v = keys.read(page, slot), values.read(page, slot)
-        products = _product("lhtgd,lkhd->lhtgk", q, k, call)
-        scores, factor = score_mod.apply(products, lambda: (position - key).astype(jnp.float32))
-        visible = (key >= row_first) & (key < row_end)
-        scores = jnp.where(visible, scores * factor, -jnp.inf)
-        softmax, weights, alpha = softmax.update(scores, 1.0)
-        weighted = _product("lhtgk,lkhd->lhtgd", weights, v, call)
-        if measure:
-            sizes = sizes.update(weights, alpha, visible, *(norm(x).mT[:, :, None, None] for x in (k, v)))
-        return softmax, acc * by_row(alpha, acc) + weighted, sizes
-
-    acc = jnp.zeros_like(q, jnp.float32)
-    turns = cdiv(jnp.max(end - first, initial=0), width)
-    start = Softmax.empty(acc[..., 0]), acc, Magnitudes.empty(acc[..., 0]) if measure else None
-    softmax, acc, sizes = lax.fori_loop(jnp.int32(0), turns, attend_keys, start)
-    # A lane without keys has read some other sequence's.
-    acc = jnp.where(row_first < row_end, params.real_values(acc, kv_head), 0)
-    out, lse = softmax.finish(acc, (row.invalid[..., 0] != 0) | cache.lacks_layer())
-    if params.sinks is not None:
-        out, lse = with_sinks(out, lse, params.sinks[head])
-    if measure:
-        factors = (
-            params.gain(call.scale, kv_head[..., 0]),
-            params.real_values(jnp.float32(1), kv_head[..., 0]),
-        )
-        sizes = sizes.finish(softmax.row_max, lse, *factors)
-    return jax.tree.map(
-        lambda x: x.swapaxes(1, 2).reshape(lanes, tokens, q_heads, *x.shape[4:]), (out, lse, sizes)
+    return lax.platform_dependent(
+        cpu=functools.partial(on, blocking.CPU), default=functools.partial(on, blocking.ACCELERATOR)
     )
 
 
-def _product(spec: str, x: Array, cached: Array, call: Call) -> Array:
+def _attend_sequences(call: Call, blocks: Blocking, rows: _Rows) -> _Rows:
+    """Fills in the rows of the sequences that `blocks` serves."""
+    q, total_q = call.q, len(call.q)
+    tiles = _tiles(call, blocks)
+    if call.batch_invariant:  # With one tile, XLA would hoist the loop's body and fuse it otherwise.
+        tiles = jax.tree.map(lambda field: jnp.pad(field, (0, 1)), tiles)
+    token = jnp.arange(blocks.block_q, dtype=jnp.int32)[None]
+
+    def attend_lanes(turn: Array, rows: _Rows) -> _Rows:
+        # The last slice may overlap the one before it, and then writes the same rows again.
+        lanes = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, turn * blocks.lanes, blocks.lanes), tiles)
+        row = jnp.where(token < lanes.tokens[:, None], lanes.first_row[:, None] + token, total_q)
+        found = _attend_tiles(q.at[row].get(mode="clip"), lanes, call, blocks, rows.sizes is not None)
+        return jax.tree.map(lambda whole, part: whole.at[row].set(part, mode="drop"), rows, found)
+
+    count = (tiles.tokens > 0).sum(dtype=jnp.int32)
+    return _loop(attend_lanes, rows, count, len(tiles.tokens), blocks.lanes, blocks.static_turns)
+
+
+def _tiles(call: Call, blocks: Blocking) -> QueryTile:
+    """By falling number of keys, so that the lanes of a turn end together. The unused come last."""
+    total_q, q_lens = len(call.q), blocks.q_lens
+    tiles, _ = query_tiles(call.meta, call.cache, call.mask, total_q, blocks.block_q)
+    bounds, _ = call.meta.row_bounds(total_q)
+    q_len = jnp.diff(bounds)[tiles.seq]
+    used = (
+        (tiles.tokens > 0) & (tiles.first_row < bounds[-1]) & (q_len >= q_lens.start) & (q_len < q_lens.stop)
+    )
+    tiles = dataclasses.replace(
+        tiles, tokens=jnp.where(used, tiles.tokens, 0), end_key=jnp.where(used, tiles.end_key, 0)
+    )
+    first, end = tiles.key_range(call.mask)
+    order = jnp.argsort(jnp.where(used, -jnp.maximum(end - first, 0), 1), stable=True)
+    most = blocking.max_tiles(call, q_lens, blocks.block_q)
+    return jax.tree.map(lambda field: field[order[:most]], tiles)
+
+
+def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, measure: bool) -> _Rows:
+    """Attends [lanes, tokens, q_heads, head_dim] queries to their keys."""
+    lanes, tokens, _, head_dim = q.shape
+    cache, params, mask, block_kv = call.cache, call.params, call.mask, blocks.block_kv
+    keys, values = cache.pools()
+    # The axes are lane, KV head, row (a token and a head of the group), and then key or element.
+    q = q.reshape(lanes, tokens, cache.kv_heads, -1, head_dim).swapaxes(1, 2)
+    q = q.reshape(lanes, cache.kv_heads, -1, head_dim).astype(jnp.float32)
+    kv_head = jnp.arange(cache.kv_heads, dtype=jnp.int32)[None, :, None]
+    row = jnp.arange(tokens * call.group, dtype=jnp.int32)[None, None]
+    head = kv_head * call.group + rem(row, call.group)
+    tile = jax.tree.map(lambda field: field[:, None, None], tiles)
+    position = tile.position + div(row, call.group)
+    row_first, row_end = mask.first_key(position), mask.end_key(position, tile.end_key)
+    first, end = tiles.key_range(mask)
+    slopes = None if params.slopes is None else params.slope(tile.seq, head)
+    score_mod = ScoreMod(params.gain(call.scale, kv_head[..., None]), call.softcap, slopes)
     precision = lax.Precision.HIGHEST if call.q.dtype == jnp.float32 else lax.Precision.HIGH
-    return jnp.einsum(spec, x.astype(jnp.float32), cached.astype(jnp.float32), precision=precision)
+
+    def attend_keys(turn: Array, state: _State) -> _State:
+        key = first[:, None] + turn * block_kv + jnp.arange(block_kv, dtype=jnp.int32)[None]
+        # Past the end, read the last visible key again: an unused slot may hold NaN, and 0 * NaN is NaN.
+        read = jnp.maximum(jnp.minimum(key, end[:, None] - 1), 0)
+        page = call.meta.page(tiles.table_start[:, None], div(read, cache.page_size))
+        k, v = (
+            pool.read(page, rem(read, cache.page_size)).swapaxes(1, 2).astype(jnp.float32)
+            for pool in (keys, values)
+        )
+        key = key[:, None, None]
+        products = jnp.einsum("lhrd,lhkd->lhrk", q, k, precision=precision)
+        scores, factor = score_mod.apply(products, lambda: (position[..., None] - key).astype(jnp.float32))
+        visible = (key >= row_first[..., None]) & (key < row_end[..., None])
+        softmax, weights, alpha = state.softmax.update(jnp.where(visible, scores * factor, -jnp.inf), 1.0)
+        acc = state.acc * by_row(alpha, q) + jnp.einsum("lhrk,lhkd->lhrd", weights, v, precision=precision)
+        sizes = state.sizes and state.sizes.update(
+            weights, alpha, visible, norm(k)[:, :, None], norm(v)[:, :, None]
+        )
+        return _State(softmax, acc, sizes)
+
+    zeros = jnp.zeros_like(q[..., 0])
+    start = _State(Softmax.empty(zeros), jnp.zeros_like(q), Magnitudes.empty(zeros) if measure else None)
+    reach = mask.reach(tokens, call.meta.capacity(cache))
+    longest = jnp.max(end - first, initial=0)
+    softmax, acc, sizes = _loop(attend_keys, start, longest, reach, block_kv, blocks.static_turns)
+    # A lane without keys has read some other sequence's.
+    acc = jnp.where((row_first < row_end)[..., None], params.real_values(acc, kv_head[..., None]), 0)
+    out, lse = softmax.finish(acc, (tile.invalid != 0) | cache.lacks_layer())
+    if params.sinks is not None:
+        out, lse = with_sinks(out, lse, params.sinks[head])
+    if sizes:
+        factors = params.gain(call.scale, kv_head), params.real_values(jnp.float32(1), kv_head)
+        sizes = sizes.finish(softmax.row_max, lse, *factors)
+
+    def by_token(x: Array) -> Array:
+        x = x.reshape(lanes, cache.kv_heads, tokens, call.group, *x.shape[3:]).swapaxes(1, 2)
+        return lax.collapse(x, 2, 4)
+
+    return jax.tree.map(by_token, _Rows(out, lse, sizes))
+
+
+def _loop[T](body: Callable[[Array, T], T], state: T, count: Array, most: int, step: int, static: int) -> T:
+    """Covers `count` items, which are at most `most`, `step` at a time. A turn past them changes nothing."""
+    if (turns := -(-most // step)) <= static:
+        return lax.scan(lambda state, turn: (body(turn, state), None), state, lax.iota(jnp.int32, turns))[0]
+    return lax.fori_loop(jnp.int32(0), cdiv(count, step), body, state)

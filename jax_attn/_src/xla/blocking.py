@@ -1,0 +1,72 @@
+"""How much one turn of the XLA path's loops takes on, for each platform."""
+
+import dataclasses
+
+from jax_attn._src.call import Call
+from jax_attn._src.core.mask import MAX_POSITION
+from jax_attn._src.scheduler.tiles import max_query_tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class Platform:
+    block_q: int  # the most queries in a tile
+    block_kv: tuple[int, int]  # A tile gets from so few keys in a turn to so many, if there are few tiles.
+    elements: int  # that a turn gathers or scores
+    # A loop of up to this many turns takes them all, needed or not, so that its trip count is static.
+    static_turns: int
+    invariant: tuple[int, int]  # `block_q` and `block_kv` under `batch_invariant`
+
+
+# A CPU wants a turn's arrays in its L2 cache: with four times the elements, decode took twice as long.
+CPU = Platform(block_q=64, block_kv=(64, 256), elements=2**16, static_turns=1, invariant=(8, 256))
+# A GPU wants few, large launches, and waits for the host on every turn of a loop whose trip count is traced.
+ACCELERATOR = Platform(
+    block_q=256, block_kv=(256, 8192), elements=2**25, static_turns=4, invariant=(64, 1024)
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocking:
+    """A turn attends `lanes` tiles of `block_q` queries, each to `block_kv` keys."""
+
+    q_lens: range  # It serves the sequences with so many queries.
+    lanes: int
+    block_q: int
+    block_kv: int
+    static_turns: int
+
+
+def blockings(call: Call, platform: Platform) -> list[Blocking]:
+    """Tiles for the mean sequence, and larger ones for any far longer, such as a prompt among decode rows."""
+    if call.batch_invariant:  # XLA's order of summation depends on the shapes.
+        return [Blocking(range(1, MAX_POSITION), 1, *platform.invariant, static_turns=0)]
+    total_q = len(call.q)
+    small, large = (_even(count, platform.block_q) for count in (-(-total_q // call.meta.batch), total_q))
+    if call.meta.cu_q_lens is None or large <= 2 * small:
+        return [_fitting(call, platform, range(1, MAX_POSITION), small)]
+    least = max(2 * small, large // 4)
+    return [
+        _fitting(call, platform, range(1, least), small),
+        _fitting(call, platform, range(least, MAX_POSITION), large),
+    ]
+
+
+def max_tiles(call: Call, q_lens: range, block_q: int) -> int:
+    """Of the sequences with so many queries. Padding rows take no tile."""
+    sequences = min(call.meta.batch, len(call.q) // q_lens.start)
+    return max_query_tiles(len(call.q), sequences - 1, block_q)
+
+
+def _fitting(call: Call, platform: Platform, q_lens: range, block_q: int) -> Blocking:
+    (_, q_heads, head_dim), cache = call.q.shape, call.cache
+    per_key = max(cache.kv_heads * head_dim, block_q * q_heads)
+    reach = call.mask.reach(block_q, call.meta.capacity(cache))
+    tiles, (fewest, most) = max_tiles(call, q_lens, block_q), platform.block_kv
+    block_kv = _even(reach, min(max(platform.elements // (tiles * per_key), fewest), most))
+    lanes = platform.elements // (block_kv * per_key + block_q * q_heads * head_dim)
+    return Blocking(q_lens, _even(tiles, max(lanes, 1)), block_q, block_kv, platform.static_turns)
+
+
+def _even(count: int, most: int) -> int:
+    """The size of the fewest equal parts of `count` that are at most `most`."""
+    return -(-count // -(-count // most))
