@@ -35,7 +35,7 @@ class CombineScratch(NamedTuple):
 
     @classmethod
     def declare(cls, head_dim: int, dtype: DTypeLike) -> "CombineScratch":
-        out = smem.plain_buffer((_ROWS, head_dim), dtype, row_by_row=False)  # They leave by bulk copies.
+        out = smem.plain_buffer((_ROWS, head_dim), dtype, row_by_row=not versions.HAS_BULK_COPIES)
         return cls(out, smem.buffer((_ROWS,), jnp.float32))
 
 
@@ -64,7 +64,7 @@ class Combine:
             if (sinks_ref := self.sinks_ref) is not None:
                 out, lse = with_sinks(out, lse, self._heads(info, top).gather(lambda head: sinks_ref[head]))
             self.scratch.lse[...] = lse
-            fragments.store(self.arch, self.scratch.out, out)
+            fragments.store(self.arch, self.scratch.out.at[:, : self.head_dim], out)
             pl.loop(jnp.int32(0), jnp.minimum(rows - top, _ROWS))(functools.partial(self._send, info, top))
             self.arch.commit_copies_out()
             self.arch.wait_for_copies_out()
@@ -99,7 +99,7 @@ class Combine:
         @pl.when((token >= 0) & (token < info.tokens))
         def _() -> None:
             target = self.out_ref.at[info.first_row + token, pl.ds(head, 1), : self.head_dim]
-            self.arch.copy_out(self.scratch.out.at[pl.ds(row, 1)], target, commit=False)
+            self.arch.copy_out(self.scratch.out.at[pl.ds(row, 1), : self.head_dim], target, commit=False)
             if self.lse_ref is not None:
                 self.lse_ref[info.first_row + token, head] = self.scratch.lse[row]
 

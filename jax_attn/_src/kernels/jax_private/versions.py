@@ -18,6 +18,8 @@ _VERSION = jax.__version_info__
 
 HAS_INTERPRETER = _VERSION >= (0, 12, 1)
 HAS_CONCATENATE = _VERSION >= (0, 11)  # of arrays in registers
+# Earlier ones copy even adjacent bytes as a tensor, which must start at a multiple of 128 in shared memory.
+HAS_BULK_COPIES = _VERSION >= (0, 11)
 # Earlier ones put two instructions of Hopper's into every kernel.
 LOWERS_FOR_AMPERE = _VERSION >= (0, 11)
 # Before 0.11, the default is the other one.
