@@ -31,6 +31,9 @@ class Call:
     with_lse: bool = dataclasses.field(metadata={"static": True})
     num_splits: int | None = dataclasses.field(metadata={"static": True})
     batch_invariant: bool = dataclasses.field(metadata={"static": True})
+    share_prefixes: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Some of its sequences stand for groups, so they have many more queries than the mean.
+    grouped: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def group(self) -> int:

@@ -56,6 +56,11 @@ def test_warp_instructions_for_64_more_keys_and_each_byte_once(gpu, pool, limit)
     assert 0 < each <= limit
 
 
+def arrivals(launch):
+    """At counters. Each of a block's four warps issues the instruction, for the one thread that arrives."""
+    return launch.by_opcode["atom.acq_rel.gpu.global.add.u64"] // 4
+
+
 def attend(seed, lengths, gpu="H100", **options):
     """Outputs as bits. Two KV heads, and a table that holds 16,384 tokens."""
     rng = np.random.default_rng(seed)
@@ -71,7 +76,7 @@ def test_the_bits_depend_on_neither_the_order_of_blocks_nor_what_the_counters_he
     lengths = [16000, 700, 0]  # The first takes two levels of the tree.
     run = functools.partial(emulator.call, attend, 0, lengths)
     expected, (launch,) = run(garbage=0, grid_id=7)
-    assert launch.by_opcode["atom.acq_rel.gpu.global.add.u64"] > 2 * (63 + 3)
+    assert arrivals(launch) > 2 * (63 + 3)
     for seed, settings in enumerate(
         [
             {"garbage": "previous", "grid_id": 7},  # a replay of a CUDA graph
@@ -91,7 +96,7 @@ def test_the_bits_depend_on_neither_the_order_of_blocks_nor_what_the_counters_he
 def test_a_tree_of_three_levels():
     case = padded([128 * 800], 128 * 800, head_dim=32, page_size=1024, num_splits=800, sinks=True)
     (launch,) = emulator.check(case)
-    assert launch.by_opcode["atom.acq_rel.gpu.global.add.u64"] == 800 + 30 + 2
+    assert arrivals(launch) == 800 + 30 + 2
 
 
 @pytest.mark.parametrize("speculative", [False, True], ids=["decode", "speculative"])
@@ -106,6 +111,18 @@ def test_random_batches(speculative):
             fields |= {"q_lens": tuple(q_lens), "padded_rows": 10, "window_size": (300, 0)}
         launches = emulator.check(padded(kv_lens, 1024, **fields), num_sms=11, seed=seed)
         assert [each.name for each in launches] == ["paged_append"] * speculative + ["paged_decode"]
+
+
+def test_padding_costs_no_more_than_as_many_empty_decode_rows():
+    fields = {"q_heads": 9, "kv_heads": 3, "head_dim": 32, "page_size": 16, "append": True}
+    kv_lens, fields = (500,) + (0,) * 39, fields | {"window_size": (300, 0)}
+    launches = (
+        emulator.check(
+            padded(kv_lens, 1024, q_lens=q_lens, padded_rows=160 - sum(q_lens), **fields), num_sms=11
+        )[-1]
+        for q_lens in [(1,) + (0,) * 39, (1,) + (4,) * 39]
+    )
+    assert next(launches).instructions <= next(launches).instructions
 
 
 def test_a_bad_page_spoils_every_query_tile_of_its_sequence_and_no_other():

@@ -19,8 +19,8 @@ MMA_KEYS, MMA_QUERIES = 16, 8
 _STAGE_BYTES = 32 * 1024  # of K and V, for the whole block: what the table's `stages` count
 _MAX_TWO_QUERY_TILES = 192  # channels. Past them, a warp has registers for one.
 
-# With `cu_q_lens`, shapes bound only the mean number of queries a sequence. These limits keep the worst case,
-# one prompt among empty sequences, within a few times prefill's cost.
+# With `cu_q_lens`, shapes bound only the mean number of queries a sequence. A prompt that hides behind such a
+# mean has its keys read again for every few queries. Steps that hold prompts seldom have so few rows.
 _MAX_MEAN_QUERIES = 8
 _MAX_TOTAL_QUERIES = 512
 
@@ -29,6 +29,8 @@ def fits(call: Call) -> bool:
     """Whether the shapes are those of decode, plain or speculative."""
     total_q, batch = call.q.shape[0], call.meta.batch
     tokens = pl.cdiv(total_q, batch)
+    if call.grouped:
+        return tokens <= _MAX_MEAN_QUERIES
     few = (
         tokens <= _MAX_MEAN_QUERIES
         and total_q <= _MAX_TOTAL_QUERIES
@@ -60,6 +62,9 @@ class Config:
         cache, tuned = call.cache, arch.tuning(call.cache.head_dim).decode
         slices = pl.cdiv(call.group, _max_rows(call))
         heads, tokens = pl.cdiv(call.group, slices), pl.cdiv(call.q.shape[0], call.meta.batch)
+        if call.meta.cu_q_lens is not None:  # The columns of one product are there in any case.
+            rows = _max_rows(call) if call.grouped else MMA_QUERIES
+            tokens = min(max(tokens, rows // heads), _max_rows(call) // heads, call.q.shape[0])
         k_bytes, latent = cache.head_dim * cache.dtype.itemsize, cache.latent is not None
         v_bytes = 0 if latent else cache.v_head_dim * cache.dtype.itemsize
         fp8 = Fp8ToHalf(cache.dtype, arch.converts_fp8) if cache.dtype in FP8 else None
@@ -90,6 +95,11 @@ class Config:
     def query_tiles(self) -> int:
         """Of a warp, each the columns of one `mma`."""
         return pl.cdiv(self.tokens * self.heads, self.q_warps * MMA_QUERIES)
+
+    @property
+    def min_tiles_per_split(self) -> int:
+        """More rows make a larger partial, which one block must read again."""
+        return self.tuned.min_tiles_per_split * pl.cdiv(self.tokens * self.heads, MMA_QUERIES)
 
     @property
     def stage_bytes(self) -> int:

@@ -7,6 +7,7 @@ the warps meet only at the end of a work tile. One launch schedules, appends, at
 import dataclasses
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
@@ -27,6 +28,7 @@ from jax_attn._src.kernels.warp.ptx import SmemAddress
 from jax_attn._src.kernels.warp.scores import RowScores
 from jax_attn._src.kernels.warp.softmax import RowState
 from jax_attn._src.kernels.warp.work import WorkTile
+from jax_attn._src.scheduler.tiles import QueryTile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +109,7 @@ class _Thread:
             self.lane,
             row_masks.gaps(call.meta, call.mask, queries),
         )
-        return KVPipeline(config, paged_kv, work.tiles, self.kv_warp, self.smem)
+        return KVPipeline(config, call.cache.pools(), paged_kv, work.tiles, self.kv_warp, self.smem)
 
     def _scores(
         self, work: WorkTile, q: list[QueryOperand], mainloop: Mainloop
@@ -125,12 +127,19 @@ class _Thread:
     def _is_invalid(self, work: WorkTile, bad_page: Predicate) -> Predicate:
         """Also a barrier of the block, after which no warp reads its pipeline."""
         call, queries = self.call, work.rows.queries
-        if call.meta.cu_q_lens is not None:  # A bad page spoils all of a sequence, and not only who reads it.
-            others = dataclasses.replace(
-                queries, end_key=jnp.where(work.whole_sequence, jnp.int32(0), queries.end_key)
-            )
-            bad_page |= sees_bad_page(call, others, self.lane)
+        if call.meta.cu_q_lens is not None:
+            checks = ~work.whole_sequence & (work.split.index == 0)
+            bad_page |= lax.cond(checks, lambda: self._others_see_bad_page(queries), lambda: jnp.bool_(False))
         return ptx.any_thread(bad_page | (queries.invalid != 0) | call.cache.lacks_layer())
+
+    def _others_see_bad_page(self, queries: QueryTile) -> Predicate:
+        """A bad page spoils all of a sequence. This looks at the keys that this query tile does not read."""
+        if self.call.meta.key_range is not None:
+            return sees_bad_page(self.call, queries, self.lane)
+        first, end = queries.key_range(self.call.mask)
+        earlier = dataclasses.replace(queries, end_key=jnp.minimum(first, queries.end_key))
+        later = dataclasses.replace(queries, first_key=jnp.maximum(end, queries.first_key))
+        return sees_bad_page(self.call, earlier, self.lane) | sees_bad_page(self.call, later, self.lane)
 
     def _store(self, mainloop: Mainloop, states: ByRow[RowState], invalid: Predicate) -> None:
         for state, row in zip(states, mainloop.rows(self.first_row), strict=True):

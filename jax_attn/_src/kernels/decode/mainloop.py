@@ -5,7 +5,7 @@ So a small GQA group is padded to 8, and K and V are left operands, which can be
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jax import lax
@@ -99,7 +99,16 @@ class Mainloop:
 
     def _masked(self, qk: ByRow[list[Real]], scores: ByRow[RowScores], first_key: Index) -> ByRow[list[Real]]:
         keys = [first_key + div(self.lane, 4) + key for key in range(0, self.config.k.rows, 8)]
-        return [list(map(row.score, products, keys)) for row, products in zip(scores, qk, strict=True)]
+
+        def masked(rows: Iterable[RowScores]) -> ByRow[list[Real]]:
+            return [list(map(row.score, products, keys)) for row, products in zip(rows, qk, strict=True)]
+
+        if (prefix := scores[0].query.prefix) is None:
+            return masked(scores)
+        before_the_tree = first_key + self.config.k.rows <= prefix
+        return lax.cond(
+            before_the_tree, lambda: masked(row.in_the_prefix() for row in scores), lambda: masked(scores)
+        )
 
     def _softmax(
         self, states: ByRow[RowState], scores: ByRow[list[Real]]

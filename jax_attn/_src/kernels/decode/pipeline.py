@@ -5,6 +5,7 @@ import dataclasses
 from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import rem
+from jax_attn._src.core.pool import Pool
 from jax_attn._src.kernels.decode.config import Config
 from jax_attn._src.kernels.refs import Index, Predicate
 from jax_attn._src.kernels.warp import ptx
@@ -18,6 +19,7 @@ class KVPipeline:
     """It has its own keys of each of the block's KV tiles. Step s is the sth tile, in stage s mod stages."""
 
     config: Config
+    pools: tuple[Pool, Pool]
     paged_kv: PagedKV
     tiles: KVTiles
     number: Index  # among the block's pipelines
@@ -31,7 +33,7 @@ class KVPipeline:
 
     def load(self, step: Index, lookup: PageLookup) -> Predicate:
         """Starts a step's copies, if there is such a step. Returns whether this lane met a bad page."""
-        config, stage, (keys, values) = self.config, self._stage(step), self.paged_kv.cache.pools()
+        config, stage, (keys, values) = self.config, self._stage(step), self.pools
         tiles = [(keys, config.k, stage), (values, config.v, stage + config.k.size)][
             : 1 if config.latent else 2
         ]

@@ -46,7 +46,7 @@ class TileScheduler:
         # Under a window, a tree's deepest node may be far from its last, and the keys of both are read.
         spread = config.tokens if call.meta.tree is None else call.meta.tree.shape[1]
         max_cost = max_kv_tiles(call.mask, spread, call.meta.capacity(call.cache), config.block_kv)
-        splits = min(call.num_splits or pl.cdiv(max_cost, config.tuned.min_tiles_per_split), max_cost)
+        splits = min(call.num_splits or pl.cdiv(max_cost, config.min_tiles_per_split), max_cost)
         if splits == 1 or work_tiles * max_cost >= MAX_TILES:
             return cls(config, side_by_side, repeats, work_tiles, max_splits=1)
         if call.num_splits is not None:
@@ -88,13 +88,17 @@ class TileScheduler:
 
             more = index + 1 < count * self.repeats
             start += jnp.where(count > 0, cost, jnp.int32(0))
-            return jnp.where(more, seq, seq + 1), jnp.where(more, index + 1, jnp.int32(0)), start
+            following = seq + 1
+            if call.meta.cu_q_lens is not None:  # Hundreds of sequences without queries may lie between.
+                following = lax.cond(more | (start >= end), lambda: seq, lambda: search.locate(start)[0])
+            return jnp.where(more, seq, following), jnp.where(more, index + 1, jnp.int32(0)), start
 
         seq, start = search.locate(place)
-        lax.while_loop(lambda state: state[2] < end, step, (seq, jnp.int32(0), start))
+        skipped = jnp.where(sequences.is_padding(seq), place - start, jnp.int32(0))  # Its tiles cost 1 each.
+        lax.while_loop(lambda state: state[2] < end, step, (seq, skipped, start + skipped))
 
     def _quota(self, total: Index) -> Quota:
-        least = 1 if self.exact or self.max_splits == 1 else self.config.tuned.min_tiles_per_split
+        least = 1 if self.exact or self.max_splits == 1 else self.config.min_tiles_per_split
         tiles = jnp.maximum(cdiv(total, self.ranges), least)
         return Quota(tiles, jnp.int32(0) if self.exact else div(tiles, 32))
 
@@ -110,7 +114,9 @@ class TileScheduler:
         def add(index: Index, total: Index) -> Index:
             return total + self._cost(call, self._query_tile(call, sequences, seq, index)) * self.repeats
 
-        return lax.fori_loop(jnp.int32(0), sequences.tiles(seq, self.config.tokens), add, jnp.int32(0))
+        tiles = sequences.tiles(seq, self.config.tokens)
+        keyless = jnp.where(sequences.is_padding(seq), tiles, jnp.int32(0))
+        return lax.fori_loop(keyless, tiles, add, keyless * self.repeats)
 
 
 def _unsplit(start: Index, quota: Quota) -> tuple[Index, Index]:

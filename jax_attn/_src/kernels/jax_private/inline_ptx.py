@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
 
+from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.jax_private.ref_types import Ref
 
 _CONSTRAINTS = {"int32": "r", "float32": "f", "bool": "b"}
@@ -81,7 +82,12 @@ def _primitive() -> Primitive:
         packed = llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None
         clobbers = [] if pure else ["~{memory}"]
         out = llvm.inline_asm(
-            packed, values, text, ",".join(constraints + clobbers), has_side_effects=not pure
+            packed,
+            values,
+            text,
+            ",".join(constraints + clobbers),
+            has_side_effects=not pure,
+            **({} if pure else versions.CONVERGENT),
         )
         if len(types) > 1:
             return [llvm.extractvalue(kind, out, [i]) for i, kind in enumerate(types)]

@@ -1,6 +1,7 @@
 """Where the JAX versions from 0.10.2 on differ. Each function has the newest one's behaviour on all."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
+from jaxlib.mlir.dialects import llvm
 
 from jax_attn._src.kernels.jax_private.ref_types import Ref
 
@@ -24,6 +26,8 @@ HAS_BULK_COPIES = _VERSION >= (0, 11)
 LOWERS_FOR_AMPERE = _VERSION >= (0, 11)
 # Before 0.11, the default is the other one.
 LOWERING = plgpu.LoweringSemantics.Warpgroup
+# Tells LLVM that inline code may be a collective, which it must not copy into the arms of a branch.
+CONVERGENT = {"convergent": True} if "convergent" in inspect.signature(llvm.inline_asm).parameters else {}
 
 
 def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:

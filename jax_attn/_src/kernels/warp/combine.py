@@ -144,8 +144,7 @@ class Combine:
 
     def _arrive(self, pointer: Pointer, members: Index) -> Predicate:
         ptx.sync_block()  # One thread's release then covers the stores of all.
-        last = lax.cond(self.thread == 0, lambda: counter.arrive(pointer, members), lambda: jnp.bool_(False))
-        return ptx.any_thread(last)
+        return ptx.any_thread(counter.arrive(pointer, members, self.thread == 0))
 
     def _combined(self, load: Callable[[Index], RowState], members: Index) -> RowState:
         at_once = min(self.partials.fan_in, _AT_ONCE)

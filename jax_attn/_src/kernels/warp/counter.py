@@ -34,18 +34,22 @@ def prepare(counter: Pointer) -> None:
     )
 
 
-def arrive(counter: Pointer, arrivals: Index) -> Predicate:
-    """Whether this is the last of `arrivals`, and so sees all that the others wrote before they arrived."""
+def arrive(counter: Pointer, arrivals: Index, leader: Predicate) -> Predicate:
+    """Whether this is the last of `arrivals`, and so sees all that the others wrote before they arrived.
+
+    Only the `leader` arrives. The others get False without a branch, as barriers stand on both sides.
+    """
     return asm(
         f"""{{
         .reg .b64 found; .reg .b32 count;
-        atom.acq_rel.gpu.global.add.u64 found, [$1], 1;
+        mov.b64 found, 0; @$3 atom.acq_rel.gpu.global.add.u64 found, [$1], 1;
         cvt.u32.u64 count, found; and.b32 count, count, {MAX_ARRIVALS}; add.u32 count, count, 1;
-        setp.eq.u32 $0, count, $2; mov.b64 found, 0;
+        setp.eq.and.u32 $0, count, $2, $3; mov.b64 found, 0;
         @$0 st.relaxed.gpu.global.b64 [$1], found;
         }}""",
         counter,
         arrivals,
+        leader,
         results=[jnp.bool_],
         writes=True,
     )[0]

@@ -162,5 +162,5 @@ def sees_bad_page(call: Call, queries: QueryTile, lane: Index) -> Predicate:
             bad = lax.cond(bad, lambda: is_seen(column), lambda: jnp.bool_(False))
         return found | bad
 
-    turns = cdiv(jnp.maximum(end - first, 0), ptx.LANES)
+    turns = jnp.where(queries.first_key < queries.end_key, cdiv(end - first, ptx.LANES), jnp.int32(0))
     return ptx.any_lane(lax.fori_loop(jnp.int32(0), turns, check, jnp.bool_(False)))

@@ -32,6 +32,10 @@ class RowScores:
             ScoreMod(params.gain(call.scale, rows.kv_head) * unit, call.softcap, slope, softmax.tanh),
         )
 
+    def in_the_prefix(self) -> "RowScores":
+        """For keys before the new tokens, which need no look at the tree."""
+        return dataclasses.replace(self, query=dataclasses.replace(self.query, prefix=None))
+
     def score(self, qk: Real, key: Index) -> Real:
         score, scale = self.unmasked(qk, key)
         return jnp.where(self.sees(key), score * scale, jnp.float32(-jnp.inf))

@@ -39,6 +39,9 @@ class Sequences:
     def __len__(self) -> int:
         return self.meta.batch + (self.meta.cu_q_lens is not None)
 
+    def is_padding(self, seq: Index) -> Predicate:
+        return jnp.bool_(False) if self.meta.cu_q_lens is None else seq == self.meta.batch
+
     def rows(self, seq: Index) -> tuple[Index, Index]:
         """The sequence's first row of q, and how many it has."""
         if (bounds := self.meta.cu_q_lens) is None:
@@ -70,7 +73,7 @@ class Sequences:
         meta = self.meta
         if meta.cu_q_lens is None:
             return QueryTile.of_decode(seq, meta.entries[seq], meta, cache, mask)
-        (first_row, q_len), padding, done = self.rows(seq), seq == meta.batch, index * tokens
+        (first_row, q_len), padding, done = self.rows(seq), self.is_padding(seq), index * tokens
         seq = jnp.minimum(seq, meta.batch - 1)
         entry = meta.entries[seq]
         seqlen = meta.seqlen_info(entry, q_len, mask, cache)
