@@ -8,9 +8,17 @@ LAYOUTS = ("NHD", "HND", "HPND", "NH2D")
 
 
 def views(
-    k_cache: Tensor, v_cache: Tensor | None, layout: str, layer: int | Tensor | None
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    layout: str,
+    layer: int | Tensor | None,
+    v_head_dim: int | None = None,
 ) -> tuple[Tensor, Tensor] | None:
     """K and V as [pages, page_size, kv_heads, head_dim], with no copy; None if there is no such layer."""
+    if v_head_dim is not None:
+        if v_cache is not None or layout == "NH2D" or not 0 < v_head_dim <= k_cache.shape[-1]:
+            raise ValueError(f"v_head_dim is {v_head_dim}; it needs so many channels in a pool without V")
+        v_cache = k_cache[..., :v_head_dim]
     if layout not in LAYOUTS or (v_cache is None) != (layout == "NH2D"):
         raise ValueError(
             f"layout is {layout!r}; it must be one of {LAYOUTS}, with v_cache None for NH2D only"

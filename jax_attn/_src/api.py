@@ -32,7 +32,10 @@ def paged_attention(
     *,
     scale: float | AnyArray | None = None,
     causal: bool = True,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int | AnyArray, int | AnyArray] = (-1, -1),
+    attention_chunk: int | None = None,
+    key_range: Integers | None = None,
+    tree_mask: AnyArray | Sequence[Any] | None = None,
     softcap: float | None = None,
     alibi_slopes: Reals | None = None,
     sinks: Reals | None = None,
@@ -40,6 +43,7 @@ def paged_attention(
     v_scale: Reals | None = None,
     layer: int | AnyArray | None = None,
     layout: str = "NHD",
+    v_head_dim: int | None = None,
     page_starts: Integers | None = None,
     q_offsets: Integers | None = None,
     out_dtype: DTypeLike | None = None,
@@ -50,25 +54,30 @@ def paged_attention(
 ) -> Any:
     """Attends each query to the cached keys and values of its sequence.
 
-    Arrays, `scale` and `layer` may be traced; the other options are static.
+    Arrays, `scale`, `layer` and the sides of `window_size` may be traced; the other options are static.
 
     Args:
         q: [total_q, q_heads, head_dim], the sequences packed end to end.
         k_cache: [pages, page_size, kv_heads, head_dim] in the default layout, in q's dtype or FP8.
-        v_cache: Like `k_cache`, or None if the layout holds K and V in one array.
+        v_cache: Like `k_cache` but for its last axis, or None if `k_cache` holds V too.
         page_table: int [batch, max_pages], each sequence's pages in order.
         kv_lens: int [batch], the tokens in the cache, the query tokens included.
         cu_q_lens: int [batch + 1], where each sequence's queries start. None is one query a sequence.
         scale: Multiplies the scores. None is `head_dim ** -0.5`.
         causal: Query i of n sits at position `kv_len - n + i` and sees no later key.
         window_size: It sees keys up to (left, right) away from that position. -1 is unbounded.
+        attention_chunk: It sees only keys whose `position // attention_chunk` is its own.
+        key_range: int [total_q, 2]. It sees only keys at positions from the first to before the second.
+        tree_mask: bool [total_q, n]. Whether it sees its sequence's j-th new token: itself and its ancestors.
+            Its position is then the cached prefix's length plus its depth.
         softcap: A scaled score becomes `softcap * tanh(score / softcap)`.
         alibi_slopes: [q_heads] or [batch, q_heads]. Adds `-slope * |position - key|`, after the cap.
         sinks: [q_heads], one more logit in the denominator and in the LSE.
         k_scale: A scalar or [kv_heads]. A real key is the stored one times this.
-        v_scale: The same for values.
+        v_scale: The same for values. For a latent pool, None is `k_scale`.
         layer: The caches have a leading axis of layers, and this is the one to read.
         layout: The order of the caches' axes: "NHD", "HND", "HPND" or "NH2D".
+        v_head_dim: With `v_cache` None, V is this many of K's first channels: MLA's latent pool.
         page_starts: int [batch]. `page_table` is then flat, and a sequence's pages begin at this index.
         q_offsets: int [batch], the first query's position, in place of `kv_len - n`.
         out_dtype: None is q's. Take float32 for parts that will be merged.
@@ -78,7 +87,7 @@ def paged_attention(
         implementation: "xla", "pallas", "interpret" or a `Pallas`. None takes Pallas where it can.
 
     Returns:
-        The output, shaped like `q`; with `return_lse`, that and the float32 LSE, [total_q, q_heads].
+        The output, [total_q, q_heads, V's head_dim]; with `return_lse`, also the float32 LSE of each head.
         A query that sees no key gives 0 and -inf. Invalid metadata on the device gives NaN.
 
     Raises:
@@ -97,7 +106,7 @@ def append_kv(
     k_cache: AnyArray,
     v_cache: AnyArray | None,
     k_new: AnyArray,
-    v_new: AnyArray,
+    v_new: AnyArray | None,
     page_table: Integers,
     kv_lens: Integers,
     cu_q_lens: Integers | None = None,
@@ -106,6 +115,7 @@ def append_kv(
     v_scale: Reals | None = None,
     layer: int | AnyArray | None = None,
     layout: str = "NHD",
+    v_head_dim: int | None = None,
     page_starts: Integers | None = None,
     implementation: Implementation = None,
 ) -> tuple[Array, Any]:
@@ -114,15 +124,17 @@ def append_kv(
     `k_new` and `v_new` are [total_q, kv_heads, head_dim]. They are divided by their scales and cast to the
     caches' dtype, saturating if that is FP8. The other arguments are those of the `paged_attention` call
     which follows, so `kv_lens` already counts the new tokens.
+    With `v_head_dim`, `v_cache` and `v_new` are None, and so is the second cache returned.
     Under `jit` with the caches donated, the write is in place. Every `implementation` uses an XLA scatter.
     """
-    k_scale, v_scale, layer = spellings.respelt(k_scale=k_scale, v_scale=v_scale, layer=layer).values()
-    cache = arrays.cache(k_cache, v_cache, layer, layout)
-    arrays.new_tokens(k_new, v_new, cache)
+    scalars = spellings.respelt(k_scale=k_scale, v_scale=v_scale, layer=layer, v_head_dim=v_head_dim)
+    k_scale, v_scale, layer, v_head_dim = scalars.values()
+    cache = arrays.cache(k_cache, v_cache, layer, layout, v_head_dim)
+    new = arrays.new_tokens(k_new, v_new, cache)
     dispatch.parse(implementation)
     given = arrays.given_metadata(page_table, kv_lens, cu_q_lens, page_starts)
     meta = arrays.metadata(given, cache, Mask(0, 0), "k_new", k_new.shape[0])
-    new = append.as_stored((k_new, v_new), ScoreParams(**_scales(k_scale, v_scale, cache)), dtype=cache.dtype)
+    new = append.as_stored(new, ScoreParams(**_scales(k_scale, v_scale, cache)), dtype=cache.dtype)
     return _pair(append.append(cache, new, meta).arrays)
 
 
@@ -131,7 +143,7 @@ def append_and_attend(
     k_cache: AnyArray,
     v_cache: AnyArray | None,
     k_new: AnyArray,
-    v_new: AnyArray,
+    v_new: AnyArray | None,
     page_table: Integers,
     kv_lens: Integers,
     cu_q_lens: Integers | None = None,
@@ -170,7 +182,10 @@ def check_metadata(
     *,
     num_pages: int,
     page_size: int,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int | AnyArray, int | AnyArray] = (-1, -1),
+    attention_chunk: int | None = None,
+    key_range: Integers | None = None,
+    tree_mask: AnyArray | Sequence[Any] | None = None,
     page_starts: Integers | None = None,
 ) -> None:
     """Raises ValueError, naming the sequence and the cause, if the metadata is invalid for such a pool.
@@ -178,26 +193,34 @@ def check_metadata(
     Copies device arrays to the host, so call it outside `jit`.
     """
     given = arrays.given_metadata(page_table, kv_lens, cu_q_lens, page_starts)
-    options = spellings.respelt(num_pages=num_pages, page_size=page_size, window_size=window_size)
+    options = spellings.respelt(
+        num_pages=num_pages, page_size=page_size, window_size=window_size, attention_chunk=attention_chunk
+    )
+    mask = arguments.mask(False, options["window_size"], options["attention_chunk"])
+    row_masks = arrays.row_masks(key_range, tree_mask, len(given[1].kv_len) if cu_q_lens is None else None)
     check = functools.partial(
         host_metadata.check,
         num_pages=arguments.positive("num_pages", options["num_pages"]),
         page_size=arguments.positive("page_size", options["page_size"]),
-        mask=arguments.mask(False, options["window_size"]),
+        total_q=next((len(rows) for rows in row_masks if rows is not None), None),
     )
     refusal = "check_metadata got traced metadata; it needs the values, so call it outside jit"
-    on_host(lambda values: check(*values), given, refusal)
+    on_host(lambda values: check(*values), (*given, mask, *row_masks), refusal)
 
 
 def _attend(
     q: AnyArray,
     caches: tuple[Any, Any],
-    new: tuple[AnyArray, AnyArray] | None,
+    new: tuple[Any, ...] | None,
     metadata: tuple[Any, Any, Any],
     *,
     scale: Any,
     causal: Any,
     window_size: Any,
+    attention_chunk: Any,
+    key_range: Any,
+    tree_mask: Any,
+    v_head_dim: Any,
     softcap: Any,
     alibi_slopes: Any,
     sinks: Any,
@@ -214,11 +237,11 @@ def _attend(
     implementation: Any,
 ) -> Any:
     options = {name: value for name, value in locals().items() if name in _DEFAULTS}
-    cache = arrays.cache(*caches, layer, layout)
+    cache = arrays.cache(*caches, layer, layout, v_head_dim)
     arrays.queries(q, cache)
     total_q, q_heads, head_dim = q.shape
     static_scale, traced_scale = arguments.scale(scale, head_dim)
-    mask = arguments.mask(causal, window_size)
+    mask = arguments.mask(causal, window_size, attention_chunk)
     given = arrays.given_metadata(*metadata, page_starts, q_offsets)
     if alibi_slopes is not None:
         shapes = [(q_heads,), (len(given[1].kv_len), q_heads)]
@@ -231,14 +254,15 @@ def _attend(
         **_scales(k_scale, v_scale, cache),
     )
     if new is not None:
-        arrays.new_tokens(*new, cache, rows=total_q)
-        if q_offsets is not None:  # The queries may then not see the pages that are appended to.
+        new = arrays.new_tokens(*new, cache, rows=total_q)
+        # The check below may then pass over the pages that are appended to.
+        if q_offsets is not None or key_range is not None or mask.traced:
             arrays.metadata(arrays.given_metadata(*metadata, page_starts), cache, Mask(0, 0), "q", total_q)
     call = Call(
         q,
         cache,
         new,
-        arrays.metadata(given, cache, mask, "q", total_q),
+        arrays.metadata(given, cache, mask, "q", total_q, key_range=key_range, tree_mask=tree_mask),
         params,
         static_scale,
         mask,
@@ -259,7 +283,7 @@ def _attend(
 
 
 def _scales(k_scale: Any, v_scale: Any, cache: Cache) -> dict[str, AnyArray]:
-    scales = {"k_scale": k_scale, "v_scale": v_scale}
+    scales = {"k_scale": k_scale, "v_scale": k_scale if cache.latent and v_scale is None else v_scale}
     shapes = [(), (cache.kv_heads,)]
     return {name: arguments.reals(name, x, shapes).reshape(-1) for name, x in scales.items() if x is not None}
 

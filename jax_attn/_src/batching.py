@@ -50,7 +50,7 @@ class _Mapped:
         if self.size == 0:
             one = jax.eval_shape(lambda: attend(self._each(lambda x: jnp.zeros(x.shape[1:], x.dtype))))
             return jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), one)
-        shared = not _any(mapped.cache, params.scale, params.k_scale, params.v_scale)
+        shared = not _any(mapped.cache, mapped.mask, params.scale, params.k_scale, params.v_scale)
         if shared and call.new is None and not call.batch_invariant:
             if not _any(mapped.meta) and serves(folded := self._into_heads()):
                 return jax.tree.map(self._out_of_heads, attend(folded))

@@ -39,6 +39,12 @@ class Call:
     def group(self) -> int:
         return self.q.shape[1] // self.cache.kv_heads
 
+    def reach(self, tokens: int) -> int:
+        """The most keys from the first to the last that `tokens` consecutive queries see."""
+        if self.meta.tree is not None:  # Two nodes may be as far apart as the tree is wide.
+            tokens = max(tokens, self.meta.tree.shape[1])
+        return self.mask.reach(tokens, self.meta.capacity(self.cache))
+
     def with_pools(self, arrays: tuple[Any, ...]) -> "Call":
         return dataclasses.replace(self, cache=dataclasses.replace(self.cache, arrays=arrays))
 

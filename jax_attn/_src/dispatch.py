@@ -139,7 +139,8 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
         return result(*(self_check.checked(kernel, call, target) if check else kernel(call)))
 
     if call.q.size == 0:
-        return result(call.q, jnp.zeros_like(call.q[..., 0], jnp.float32), call.appended().cache)
+        out = jnp.zeros((*call.q.shape[:2], call.cache.v_head_dim), jnp.float32)
+        return result(out, out[..., 0], call.appended().cache)
     if target is None:
         return by_xla()
     if target.optional:  # A host with a GPU can still place this call on its CPU.

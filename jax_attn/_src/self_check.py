@@ -103,13 +103,14 @@ def _error(got: Array, want: Array) -> Array:
 def _judge_append(call: Call, before: Cache, after: Cache) -> tuple[list[_WrongVectors], Array]:
     """Also returns which rows append to the same slot as another. Either token may then stay there."""
     pages, slots = append.destinations(call.meta, before, len(call.q))
-    k_new, v_new = map(_fingerprint, call.new_as_stored())
     contested = _repeated(pages, slots) & before.holds(pages)
-    keys, values = (
-        jnp.where(contested[:, None, None], pool.read(pages, slots), new)
-        for pool, new in zip(after.pools(), (k_new, v_new), strict=True)
+    written = tuple(
+        jnp.where(contested[:, None, None], pool.read(pages, slots), _fingerprint(new))
+        for pool, new in zip(
+            after.pools(), call.new_as_stored(), strict=False
+        )  # A latent pool takes K alone.
     )
-    expected = before.write(pages, slots, (keys, values))
+    expected = before.write(pages, slots, written)
 
     def wrong(differs: Array) -> _WrongVectors:
         return _WrongVectors(differs.sum(), jnp.unravel_index(jnp.argmax(differs), differs.shape))

@@ -17,14 +17,24 @@ _POOL_HEADS = {"NHD": -2, "HND": -3, "HPND": -4, "NH2D": -3}
 _TOKENS = ("q", "k_new", "v_new")
 _POOLS = ("k_cache", "v_cache")
 _BY_HEAD = ("alibi_slopes", "sinks", "k_scale", "v_scale")
-_STATIC = ("causal", "window_size", "softcap", "num_splits", "batch_invariant", "return_lse")
+_BY_KV_HEAD = (*_POOLS, "k_new", "v_new")
+_STATIC = (
+    "causal",
+    "attention_chunk",
+    "softcap",
+    "v_head_dim",
+    "num_splits",
+    "batch_invariant",
+    "return_lse",
+)
 
 
 def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable[..., Any]:
     """Wraps `paged_attention`, `append_kv` or `append_and_attend` for heads that are sharded over `axis`.
 
     The result takes the same arguments, whole, and is meant to be called under `jit`. Each device attends
-    with its own heads, and nothing passes between devices. Whatever has no heads is replicated.
+    with its own heads, and nothing passes between devices. Whatever has no heads is replicated, and so is a
+    pool with one KV head, such as a latent pool.
     """
     if function not in (jax_attn.paged_attention, jax_attn.append_kv, jax_attn.append_and_attend):
         raise TypeError(
@@ -44,7 +54,7 @@ def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable
         arrays = {
             name: x
             for name, x in given.items()
-            if (isinstance(x, jax.Array) and name not in _STATIC) or _has_heads(name, x)
+            if (isinstance(x, jax.Array) and name not in (*_STATIC, "window_size")) or _has_heads(name, x)
         }
 
         def call(arrays: dict[str, Any]) -> Any:
@@ -72,6 +82,8 @@ def _spec(name: str, x: Any, layout: str, mesh: Mesh, axis: str) -> PartitionSpe
     if not _has_heads(name, x):
         return jax.P()
     place = _POOL_HEADS[layout] if name in _POOLS else -2 if name in _TOKENS else -1
+    if name in _BY_KV_HEAD and x.shape[place] == 1:
+        return jax.P()
     if x.shape[place] % mesh.shape[axis]:
         raise ValueError(
             f"{name} has {x.shape[place]} heads; that must be a multiple of the "

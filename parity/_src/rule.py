@@ -80,7 +80,7 @@ def expect(case: Case, inputs: Inputs) -> Expectation:
 def call_of(case: Case, inputs: Inputs) -> reference.Call:
     """The step's attention. If the step appends, this first does so to `inputs`, in place."""
     options: Arguments = {**case.options, **inputs.arrays}
-    if inputs.k_new is not None and inputs.v_new is not None:
+    if inputs.k_new is not None:
         storage = {name: options[name] for name in APPEND_OPTIONS if name in options}
         reference.append_kv(
             inputs.k_cache, inputs.v_cache, inputs.k_new, inputs.v_new, *inputs.metadata, **storage
@@ -96,7 +96,8 @@ def expect_call(call: reference.Call, only: Tensor | None = None, *, plain: bool
     """
     q = call.q if only is None else call.q[only]
     dtypes = q.dtype, call.out_dtype or q.dtype
-    plain_out, out = torch.zeros_like(q, dtype=dtypes[1]), torch.zeros_like(q, dtype=torch.float64)
+    shape = len(q), *call.out_shape[1:]
+    plain_out, out = q.new_zeros(shape, dtype=dtypes[1]), q.new_zeros(shape, dtype=torch.float64)
     lse = out.new_full(q.shape[:2], -math.inf)
     out_allowance, lse_allowance = torch.zeros_like(lse), torch.zeros_like(lse)
     for block in reference.blocks(call, torch.float64, only):
@@ -123,7 +124,7 @@ def _allowances(
     block: reference.Block, p: Tensor, out: Tensor, lse: Tensor, dtypes: tuple[torch.dtype, torch.dtype]
 ) -> tuple[Tensor, Tensor]:
     """The error allowed to the output and to the LSE, each [queries, q_heads], given q's and out's dtypes."""
-    _, q_heads, head_dim = block.q.shape
+    _, q_heads, head_dim = out.shape
 
     def weighted_sum(weights: Tensor, per_key: Tensor) -> Tensor:
         return reference.by_query(torch.einsum("hqgk,hk->hqg", weights, per_key))

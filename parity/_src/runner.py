@@ -71,7 +71,7 @@ def _append_and_attend(
     options: tuple[tuple[str, object], ...],
     caches: Caches,
     q: Array,
-    new: tuple[Array, ...],
+    new: tuple[Array | None, ...],
     metadata: tuple[Array, ...],
     arrays: dict[str, Array],
 ) -> tuple[Array, Array, Caches]:
@@ -90,12 +90,13 @@ def _append_and_attend(
     return out, lse, caches
 
 
-def _arguments(inputs: Inputs) -> tuple[Array, tuple[Array, ...], tuple[Array, ...], dict[str, Array]]:
+def _arguments(inputs: Inputs) -> tuple[Array, tuple[Array | None, ...], tuple[Array, ...], dict[str, Array]]:
     def present(*tensors: Tensor | None) -> tuple[Array, ...]:
         return tuple(bridge.to_jax(tensor) for tensor in tensors if tensor is not None)
 
     arrays = jax.tree.map(bridge.to_jax, inputs.arrays)
-    return bridge.to_jax(inputs.q), present(inputs.k_new, inputs.v_new), present(*inputs.metadata), arrays
+    new = () if inputs.k_new is None else jax.tree.map(bridge.to_jax, (inputs.k_new, inputs.v_new))
+    return bridge.to_jax(inputs.q), new, present(*inputs.metadata), arrays
 
 
 def _same_caches(caches: Caches, inputs: Inputs) -> bool:

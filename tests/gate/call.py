@@ -12,6 +12,7 @@ from tests.gate import devices
 _STATIC = (
     "causal",
     "window_size",
+    "attention_chunk",
     "softcap",
     "layout",
     "out_dtype",
@@ -30,12 +31,15 @@ class Call:
     q_heads: int = 20
     kv_heads: int = 4
     head_dim: int = 128
+    v_head_dim: int | None = None  # V's, if not K's
+    latent: bool = False
     pages: int = 1024
     page_size: int = 64
     max_pages: int = 64
     dtype: str = "bfloat16"
     causal: bool = True
     window_size: tuple[int, int] = (-1, -1)
+    attention_chunk: int | None = None
     num_splits: int | None = None
     return_lse: bool = False
     append: bool = False  # first, to donated caches
@@ -82,7 +86,11 @@ class Call:
         pool = array(
             (*layers, *(sizes.get(axis, 2) for axis in LAYOUTS[self.layout])), self.cache_dtype or self.dtype
         )
-        caches = pool, None if self.layout == "NH2D" else pool
+
+        def and_v(k, present):
+            return k, array((*k.shape[:-1], self.v_head_dim or self.head_dim), k.dtype) if present else None
+
+        caches = and_v(pool, self.layout != "NH2D" and not self.latent)
         q, new = (array((rows, heads, self.head_dim), self.dtype) for heads in (self.q_heads, self.kv_heads))
         table = (
             (self.batch * self.max_pages,) if "page_starts" in self.traced else (self.batch, self.max_pages)
@@ -93,8 +101,12 @@ class Call:
             array((self.batch + 1,), "int32") if self.total_q else None,
         )
         options = {name: getattr(self, name) for name in _STATIC}
+        options["v_head_dim"] = self.v_head_dim if self.latent else None
         types = {
             "scale": array((), "float32"),
+            "window_size": array((2,), "int32"),
+            "key_range": array((rows, 2), "int32"),
+            "tree_mask": array((rows, 64), "bool"),
             "k_scale": array((self.kv_heads,), "float32"),
             "v_scale": array((self.kv_heads,), "float32"),
             "alibi_slopes": array((self.batch, self.q_heads), "float32"),
@@ -116,7 +128,7 @@ class Call:
         def step(q, caches, new, metadata, traced):
             options.update(traced, implementation=implementation)
             if self.append:
-                return jax_attn.append_and_attend(q, *caches, new, new, *metadata, **options)
+                return jax_attn.append_and_attend(q, *caches, *new, *metadata, **options)
             for layer in range(self.layers):
                 if layer and "layer" in traced:
                     options["layer"] = traced["layer"] + layer
@@ -125,4 +137,4 @@ class Call:
 
         with jax.enable_x64(self.x64):
             jitted = jax.jit(step, donate_argnums=1 if self.append else ())
-            return jitted.lower(q, caches, new, metadata, traced)
+            return jitted.lower(q, caches, and_v(new, not self.latent), metadata, traced)

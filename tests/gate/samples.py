@@ -55,6 +55,7 @@ def _on_hopper():
     for rows in (1000, None):
         yield Call(total_q=rows, head_dim=64, q_heads=9, kv_heads=3)  # the default model's
         yield Call(total_q=rows, head_dim=256, page_size=12, append=True)
+        yield Call(total_q=rows, attention_chunk=800, traced=("window_size",))
         yield Call(total_q=rows, head_dim=192, page_size=1, max_pages=4096, cache_dtype="float8_e5m2")
 
 
@@ -66,11 +67,26 @@ def _on_mma_cards():
     for cards, left_out in zip((large, small), _LEFT_OUT, strict=True):
         yield from (Call(gpu=next(cards), total_q=rows, **each) for each in left_out for rows in (1000, None))
     yield Call(gpu=next(small), head_dim=64, batch_invariant=True)
+    for cards in (large, small, itertools.repeat("H100")):
+        yield from (
+            Call(gpu=next(cards), total_q=rows, **each)
+            for each in _ON_MMA_EVERYWHERE
+            for rows in (1000, None)
+        )
 
 
 # With 163 KiB of shared memory or more, and with 99. Within a group the kernels' shapes are nearly the same.
 MMA_CARDS = ("A100", "B200"), ("A10", "L40S", "RTX5090")
 _E4M3, _E5M2 = {"cache_dtype": "float8_e4m3fn"}, {"cache_dtype": "float8_e5m2"}
+_ON_MMA_EVERYWHERE = [
+    {"head_dim": 576, "v_head_dim": 512, "latent": True, "q_heads": 16, "kv_heads": 1, "append": True},
+    {
+        "head_dim": 72,
+        "v_head_dim": 40,
+        "attention_chunk": 800,
+        "traced": ("window_size", "key_range", "tree_mask"),
+    },
+]
 _LEFT_OUT = (
     [
         {"head_dim": 192, "page_size": 1, "max_pages": 4096, "layout": "HND", **_E5M2},

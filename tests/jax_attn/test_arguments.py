@@ -57,6 +57,18 @@ LAYERED = {"k_cache": zeros(3, 8, 16, 2, 64), "v_cache": zeros(3, 8, 16, 2, 64)}
         ({"window_size": 7}, TypeError, r"window_size is 7.*\(left, right\)"),
         ({"window_size": (7.0, 0)}, TypeError, "window_size.*ints"),
         ({"window_size": (-2, 0)}, ValueError, r"window_size is \(-2, 0\).*-1 for unbounded"),
+        ({"attention_chunk": -4}, ValueError, "attention_chunk is -4.*at least 1"),
+        ({"key_range": np.zeros((28, 2), int)}, ValueError, r"key_range has shape \(28, 2\).*\(29, 2\)"),
+        ({"key_range": np.zeros((29, 2))}, TypeError, "key_range has dtype float64"),
+        ({"tree_mask": np.zeros((29, 20))}, TypeError, "tree_mask has dtype float64; it must be bool"),
+        ({"tree_mask": np.eye(20, dtype=bool)}, ValueError, r"tree_mask has shape \(20, 20\).*29 rows"),
+        (
+            {"tree_mask": np.eye(29, 19, dtype=bool), "cu_q_lens": [0, 9, 29]},
+            ValueError,
+            "sequence 1: it has 20 queries and tree_mask has 19 columns",
+        ),
+        ({"v_head_dim": 32}, ValueError, "v_head_dim takes V from K.*v_cache is given"),
+        ({"v_head_dim": 65, "v_cache": None}, ValueError, "v_head_dim is 65; k_cache has only 64"),
         ({"num_splits": -1}, ValueError, "num_splits is -1.*at least 1"),
         ({"num_splits": 2.0}, TypeError, "num_splits is 2.0"),
         ({"scale": jnp.ones(2)}, ValueError, r"scale has shape \(2,\); it must be \(\)"),
@@ -102,6 +114,8 @@ def test_attention_names_a_wrong_argument(change, error, message):
             "k_new has 2 rows and kv_lens has 3",
         ),
         ({"k_new": zeros(3, 2, 64, dtype=jnp.int32)}, TypeError, "k_new has dtype int32"),
+        ({"v_head_dim": 32, "v_cache": None}, ValueError, "v_new is given; with v_head_dim"),
+        ({"v_cache": zeros(9, 16, 2, 32)}, ValueError, r"v_new has shape.*\(3, 2, 32\)"),
         ({"implementation": "fast"}, ValueError, "implementation is 'fast'"),
     ],
 )
@@ -111,7 +125,9 @@ def test_append_names_a_wrong_argument(change, error, message):
         jax_attn.append_kv(**arrays(case, "k_cache", "v_cache", "k_new", "v_new", *METADATA) | change)
 
 
-@pytest.mark.parametrize("option", ["softcap", "batch_invariant", "causal", "num_splits"])
+@pytest.mark.parametrize(
+    "option", ["softcap", "batch_invariant", "causal", "num_splits", "attention_chunk", "v_head_dim"]
+)
 def test_a_traced_option_is_refused(option):
     with pytest.raises(TypeError, match=f"(?s){option} is.*static"):
         jax.jit(jax_attn.paged_attention)(**arrays(DECODE), **{option: 1})

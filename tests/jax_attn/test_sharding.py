@@ -24,6 +24,14 @@ POOL_SPECS = {
 }
 BY_HEAD = {"alibi": "batch", "sinks": True, "kv_scales": "heads"}
 REPLICATED = {"flat_table": True, "traced_scale": True, "kv_scales": "scalar", "layers": 2, "layer": 1}
+LATENT = {"kv_heads": 1, "latent": True, "v_head_dim": 48, "kv_scales": "heads", "sinks": True}
+MASKS = {
+    "window_size": (9, 0),
+    "traced_window": True,
+    "attention_chunk": 32,
+    "key_range": "blocks",
+    "tree_columns": 20,
+}
 
 
 def mesh_of(kind=AxisType.Explicit):
@@ -42,6 +50,8 @@ def gathered(tree):
 
 def on_mesh(case, mesh):
     def spec(name):
+        if case.kv_heads == 1 and name != "q":
+            return P()
         if name.endswith("cache"):
             return P(*[None] * bool(case.layers), *POOL_SPECS[case.layout])
         return P(None, "x") if name in ("q", "k_new", "v_new") else P()
@@ -49,7 +59,8 @@ def on_mesh(case, mesh):
     given = arrays(case, "q", "k_cache", "v_cache", "k_new", "v_new", *METADATA)
     given |= jax.tree.map(bridge.to_jax, case.inputs().arrays)
     placed = {name: jax.device_put(x, jax.NamedSharding(mesh, spec(name))) for name, x in given.items()}
-    return {"v_cache": None} | given, {"v_cache": None} | placed
+    absent = {"v_cache": None, "v_new": None} if case.latent else {"v_cache": None}
+    return absent | given, absent | placed
 
 
 @pytest.mark.parametrize(
@@ -57,6 +68,7 @@ def on_mesh(case, mesh):
     [
         (DECODE, BY_HEAD, AxisType.Explicit, "xla"),
         (PREFILL, REPLICATED | {"layout": "NH2D"}, AxisType.Auto, "xla"),
+        (PREFILL, LATENT | MASKS, AxisType.Explicit, "xla"),
         *(
             pytest.param(*values, marks=pytest.mark.full)
             for values in [
@@ -108,8 +120,8 @@ def test_refusals():
     with pytest.raises(ValueError, match="the mesh has 'x'"):
         shard_heads(jax_attn.paged_attention, mesh_of(), "y")
     attend = shard_heads(jax_attn.paged_attention, mesh_of(), "x")
-    with pytest.raises(ValueError, match="k_cache has 1 heads; that must be a multiple of the 2 devices"):
-        attend(**arrays(dataclasses.replace(DECODE, kv_heads=1)))
+    with pytest.raises(ValueError, match="k_cache has 3 heads; that must be a multiple of the 2 devices"):
+        attend(**arrays(dataclasses.replace(DECODE, q_heads=6, kv_heads=3)))
     with pytest.raises(ValueError, match="layout"):
         attend(**arrays(DECODE), layout="NDH")
 

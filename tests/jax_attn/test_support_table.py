@@ -10,8 +10,10 @@ import pytest
 import jax_attn
 from jax_attn._src import dispatch
 from jax_attn._src.core.pool import FP8
+from jax_attn._src.kernels import entry
 from jax_attn._src.kernels.common.convert import needs_conversion
 from parity._src import runner
+from parity._src.cases import options
 from tests.jax_attn.calls import DECODE, PREFILL
 
 PAGE = (pathlib.Path(__file__).parents[2] / "docs/interface.md").read_text()
@@ -35,7 +37,12 @@ EXAMPLES = {
     "head_dim 256 with such a page size": [{"head_dim": 256, "page_size": 12}],
     "head_dim 192 with FP8": [{"head_dim": 192, "kv_dtype": "float8_e4m3fn"}],
     "head_dim 256 with FP8": [{"head_dim": 256, "kv_dtype": "float8_e4m3fn"}],
-    "Any other head_dim": each("head_dim", 16, 59, 112, 512),
+    "Any other multiple of 8 up to 512": each("head_dim", 8, 112, 512),
+    "V of another width than K, such as 192/128": [{"head_dim": 192, "v_head_dim": 128}, {"v_head_dim": 96}],
+    "`v_head_dim` up to 512, of up to 576 channels": [options.MLA | {"q_heads": 128}],
+    "Any other head_dim": [*each("head_dim", 59, 520), {"v_head_dim": 12}, options.MLA | {"head_dim": 584}],
+    "`attention_chunk`, a traced `window_size`": [{"attention_chunk": 9, "traced_window": True}],
+    "`key_range`, `tree_mask`": [{"key_range": "blocks", "tree_columns": 20}],
     "Up to 128 query heads a KV head": each("q_heads", 2, 256),
     "More query heads a KV head": each("q_heads", 258),
     "Page size a multiple of 8": each("page_size", 8, 48, 1000),
@@ -79,7 +86,8 @@ def test_every_row_has_examples_and_every_option_a_row():
 @pytest.mark.parametrize("row", EXAMPLES)
 def test_the_row_is_true(row, monkeypatch):
     def stop(call, *, target, check):
-        staged = target and target.capability == (9, 0) and needs_conversion(call.cache, call.q.dtype)
+        on_wgmma = target and target.capability == (9, 0) and entry._suits_wgmma(call)
+        staged = on_wgmma and needs_conversion(call.cache, call.q.dtype)
         raise Dispatched("converted" if staged or (target and call.cache.dtype in FP8) else "yes")
 
     monkeypatch.setattr(dispatch, "_attend", stop)

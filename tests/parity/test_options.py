@@ -72,6 +72,28 @@ def test_the_compiled_kernels_at_the_edges(names, gpu, kernel):
         emulator.check(cases[f"options/{name}-{kernel}"], gpu)
 
 
+# On an H100. Combination 1 is speculative decode, and 2 is decode.
+MASKS_AND_WIDTHS = """
+    tree-window-alibi-prefill latent-16-heads-decode masks-05 masks-03
+    traced-window-decode traced-window-prefill traced-window-negative-prefill chunk-decode chunk-prefill
+    key-range-scattered-decode key-range-scattered-prefill tree-too-narrow-prefill
+    narrow-v-decode narrow-v-prefill latent-128-heads-decode latent-fp8-decode latent-16-heads-prefill
+    head-dim-8-prefill head-dim-72-decode head-dim-112-prefill head-dim-160-decode head-dim-512-decode
+    head-dim-512-prefill masks-00 masks-01 masks-02 masks-07
+""".split()  # noqa: SIM905
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.full if n > 2 else ()) for n, name in enumerate(MASKS_AND_WIDTHS)],
+)
+def test_the_compiled_kernels_with_each_mask_and_width(name):
+    (case,) = (case for case in options.cases("cpu") if case.name == f"options/{name}")
+    for seed in range(1 if case.head_dim > 256 else 3):  # Other trees and ranges, for one compilation.
+        emulator.check(dataclasses.replace(case, seed=case.seed + seed), seed=seed)
+
+
 def test_only_the_invalid_cases_expect_nan():
     expected = {case.name: rule.expect(case, case.inputs()) for case in options.cases("interpreter")}
     assert {name[8:].rpartition("-")[0] for name, answer in expected.items() if answer.out.isnan().any()} == {
@@ -79,6 +101,8 @@ def test_only_the_invalid_cases_expect_nan():
         "page-start-negative",
         "pages-past-flat-table",
         "q-offset-too-far",
+        "traced-window-negative",
+        "tree-too-narrow",
     }
 
 
@@ -93,6 +117,8 @@ def test_only_the_invalid_cases_expect_nan():
         ("fp8-e5m2", "v_scale"),
         ("q-offsets", "q_offsets"),
         ("traced-scale", "scale"),
+        ("chunk", "attention_chunk"),
+        ("key-range-scattered", "key_range"),
     ],
 )
 def test_ignoring_the_option_fails_its_case(name, option, kernel):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._src.core.mask import MAX_POSITION, Mask
+from jax_attn._src.core.mask import MAX_POSITION, Mask, Side
 
 type AnyArray = jax.Array | np.ndarray
 
@@ -51,14 +51,43 @@ def parts(outs: Any, lses: Any) -> tuple[AnyArray, AnyArray]:
     return outs, lses
 
 
-def mask(causal: Any, window_size: Any) -> Mask:
-    sides = tuple(window_size) if isinstance(window_size, tuple | list) else ()
-    if len(sides) != 2 or not all(_is_int(side) for side in sides):
-        raise TypeError(f"window_size is {window_size!r}; it must be two static ints, (left, right)")
-    if min(sides) < -1:
-        raise ValueError(f"window_size is {window_size!r}; each side must be 0 or more, or -1 for unbounded")
-    left, right = (int(side) if 0 <= side < 2 * MAX_POSITION else None for side in sides)
-    return Mask(left, 0 if flag("causal", causal) else right)
+def mask(causal: Any, window_size: Any, chunk: Any = None) -> Mask:
+    is_pair = isinstance(window_size, tuple | list) or (
+        isinstance(window_size, jax.Array) and window_size.ndim == 1
+    )
+    if not is_pair or len(window_size) != 2:
+        raise TypeError(f"window_size is {window_size!r}; it must be two ints, (left, right)")
+
+    def side(value: Any) -> Side:
+        if isinstance(value, jax.Array):
+            return int32(integers("a side of window_size", value, ())).reshape(1)
+        if not _is_int(value):
+            raise TypeError(f"window_size is {window_size!r}; it must be two ints, (left, right)")
+        if value < -1:
+            raise ValueError(
+                f"window_size is {window_size!r}; each side must be 0 or more, or -1 for unbounded"
+            )
+        return int(value) if 0 <= value < 2 * MAX_POSITION else None
+
+    left, right = map(side, window_size)
+    chunk = None if chunk is None else min(positive("attention_chunk", chunk), 2 * MAX_POSITION)
+    return Mask(left, 0 if flag("causal", causal) else right, chunk)
+
+
+def int32(x: AnyArray) -> AnyArray:
+    limits, own = np.iinfo(np.int32), np.iinfo(x.dtype)
+    if own.max > limits.max:  # Wrapping round could turn an invalid value into a valid one.
+        x = x.clip(max(own.min, limits.min), limits.max)
+    return x.astype(np.int32)
+
+
+def booleans(name: str, x: Any, axes: tuple[str, ...]) -> AnyArray:
+    """Integers count as they do in Python. Floats are refused: an additive mask means the opposite."""
+    x = _array(name, x, f"[{', '.join(axes)}]")
+    _rank(name, x, axes)
+    if not (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer)):
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be bool, true where a key is seen")
+    return x.astype(bool)
 
 
 def scale(value: Any, head_dim: int) -> tuple[float, AnyArray | None]:

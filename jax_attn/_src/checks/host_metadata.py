@@ -1,10 +1,12 @@
 """Checks of the values of metadata that is on the host. Nothing here waits for the device."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
 from jax_attn._src.checks.arguments import AnyArray
-from jax_attn._src.core.mask import MAX_POSITION, Mask
+from jax_attn._src.core.mask import MAX_POSITION, Mask, Side
 from jax_attn._src.core.metadata import Entry
 
 
@@ -12,10 +14,12 @@ def check(
     page_table: AnyArray,
     entries: Entry,
     cu_q_lens: AnyArray | None,
+    mask: Mask,
+    key_range: AnyArray | None = None,
+    tree_mask: AnyArray | None = None,
     *,
     num_pages: int,
     page_size: int,
-    mask: Mask,
     total_q: int | None = None,
 ) -> None:
     """Raises ValueError for the first fault that the NumPy arrays among the arguments can show."""
@@ -25,20 +29,58 @@ def check(
         q_lens = _query_lengths(_wide(cu_q_lens), total_q)
     else:
         return
-    if not all(isinstance(field, np.ndarray) for field in jax.tree.leaves(entries)):
+    if tree_mask is not None:
+        for seq in np.flatnonzero(q_lens > tree_mask.shape[1]):
+            raise ValueError(
+                f"sequence {seq}: it has {q_lens[seq]} queries and tree_mask has {tree_mask.shape[1]} "
+                "columns; every query needs one"
+            )
+    if not _on_host(entries):
         return
     entries = jax.tree.map(lambda field: np.where(q_lens > 0, _wide(field), 0), entries)
     _check_entries(entries, page_table.shape[-1], page_size)
-    if isinstance(page_table, np.ndarray) and page_size:
-        position = entries.kv_len - q_lens if entries.q_offset is None else entries.q_offset
-        first = np.maximum(position - (2 * MAX_POSITION if mask.left is None else mask.left), 0)
-        end = (
-            entries.kv_len
-            if mask.right is None
-            else np.minimum(position + q_lens + mask.right, entries.kv_len)
-        )
+    row_masks = (None, None) if key_range is None else (key_range, tree_mask)
+    if page_size and _on_host(page_table, mask, row_masks):
+        seq, first, end = _seen_keys(entries, q_lens, mask, *row_masks)
         columns = first // page_size, np.where(first < end, -(-end // page_size), 0)
-        _check_pages(page_table, entries.page_start, *columns, num_pages)
+        _check_pages(page_table, entries.page_start, seq, *columns, num_pages)
+
+
+def _on_host(*trees: Any) -> bool:
+    return all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(trees))
+
+
+def _seen_keys(
+    entries: Entry, q_lens: np.ndarray, mask: Mask, key_range: Any, tree_mask: Any
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Stretches of seen keys, as (sequence, first, end): one a sequence, or under `key_range` one a query."""
+    start = entries.kv_len - q_lens if entries.q_offset is None else entries.q_offset
+    if key_range is None:
+        seq, lowest, highest = np.arange(len(q_lens)), start, start + q_lens - 1
+    else:
+        seq = np.repeat(np.arange(len(q_lens)), q_lens)
+        depth = token = np.arange(len(seq)) - (np.cumsum(q_lens) - q_lens)[seq]
+        if tree_mask is not None:
+            depth = (tree_mask[: len(seq)] & (np.arange(tree_mask.shape[1]) < token[:, None])).sum(axis=1)
+        lowest = highest = start[seq] + depth
+    first = np.maximum(lowest - _distance(mask.left), 0)
+    end = np.minimum(highest + _distance(mask.right) + 1, entries.kv_len[seq])
+    if mask.chunk is not None:
+        first = np.maximum(first, lowest // mask.chunk * mask.chunk)
+        end = np.minimum(end, (highest // mask.chunk + 1) * mask.chunk)
+    if key_range is not None:
+        first, end = np.maximum(first, key_range[: len(seq), 0]), np.minimum(end, key_range[: len(seq), 1])
+        if tree_mask is not None:  # A node's keys lie anywhere up to its own index.
+            in_tree = (first < end) & (end > start[seq])
+            end = np.where(in_tree, np.minimum(start[seq] + token + 1, entries.kv_len[seq]), end)
+    return seq, first, end
+
+
+def _distance(side: Side) -> int:
+    distance = -1 if side is None else np.asarray(side).item()
+    if distance < -1:
+        raise ValueError(f"a side of window_size is {distance}; it must be 0 or more, or -1 for unbounded")
+    return 2 * MAX_POSITION if distance == -1 else distance
 
 
 def _wide(x: np.ndarray) -> np.ndarray:
@@ -82,16 +124,21 @@ def _check_entries(entries: Entry, width: int, page_size: int) -> None:
 
 
 def _check_pages(
-    table: np.ndarray, starts: np.ndarray | None, first: np.ndarray, end: np.ndarray, num_pages: int
+    table: AnyArray,
+    starts: np.ndarray | None,
+    seqs: np.ndarray,
+    first: np.ndarray,
+    end: np.ndarray,
+    num_pages: int,
 ) -> None:
-    """Each sequence sees its columns from `first` to before `end`."""
-    starts = np.arange(len(first)) * table.shape[-1] if starts is None else starts
+    """Each of `seqs` sees its columns from `first` to before `end`."""
+    starts = seqs * table.shape[-1] if starts is None else starts[seqs]
     outside = np.append(np.flatnonzero((table < 0) | (table >= num_pages)), table.size)
     nearest = outside[np.searchsorted(outside, np.minimum(starts + first, table.size))]
-    for seq in np.flatnonzero((first < end) & (nearest < starts + end)):
-        index = np.unravel_index(nearest[seq], table.shape)
+    for bad in np.flatnonzero((first < end) & (nearest < starts + end)):
+        index = np.unravel_index(nearest[bad], table.shape)
         need = f"a page id must be from 0 to {num_pages - 1}" if num_pages else "no query may see a key"
         raise ValueError(
-            f"sequence {seq}: page_table[{', '.join(map(str, index))}] is {table[index]}, outside the pool; "
-            f"with {num_pages} pages, {need}"
+            f"sequence {seqs[bad]}: page_table[{', '.join(map(str, index))}] is {table[index]}, "
+            f"outside the pool; with {num_pages} pages, {need}"
         )

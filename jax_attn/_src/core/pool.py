@@ -76,6 +76,12 @@ class Cache:
         layer = () if self.layer is None else (jnp.clip(self.layer[0], 0, self.arrays[0].shape[0] - 1),)
         return Pool(self, 0, layer, slice(0, self.head_dim)), Pool(self, 1, layer, slice(0, self.v_head_dim))
 
+    def read(self, pages: Array, slots: Array) -> tuple[Array, Array]:
+        """K's and V's `Pool.read`. A latent pool is read once."""
+        keys, values = self.pools()
+        k = keys.read(pages, slots)
+        return k, values.read(pages, slots) if self.latent is None else k[..., : self.latent]
+
     def write(self, pages: Array, slots: Array, new: tuple[Array, ...]) -> "Cache":
         """Scatters K's and V's [..., kv_heads, head_dim]. A token with a page outside the pool is dropped."""
         cache = self

@@ -6,13 +6,17 @@ the position of each is the prefix's length plus the number of earlier ones that
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._src.core.integers import cdiv, div, owner
 from jax_attn._src.core.mask import Mask
-from jax_attn._src.core.metadata import Metadata
+from jax_attn._src.core.metadata import Metadata, SeqlenInfo
+from jax_attn._src.core.pool import Cache
 
 
+@jax.jit
 def encode_tree(tree_mask: Array) -> Array:
     """From bool [total_q, n] to `Metadata.tree`: the count of earlier seen columns, or its complement."""
     seen = tree_mask.astype(jnp.int32)
@@ -75,3 +79,17 @@ class QueryRow:
     def plain_end(self) -> Array:
         """From `first` to before this index, every key is seen."""
         return self.end if self.prefix is None else jnp.minimum(self.end, self.prefix)
+
+
+def has_bad_page_in_range(
+    meta: Metadata, mask: Mask, cache: Cache, seqlens: SeqlenInfo, bounds: Array
+) -> Array:
+    """`Metadata.has_bad_page` under `key_range`, where the pages between two queries' ranges are not seen."""
+    row = jnp.arange(len(meta.key_range), dtype=jnp.int32)
+    seq = jnp.minimum(owner(bounds, row), meta.batch - 1)
+    query = QueryRow.of(meta, mask, seq, row, seqlens.position[seq] + row - bounds[seq], seqlens.end_key[seq])
+    start = seq * meta.max_pages if meta.entries.page_start is None else meta.entries.page_start[seq]
+    earlier = jnp.cumulative_sum(~cache.holds(meta.page_table).ravel(), include_initial=True, dtype=jnp.int32)
+    first, end = start + div(query.first, cache.page_size), start + cdiv(query.end_index, cache.page_size)
+    bad = (row < bounds[-1]) & (query.first < query.end_index) & (earlier[end] > earlier[first])
+    return jnp.zeros_like(seqlens.invalid).at[seq].max(bad)

@@ -23,7 +23,7 @@ from jax_attn._src.kernels.prefill.mma import launch as mma_prefill
 from jax_attn._src.kernels.target import Target
 from jax_attn._src.kernels.warp.append import NewTokens
 
-_HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256)
+_MAX_HEAD_DIM, _MAX_V_HEAD_DIM = 576, 512
 _MAX_GROUP = 128
 _MAX_SOFTCAP = 1000  # The kernels' tanh has an absolute error, which the cap multiplies.
 # A TMA coordinate is an int32, here in units of at least a head. A bad descriptor aborts the process.
@@ -33,14 +33,21 @@ _MAX_HEADS = 2**31
 def check_support(call: Call, target: Target) -> None:
     """Raises NotImplementedError with the reason if the kernels cannot serve this call."""
     arch, q, head_dim, softcap = architecture(target), call.q, call.cache.head_dim, call.softcap
-    heads = max(q.size, call.cache.arrays[0].size) // head_dim
+    v_head_dim, heads = call.cache.v_head_dim, max(q.size, call.cache.arrays[0].size) // head_dim
     kernel = _kernel(call, arch)
     limits = {
         f"JAX 0.12.1 or later to be interpreted, and this is {jax.__version__}": (
             not target.interpret or versions.HAS_INTERPRETER
         ),
         f"bfloat16 or float16, and q has dtype {q.dtype}": q.dtype in (jnp.bfloat16, jnp.float16),
-        f"a head_dim in {_HEAD_DIMS}, and q has {head_dim}": head_dim in _HEAD_DIMS,
+        f"a head_dim that is a multiple of 8 up to {_MAX_HEAD_DIM}, and q has {head_dim}": (
+            head_dim % 8 == 0 and head_dim <= _MAX_HEAD_DIM
+        ),
+        f"V's head_dim to be a multiple of 8 up to {_MAX_V_HEAD_DIM}, and it is {v_head_dim}": (
+            v_head_dim % 8 == 0 and v_head_dim <= _MAX_V_HEAD_DIM
+        ),
+        f"a GPU for key_range, tree_mask, a V unlike K, or a head_dim not in {tuning.HEAD_DIMS}: "
+        "the interpreter has none of these": not target.interpret or _suits_wgmma(call),
         f"a GQA group of at most {_MAX_GROUP} query heads a KV head, and q has {call.group}": call.group
         <= _MAX_GROUP,
         f"a softcap of at most {_MAX_SOFTCAP}, and it is {softcap}": (softcap or 0) <= _MAX_SOFTCAP,
@@ -80,10 +87,18 @@ def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
 
 def _kernel(call: Call, arch: Generation) -> ModuleType:
     if call.batch_invariant or not decode_config.fits(call):  # The kernels round differently.
-        return prefill if arch.prefill == "prefill" else mma_prefill
-    if arch.target.interpret or (arch.tuning(call.cache.head_dim).decode.plain and arch.has_plain_decode):
+        return prefill if arch.prefill == "prefill" and _suits_wgmma(call) else mma_prefill
+    plain = arch.tuning(call.cache.head_dim).decode.plain and arch.has_plain_decode
+    if arch.target.interpret or (plain and _suits_wgmma(call)):
         return plain_decode if call.meta.cu_q_lens is None else prefill
     return decode
+
+
+def _suits_wgmma(call: Call) -> bool:
+    """Hopper gives any other call to the `mma` kernels."""
+    cache = call.cache
+    plain_pool = cache.latent is None and cache.head_dim == cache.v_head_dim
+    return plain_pool and cache.head_dim in tuning.HEAD_DIMS and not call.meta.has_row_masks
 
 
 def _fuses_append(call: Call, tuned: tuning.Decode | tuning.PlainDecode) -> bool:

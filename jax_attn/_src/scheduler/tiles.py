@@ -13,6 +13,7 @@ from jax_attn._src.core.integers import cdiv, div, owner
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Entry, Metadata
 from jax_attn._src.core.pool import Cache
+from jax_attn._src.core.rows import has_bad_page_in_range
 
 
 @jax.tree_util.register_dataclass
@@ -115,7 +116,10 @@ def query_tiles(
     """
     bounds, bounds_valid = meta.row_bounds(total_q)
     seqlens = meta.seqlen_info(meta.entries, jnp.diff(bounds), mask, cache)
-    invalid = seqlens.invalid | meta.has_bad_page(seqlens, cache)
+    if meta.key_range is None:
+        invalid = seqlens.invalid | meta.has_bad_page(seqlens, cache)
+    else:
+        invalid = seqlens.invalid | has_bad_page_in_range(meta, mask, cache, seqlens, bounds)
 
     # The rows that belong to no sequence are one more sequence, without keys.
     bounds = jnp.append(bounds, jnp.int32(total_q))

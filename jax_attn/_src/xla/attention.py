@@ -14,7 +14,7 @@ from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.core.scores import ScoreMod, with_sinks
 from jax_attn._src.core.softmax import Softmax, by_row
 from jax_attn._src.scheduler.tiles import QueryTile, query_tiles
-from jax_attn._src.xla import blocking
+from jax_attn._src.xla import blocking, row_masks
 from jax_attn._src.xla.blocking import Blocking, Platform
 from jax_attn._src.xla.magnitudes import Magnitudes, norm
 
@@ -49,7 +49,7 @@ def _attend(call: Call, measure: bool) -> _Rows:
         # What no tile writes belongs to no sequence.
         invalid = ~call.meta.row_bounds(len(call.q))[1] | call.cache.lacks_layer()
         zeros = jnp.zeros_like(call.q[..., 0], jnp.float32)
-        out, lse = Softmax.empty(zeros).finish(jnp.zeros_like(call.q, jnp.float32), invalid)
+        out, lse = Softmax.empty(zeros).finish(_zero_values(zeros, call), invalid)
         rows = _Rows(out, lse, Magnitudes.empty(zeros) if measure else None)
         for blocks in blocking.blockings(call, platform):
             rows = _attend_sequences(call, blocks, rows)
@@ -91,6 +91,7 @@ def _tiles(call: Call, blocks: Blocking) -> QueryTile:
     tiles = dataclasses.replace(
         tiles, tokens=jnp.where(used, tiles.tokens, 0), end_key=jnp.where(used, tiles.end_key, 0)
     )
+    tiles = row_masks.with_bounds(call, tiles, blocks.block_q)
     first, end = tiles.key_range(call.mask)
     order = jnp.argsort(jnp.where(used, -jnp.maximum(end - first, 0), 1), stable=True)
     most = blocking.max_tiles(call, q_lens, blocks.block_q)
@@ -101,7 +102,6 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, meas
     """Attends [lanes, tokens, q_heads, head_dim] queries to their keys."""
     lanes, tokens, _, head_dim = q.shape
     cache, params, mask, block_kv = call.cache, call.params, call.mask, blocks.block_kv
-    keys, values = cache.pools()
     # The axes are lane, KV head, row (a token and a head of the group), and then key or element.
     q = q.reshape(lanes, tokens, cache.kv_heads, -1, head_dim).swapaxes(1, 2)
     q = q.reshape(lanes, cache.kv_heads, -1, head_dim).astype(jnp.float32)
@@ -109,8 +109,9 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, meas
     row = jnp.arange(tokens * call.group, dtype=jnp.int32)[None, None]
     head = kv_head * call.group + rem(row, call.group)
     tile = jax.tree.map(lambda field: field[:, None, None], tiles)
-    position = tile.position + div(row, call.group)
-    row_first, row_end = mask.first_key(position), mask.end_key(position, tile.end_key)
+    query = row_masks.query_rows(
+        call, jax.tree.map(lambda x: x[..., None], tile), div(row, call.group)[..., None]
+    )
     first, end = tiles.key_range(mask)
     slopes = None if params.slopes is None else params.slope(tile.seq, head)
     score_mod = ScoreMod(params.gain(call.scale, kv_head[..., None]), call.softcap, slopes)
@@ -121,28 +122,31 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, meas
         # Past the end, read the last visible key again: an unused slot may hold NaN, and 0 * NaN is NaN.
         read = jnp.maximum(jnp.minimum(key, end[:, None] - 1), 0)
         page = call.meta.page(tiles.table_start[:, None], div(read, cache.page_size))
-        k, v = (
-            pool.read(page, rem(read, cache.page_size)).swapaxes(1, 2).astype(jnp.float32)
-            for pool in (keys, values)
-        )
-        key = key[:, None, None]
+        k, v = (x.swapaxes(1, 2).astype(jnp.float32) for x in cache.read(page, rem(read, cache.page_size)))
+        key = query.key_position(key[:, None, None])
         products = jnp.einsum("lhrd,lhkd->lhrk", q, k, precision=precision)
-        scores, factor = score_mod.apply(products, lambda: (position[..., None] - key).astype(jnp.float32))
-        visible = (key >= row_first[..., None]) & (key < row_end[..., None])
+        scores, factor = score_mod.apply(products, lambda: (query.position - key).astype(jnp.float32))
+        visible = query.sees(key)
+        if call.meta.has_row_masks:  # There may be unused slots between the seen keys too.
+            v = jnp.where(visible.any(axis=2)[..., None], v, 0)
         softmax, weights, alpha = state.softmax.update(jnp.where(visible, scores * factor, -jnp.inf), 1.0)
-        acc = state.acc * by_row(alpha, q) + jnp.einsum("lhrk,lhkd->lhrd", weights, v, precision=precision)
+        acc = state.acc * by_row(alpha, state.acc) + jnp.einsum(
+            "lhrk,lhkd->lhrd", weights, v, precision=precision
+        )
         sizes = state.sizes and state.sizes.update(
             weights, alpha, visible, norm(k)[:, :, None], norm(v)[:, :, None]
         )
         return _State(softmax, acc, sizes)
 
     zeros = jnp.zeros_like(q[..., 0])
-    start = _State(Softmax.empty(zeros), jnp.zeros_like(q), Magnitudes.empty(zeros) if measure else None)
-    reach = mask.reach(tokens, call.meta.capacity(cache))
+    start = _State(
+        Softmax.empty(zeros), _zero_values(zeros, call), Magnitudes.empty(zeros) if measure else None
+    )
+    reach = call.reach(tokens)
     longest = jnp.max(end - first, initial=0)
     softmax, acc, sizes = _loop(attend_keys, start, longest, reach, block_kv, blocks.static_turns)
     # A lane without keys has read some other sequence's.
-    acc = jnp.where((row_first < row_end)[..., None], params.real_values(acc, kv_head[..., None]), 0)
+    acc = jnp.where(query.first < query.end, params.real_values(acc, kv_head[..., None]), 0)
     out, lse = softmax.finish(acc, (tile.invalid != 0) | cache.lacks_layer())
     if params.sinks is not None:
         out, lse = with_sinks(out, lse, params.sinks[head])
@@ -155,6 +159,10 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, meas
         return lax.collapse(x, 2, 4)
 
     return jax.tree.map(by_token, _Rows(out, lse, sizes))
+
+
+def _zero_values(zeros: Array, call: Call) -> Array:
+    return jnp.broadcast_to(zeros[..., None], (*zeros.shape, call.cache.v_head_dim))
 
 
 def _loop[T](body: Callable[[Array, T], T], state: T, count: Array, most: int, step: int, static: int) -> T:

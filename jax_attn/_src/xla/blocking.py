@@ -58,9 +58,10 @@ def max_tiles(call: Call, q_lens: range, block_q: int) -> int:
 
 
 def _fitting(call: Call, platform: Platform, q_lens: range, block_q: int) -> Blocking:
-    (_, q_heads, head_dim), cache = call.q.shape, call.cache
+    q_heads, cache = call.q.shape[1], call.cache
+    head_dim = max(cache.head_dim, cache.v_head_dim)
     per_key = max(cache.kv_heads * head_dim, block_q * q_heads)
-    reach = call.mask.reach(block_q, call.meta.capacity(cache))
+    reach = call.reach(block_q)
     tiles, (fewest, most) = max_tiles(call, q_lens, block_q), platform.block_kv
     block_kv = _even(reach, min(max(platform.elements // (tiles * per_key), fewest), most))
     lanes = platform.elements // (block_kv * per_key + block_q * q_heads * head_dim)

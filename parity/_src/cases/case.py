@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor
 
 from parity._src.calls import Arguments
-from parity._src.cases import storage
+from parity._src.cases import row_masks, storage
 
-APPEND_OPTIONS = ("k_scale", "v_scale", "layer", "layout", "page_starts")
+APPEND_OPTIONS = ("k_scale", "v_scale", "layer", "layout", "v_head_dim", "page_starts")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +47,16 @@ class Case:
     q_heads: int = 20
     kv_heads: int = 4
     head_dim: int = 128
+    v_head_dim: int | None = None  # V's, if not K's.
+    latent: bool = False  # V is K's first `v_head_dim` channels, and has no pool.
     page_size: int = 64
     dtype: str = "bfloat16"
     causal: bool = True
     window_size: tuple[int, int] = (-1, -1)
+    traced_window: bool = False  # Pass `window_size` as an array.
+    attention_chunk: int | None = None
+    key_range: row_masks.RangeKind | None = None
+    tree_columns: int | None = None  # Each sequence's queries are a random tree, in a mask so wide.
     scale: float | None = None
     traced_scale: bool = False  # Pass `scale` as an array.
     softcap: float | None = None
@@ -80,16 +87,24 @@ class Case:
         return (1,) * len(self.kv_lens) if self.q_lens is None else self.q_lens
 
     @property
+    def first_positions(self) -> tuple[int, ...]:
+        return self.q_offsets or tuple(kv - q for kv, q in zip(self.kv_lens, self.query_counts, strict=True))
+
+    @property
     def page_counts(self) -> tuple[int, ...]:
         return tuple(-(-length // self.page_size) for length in self.kv_lens)
 
     @property
     def options(self) -> Arguments:
         """The static keywords that jax_attn and torch_ref share. The rare ones are left out when off."""
-        options: Arguments = {"causal": self.causal, "window_size": self.window_size}
+        options: Arguments = {"causal": self.causal}
+        if not self.traced_window:
+            options["window_size"] = self.window_size
+        if self.latent:
+            options["v_head_dim"] = self.v_head_dim
         if not self.traced_scale:
             options["scale"] = self.scale
-        rare = {"softcap": None, "layout": "NHD", "out_dtype": None}
+        rare = {"attention_chunk": None, "softcap": None, "layout": "NHD", "out_dtype": None}
         return options | {
             name: getattr(self, name) for name, off in rare.items() if getattr(self, name) != off
         }
@@ -98,8 +113,8 @@ class Case:
         """Inputs at the full `kv_lens`. Values are drawn on the device, so a GPU's differ from a CPU's."""
         generator = torch.Generator(device).manual_seed(self.seed)
 
-        def normal(*shape: int) -> Tensor:
-            values = torch.randn(*shape, self.head_dim, generator=generator, device=device)
+        def normal(*shape: int, width: int | None = None) -> Tensor:
+            values = torch.randn(*shape, width or self.head_dim, generator=generator, device=device)
             return values.to(getattr(torch, self.dtype))
 
         def integers(values: Sequence[object]) -> Tensor:
@@ -113,12 +128,16 @@ class Case:
         inputs = Inputs(
             q=normal(rows, self.q_heads),
             k_cache=normal(pages, self.page_size, self.kv_heads),
-            v_cache=normal(pages, self.page_size, self.kv_heads),
+            v_cache=None
+            if self.latent
+            else normal(pages, self.page_size, self.kv_heads, width=self.v_head_dim),
             page_table=integers(table),
             kv_lens=integers(self.kv_lens),
             cu_q_lens=None if self.q_lens is None else integers([0, *itertools.accumulate(self.q_lens)]),
             k_new=normal(rows, self.kv_heads) if self.append else None,
-            v_new=normal(rows, self.kv_heads) if self.append else None,
+            v_new=normal(rows, self.kv_heads, width=self.v_head_dim)
+            if self.append and not self.latent
+            else None,
             arrays={name: array.to(device) for name, array in self._option_arrays().items()},
         )
         for edit in self.edits:
@@ -162,11 +181,17 @@ class Case:
             arrays["alibi_slopes"] = 2 ** uniform(-8, -1, *batch, self.q_heads)
         if self.sinks:
             arrays["sinks"] = uniform(-1, 7, self.q_heads)
-        for name in ("k_scale", "v_scale") if self.kv_scales else ():
+        for name in ("k_scale", "v_scale")[: 1 if self.latent else 2] if self.kv_scales else ():
             arrays[name] = uniform(0.015, 0.06, *((self.kv_heads,) if self.kv_scales == "heads" else ()))
             if self.kv_scales == "heads":
                 arrays[name][0] *= -1
+        rng, queries = random.Random(self.seed), (self.query_counts, self.padded_rows)
+        if self.key_range:
+            arrays["key_range"] = row_masks.key_range(self.key_range, self.first_positions, *queries, rng)
+        if self.tree_columns:
+            arrays["tree_mask"] = row_masks.tree_mask(self.tree_columns, *queries, rng)
         integers = {
+            "window_size": self.window_size if self.traced_window else None,
             "layer": self.layer if self.layers else None,
             "page_starts": storage.flat_starts(self._flat_widths) if self.flat_table else None,
             "q_offsets": self.q_offsets,
@@ -177,10 +202,8 @@ class Case:
 
     def _as_stored(self, inputs: Inputs) -> Inputs:
         dtype = getattr(torch, self.kv_dtype or self.dtype)
-        k, v = map(
-            storage.quantised, inputs.caches, map(inputs.arrays.get, ("k_scale", "v_scale")), [dtype] * 2
-        )
-        caches = storage.laid_out(k, v, self.layout)
+        scales = map(inputs.arrays.get, ("k_scale", "v_scale"))
+        caches = storage.laid_out([*map(storage.quantised, inputs.caches, scales, [dtype] * 2)], self.layout)
         if self.layers:
             caches = [storage.among_layers(cache, self.layer, self.layers) for cache in caches]
         table = (

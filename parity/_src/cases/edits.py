@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from parity._src.calls import Arguments
 from parity._src.cases.case import Case, Inputs
+from torch_ref.reference import Call
 
 Edit = Callable[[Case, Inputs], Inputs]
 
@@ -43,7 +45,7 @@ def fill_unseen_slots(value: float) -> Edit:
 
     def edit(case: Case, inputs: Inputs) -> Inputs:
         unseen = inputs.k_cache.new_ones(inputs.k_cache.shape[:2], dtype=torch.bool)
-        for sequence, keys in enumerate(_seen_keys(case)):
+        for sequence, keys in enumerate(_seen_keys(case, inputs)):
             unseen[_slots(case, inputs, sequence, keys)] = False
         for cache in inputs.caches:
             cache[unseen] = value
@@ -53,14 +55,11 @@ def fill_unseen_slots(value: float) -> Edit:
 
 
 def fill_unseen_table_entries(page: int) -> Edit:
-    """Overwrites the entries past each sequence's end and wholly behind its window."""
+    """Overwrites the entries whose pages hold no key that a query can see."""
 
     def edit(case: Case, inputs: Inputs) -> Inputs:
-        for row, keys in zip(inputs.page_table, _seen_keys(case), strict=True):
-            if keys:
-                row[: keys[0] // case.page_size] = row[keys[-1] // case.page_size + 1 :] = page
-            else:
-                row[:] = page
+        for row, keys in zip(inputs.page_table, _seen_keys(case, inputs), strict=True):
+            row[~torch.isin(torch.arange(len(row), device=row.device), keys // case.page_size)] = page
         return inputs
 
     return edit
@@ -99,28 +98,30 @@ def overwrite(array: str, index: int | tuple[int, ...], value: float) -> Edit:
     return edit
 
 
-def _seen_keys(case: Case) -> list[range]:
-    """For each sequence, the positions that at least one of its queries can see."""
-    left, right = (math.inf if side == -1 else side for side in case.window_size)
-    right = 0 if case.causal else right
-    seen = []
-    for sequence, (q_len, kv_len) in enumerate(zip(case.query_counts, case.kv_lens, strict=True)):
-        first = kv_len - q_len if case.q_offsets is None else case.q_offsets[sequence]
-        stop = min(kv_len, first + q_len + right) if q_len else 0
-        seen.append(range(int(max(0, first - left)), int(stop)))
-    return seen
+def _seen_keys(case: Case, inputs: Inputs) -> Iterator[Tensor]:
+    """For each sequence, the keys that at least one of its queries can see, and all the nodes of its tree."""
+    masks: Arguments = {name: inputs.arrays.get(name) for name in ("key_range", "tree_mask")}
+    masks |= {name: getattr(case, name) for name in ("causal", "window_size", "attention_chunk")}
+    call, row = Call(inputs.q, inputs.k_cache, inputs.v_cache, *inputs.metadata, **masks), 0
+    for first, q_len, kv_len in zip(case.first_positions, case.query_counts, case.kv_lens, strict=True):
+        token = torch.arange(q_len, device=inputs.q.device)
+        keys = call.seen_keys(row + token, token, first, kv_len) if q_len else token
+        if case.tree_columns:
+            nodes = first + token
+            keys = torch.cat([keys, nodes[(nodes >= 0) & (nodes < kv_len)]])
+        yield keys
+        row += q_len
 
 
-def _slots(case: Case, inputs: Inputs, sequence: int, keys: range) -> tuple[Tensor, Tensor]:
-    position = keys.start + torch.arange(len(keys), device=inputs.q.device)
-    return inputs.page_table[sequence, position // case.page_size].long(), position % case.page_size
+def _slots(case: Case, inputs: Inputs, sequence: int, keys: Tensor) -> tuple[Tensor, Tensor]:
+    return inputs.page_table[sequence, keys // case.page_size].long(), keys % case.page_size
 
 
 def _map_values(case: Case, inputs: Inputs, function: Callable[[Tensor, Tensor, int], Tensor]) -> Inputs:
     """Replaces each sequence's V by function(V, position, kv_len)."""
     _, v_cache = inputs.caches
     for sequence, kv_len in enumerate(case.kv_lens):
-        slots = _slots(case, inputs, sequence, range(kv_len))
-        position = torch.arange(kv_len, device=inputs.q.device)[:, None, None]
+        key = torch.arange(kv_len, device=inputs.q.device)
+        slots, position = _slots(case, inputs, sequence, key), key[:, None, None]
         v_cache[slots] = function(v_cache[slots], position, kv_len).to(v_cache.dtype)
     return inputs

@@ -17,12 +17,12 @@ def quantised(cache: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor
     return torch.where(cache.isinf(), cache.float(), stored.float()).to(dtype)
 
 
-def laid_out(k: Tensor, v: Tensor, layout: str) -> list[Tensor]:
+def laid_out(pools: list[Tensor], layout: str) -> list[Tensor]:
     """The one or two arrays that hold NHD pools in that layout."""
     if layout == "NH2D":
-        return [torch.stack([k, v], dim=-2)]
+        return [torch.stack(pools, dim=-2)]
     order = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "HPND": (2, 0, 1, 3)}[layout]
-    return [cache.permute(order).contiguous() for cache in (k, v)]
+    return [cache.permute(order).contiguous() for cache in pools]
 
 
 def among_layers(cache: Tensor, layer: int, layers: int) -> Tensor:
