@@ -48,7 +48,7 @@ def _allow_refs_inside_custom_vmap() -> None:
     def inline(_in: Any, _out: Any, *args: Any, call: Any, **_: Any) -> Any:
         return [None] * len(args), jaxpr_as_fun(discharge.discharge_state(call))(*args)
 
-    discharge.register_discharge_rule(custom_vmap_p)(inline)  # type: ignore[arg-type]
+    discharge.register_discharge_rule(custom_vmap_p)(inline)
 
 
 def load(ref: Ref, **options: Any) -> Array:
