@@ -1,5 +1,6 @@
 """A sample of the library's tests on the older JAX versions that serving stacks pin."""
 
+import functools
 import os
 import pathlib
 import subprocess
@@ -25,8 +26,10 @@ SAMPLE = [
 
 
 def test_the_interpreter_is_served_or_names_the_version_that_it_needs():
+    interpreted = functools.partial(jax_attn.paged_attention, implementation="interpret")
+
     def attend():
-        return jax.eval_shape(lambda: jax_attn.paged_attention(**arrays(DECODE), implementation="interpret"))
+        return jax.eval_shape(interpreted, **arrays(DECODE))
 
     if jax.__version_info__ >= (0, 12, 1):
         assert attend().shape == (3, 4, 64)

@@ -42,7 +42,7 @@ def on_host(function: Callable[[Any], None], tree: Any, refusal: str) -> None:
 
     def call(*values: Any) -> None:
         known = dict(enumerate(leaves)) | dict(zip(traced, values, strict=True))
-        function(jax.device_get(structure.unflatten(known.values())))
+        function(jax.device_get(jax.tree.unflatten(structure, known.values())))
 
     if traced:
         _on_host.bind(*(leaves[index] for index in traced), call=call, refusal=refusal)

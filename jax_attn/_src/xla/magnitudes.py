@@ -37,7 +37,7 @@ class Magnitudes:
             max_p=self.max_p,
         )
 
-    def finish(self, row_max: Array, lse: Array, k_factor: Array, v_factor: Array) -> "Magnitudes":
+    def finish(self, row_max: Array, lse: Array, k_factor: float | Array, v_factor: Array) -> "Magnitudes":
         """Normalises the weights, whose largest is 1 until now, and applies the scales."""
         max_p = jnp.exp(jnp.minimum(row_max * math.log(2) - lse, 0))
         v_factor = jnp.abs(v_factor)
