@@ -111,6 +111,6 @@ def test_no_read_passes_the_end_of_the_metadata(gpu, kernel, batch):
         emulator.check(usual, gpu, kernel=kernel, num_sms=4)
 
 
-@pytest.mark.parametrize("batch", [131, full(33), full(257)])
+@pytest.mark.parametrize("batch", [131, full(7), full(35), full(257)])
 def test_nor_does_one_of_the_plain_decode_kernel(batch):
     emulator.check(case((*(1,) * (batch - 1), 2000), page_size=16), **plain(4))
