@@ -20,7 +20,7 @@ LAYERS = [
     ["kernels.arch.base"],
     ["kernels.warp"],
     ["kernels.common"],
-    ["kernels.prefill", "kernels.decode", "kernels.append"],
+    ["kernels.prefill", "kernels.decode", "kernels.append", "kernels.cascade"],
     ["kernels.arch.hopper", "kernels.arch.ampere", "kernels.arch.blackwell"],
     ["kernels.arch.select"],
     ["kernels.entry", "self_check"],

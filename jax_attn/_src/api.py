@@ -49,6 +49,7 @@ def paged_attention(
     out_dtype: DTypeLike | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
+    share_prefixes: bool = False,
     return_lse: bool = False,
     implementation: Implementation = None,
 ) -> Any:
@@ -83,6 +84,7 @@ def paged_attention(
         out_dtype: None is q's. Take float32 for parts that will be merged.
         num_splits: The KV splits of each query in the kernels, on average. None chooses.
         batch_invariant: A sequence's bits do not depend on the rest of the batch. Keys are then never split.
+        share_prefixes: In decode, neighbours whose table rows begin with the same pages read those once.
         return_lse: Also return the natural log of the softmax's denominator.
         implementation: "xla", "pallas", "interpret" or a `Pallas`. None takes Pallas where it can.
 
@@ -233,6 +235,7 @@ def _attend(
     out_dtype: Any,
     num_splits: Any,
     batch_invariant: Any,
+    share_prefixes: Any,
     return_lse: Any,
     implementation: Any,
 ) -> Any:
@@ -271,6 +274,7 @@ def _attend(
         with_lse=arguments.flag("return_lse", return_lse),
         num_splits=None if num_splits is None else arguments.positive("num_splits", num_splits),
         batch_invariant=arguments.flag("batch_invariant", batch_invariant),
+        share_prefixes=arguments.flag("share_prefixes", share_prefixes),
     )
     out, lse, appended = dispatch.attend(call, implementation)
     names = "q", "k_cache", "v_cache", "page_table", "kv_lens", "cu_q_lens", "out", "lse"

@@ -19,7 +19,7 @@ from absl import flags
 
 EXTRA_MODULES = (
     *("safetensors", "jinja2", "tokenizers", "huggingface_hub"),
-    *("torch", "transformers", "rich", "matplotlib"),
+    *("torch", "transformers", "rich", "matplotlib", "dateutil"),
 )
 
 type Command = Callable[..., Exit]

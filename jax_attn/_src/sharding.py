@@ -25,6 +25,7 @@ _STATIC = (
     "v_head_dim",
     "num_splits",
     "batch_invariant",
+    "share_prefixes",
     "return_lse",
 )
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.pool import Cache
-from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels import cascade, tuning
 from jax_attn._src.kernels.append import append
 from jax_attn._src.kernels.arch.base import Architecture
 from jax_attn._src.kernels.arch.generation import Generation
@@ -68,6 +68,10 @@ def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
     """The output, perhaps in float32; the LSE if it is wanted; and the cache after the append."""
     arch = architecture(target)
     kernel, tuned = _kernel(call, arch), arch.tuning(call.cache.head_dim)
+    if call.share_prefixes and kernel is decode and call.meta.batch > 1:  # Prefill's tiles are full already.
+        return cascade.attend(
+            dataclasses.replace(call, share_prefixes=False), lambda part: attend(part, target)
+        )
     if kernel is decode:
         return decode.attend(call if _fuses_append(call, tuned.decode) else _appended(call, arch), arch)
     if kernel is mma_prefill:
@@ -89,7 +93,7 @@ def _kernel(call: Call, arch: Generation) -> ModuleType:
     if call.batch_invariant or not decode_config.fits(call):  # The kernels round differently.
         return prefill if arch.prefill == "prefill" and _suits_wgmma(call) else mma_prefill
     plain = arch.tuning(call.cache.head_dim).decode.plain and arch.has_plain_decode
-    if arch.target.interpret or (plain and _suits_wgmma(call)):
+    if arch.target.interpret or (plain and _suits_wgmma(call) and not call.grouped):
         return plain_decode if call.meta.cu_q_lens is None else prefill
     return decode
 

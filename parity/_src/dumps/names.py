@@ -55,7 +55,15 @@ CONVENTIONS = _by_spelling(
 )
 # These do not change the answer.
 WITHOUT_EFFECT = {
-    *("implementation", "num_splits", "batch_invariant", "return_lse", "return_softmax_lse", "enable_gqa"),
+    *(
+        "implementation",
+        "num_splits",
+        "batch_invariant",
+        "share_prefixes",
+        "return_lse",
+        "return_softmax_lse",
+        "enable_gqa",
+    ),
     *("return_attn_probs", "deterministic", "max_seqlen_q", "max_seqlen_k", "rotary_interleaved", "format"),
     *("return_residual", "output_attentions", "use_cache", "num_key_value_groups", "layer_idx"),
     *("max_query_len", "max_seq_len", "max_length_q", "max_length_k", "slot_mapping", "block_size"),
