@@ -17,6 +17,7 @@ _THREADS = 16
 def parameters() -> Any:
     _give_warpgroups_their_own_threads()
     _tidy_up_by_device_and_block()
+    _spare_it_the_leak_checker()
     return plgpu.InterpretGPUParams(detect_races=True)
 
 
@@ -38,6 +39,20 @@ def _give_warpgroups_their_own_threads() -> None:
             run(*args)
 
     thread_map._run_jaxpr = run_on_device
+
+
+def _spare_it_the_leak_checker() -> None:
+    """The callback that starts the warpgroups keeps tracers. It is traced late, as the program is lowered."""
+    from jax._src.pallas import mpmd
+
+    lower = mpmd._mpmd_map_fallback_lowering
+
+    def unchecked(*args: Any, **params: Any) -> Any:
+        ours = params.get("interpret") is parameters()
+        with jax.check_tracer_leaks(jax.config.values["jax_check_tracer_leaks"] and not ours):
+            return lower(*args, **params)
+
+    mpmd._mpmd_map_fallback_lowering = unchecked
 
 
 def _tidy_up_by_device_and_block() -> None:

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith, nvvm
@@ -40,7 +41,8 @@ def _wrap_the_lowering() -> None:
         compiling.watch(args[0].module_context.module)
         token = _CAPABILITY.set(own.capability)
         try:
-            return lower(*args, **versions.keeping_the_name(params, own.kernel_name))
+            with jax.check_tracer_leaks(False):  # It trips on JAX's own discharge of the accumulators.
+                return lower(*args, **versions.keeping_the_name(params, own.kernel_name))
         finally:
             _CAPABILITY.reset(token)
 
