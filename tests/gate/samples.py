@@ -67,6 +67,7 @@ def _on_mma_cards():
     for cards, left_out in zip((large, small), _LEFT_OUT, strict=True):
         yield from (Call(gpu=next(cards), total_q=rows, **each) for each in left_out for rows in (1000, None))
     yield Call(gpu=next(small), head_dim=64, batch_invariant=True)
+    yield Call(total_q=None, **_ON_MMA_EVERYWHERE[0] | {"q_heads": 128}, **_E4M3)
     for cards in (large, small, itertools.repeat("H100")):
         yield from (
             Call(gpu=next(cards), total_q=rows, **each)

@@ -50,7 +50,9 @@ class QueryRow:
         if meta.key_range is not None:
             first = jnp.clip(meta.key_range[row, 0], first, jnp.maximum(first, end))
             end = jnp.clip(meta.key_range[row, 1], 0, end)
-        if prefix is not None:  # A key past the cache's end has a position below its index.
+        if (
+            prefix is not None and node is not None
+        ):  # A key past the cache's end has a position below its index.
             node = jnp.minimum(node, kv_len - 1 - prefix)
         return cls(meta, row, position, first, end, prefix, node)
 

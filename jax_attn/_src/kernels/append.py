@@ -22,7 +22,7 @@ def append(cache: Cache, new: NewTokens, meta: Metadata, arch: Generation) -> Ca
     total_q, written = new.tokens[0].shape[0], kernel_refs(cache.arrays)
 
     def kernel(
-        _: Generation, row: Index, cache: Cache, new: NewTokens, meta: Metadata, scratch: object
+        arch: Generation, row: Index, cache: Cache, new: NewTokens, meta: Metadata, scratch: object
     ) -> None:
         cache, thread = dataclasses.replace(cache, arrays=written), ptx.thread()
         lane = rem(thread, ptx.LANES)

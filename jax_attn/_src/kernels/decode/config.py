@@ -16,8 +16,10 @@ from jax_attn._src.kernels.warp.paged_kv import TileLayout
 
 WARPS = 4
 MMA_KEYS, MMA_QUERIES = 16, 8
+PARKED_PRODUCT_BYTES = 8 * 32 * WARPS  # two registers a thread
 _STAGE_BYTES = 32 * 1024  # of K and V, for the whole block: what the table's `stages` count
 _MAX_TWO_QUERY_TILES = 192  # channels. Past them, a warp has registers for one.
+_MAX_Q_IN_REGISTERS = 448  # channels. The rest waits in shared memory.
 
 # With `cu_q_lens`, shapes bound only the mean number of queries a sequence. A prompt that hides behind such a
 # mean has its keys read again for every few queries. Steps that hold prompts seldom have so few rows.
@@ -51,6 +53,7 @@ class Config:
     k: TileLayout  # of a pipeline's stage
     v: TileLayout
     latent: bool  # V is read from K's tile.
+    head_dim: int
     channels: int  # of V
     stages: int
     fp8: Fp8ToHalf | None
@@ -76,7 +79,18 @@ class Config:
             stages = max(tuned.stages * _STAGE_BYTES // (keys * kv_warps * row_bytes), 2)
             layouts = TileLayout(keys, k_bytes), TileLayout(keys, v_bytes)
             config = cls(
-                tuned, tokens, heads, slices, q_warps, *layouts, latent, cache.v_head_dim, stages, fp8, dtype
+                tuned,
+                tokens,
+                heads,
+                slices,
+                q_warps,
+                *layouts,
+                latent,
+                cache.head_dim,
+                cache.v_head_dim,
+                stages,
+                fp8,
+                dtype,
             )
             has_registers = config.query_tiles * MMA_QUERIES * WARPS <= _max_rows(call)
             if has_registers and config.shared_bytes <= arch.target.shared_bytes:
@@ -111,8 +125,17 @@ class Config:
         return RowBuffer(self.kv_warps, self.q_warps * self.query_tiles * MMA_QUERIES, self.channels)
 
     @property
-    def shared_bytes(self) -> int:
+    def parked_products(self) -> int:
+        """Of the products that make up QK, how many have their part of q in shared memory."""
+        return pl.cdiv(max(self.head_dim - _MAX_Q_IN_REGISTERS, 0), MMA_KEYS)
+
+    @property
+    def parking_offset(self) -> int:
         return max(self.kv_warps * self.stages * self.stage_bytes, self.row_buffer.size)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.parking_offset + self.parked_products * PARKED_PRODUCT_BYTES
 
     def resident_blocks(self, arch: Generation) -> int:
         fitting = arch.target.blocks_that_fit(self.shared_bytes)

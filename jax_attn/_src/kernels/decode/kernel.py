@@ -116,6 +116,12 @@ class _Thread:
     ) -> tuple[list[QueryOperand], ByRow[RowScores]]:
         if self.config.operand_dtype != self.call.q.dtype:
             q = [each.bfloat16_to_half() for each in q]
+        if self.config.parked_products:  # So wide a head leaves a warp one query operand.
+            q = [
+                q[0].park(
+                    self.config.parked_products, self.smem + self.config.parking_offset + 8 * self.index
+                )
+            ]
         scores = [
             RowScores.of(
                 self.call, work.rows, row, q[i // 2].unit_of(rem(row, MMA_QUERIES)) * mainloop.key_unit

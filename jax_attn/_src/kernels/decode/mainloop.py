@@ -5,6 +5,7 @@ So a small GQA group is padded to 8, and K and V are left operands, which can be
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
@@ -89,10 +90,11 @@ class Mainloop:
 
     def _qk(self, k: TileReader, q: list[QueryOperand]) -> ByRow[list[Real]]:
         products: ByRow[list[Real]] = [[] for _ in range(2 * len(q))]
+        operands = [functools.cache(each.operand) for each in q]  # What is parked is loaded once a tile.
         for key in range(0, self.config.k.rows, MMA_KEYS):
             sums = [[jnp.float32(0)] * 4 for _ in q]
-            for depth, keys in enumerate(self._operands(k, key, len(q[0].products), transposed=False)):
-                sums = [self._mma(keys, each.products[depth], c) for each, c in zip(q, sums, strict=True)]
+            for depth, keys in enumerate(self._operands(k, key, len(q[0]), transposed=False)):
+                sums = [self._mma(keys, each(depth), c) for each, c in zip(operands, sums, strict=True)]
             for row, each in enumerate(products):
                 each += sums[row // 2][row % 2 :: 2]
         return products

@@ -6,12 +6,12 @@ import functools
 import jax.numpy as jnp
 
 from jax_attn._src.core.integers import div, rem
-from jax_attn._src.kernels.decode.config import MMA_KEYS, Config
+from jax_attn._src.kernels.decode.config import MMA_KEYS, PARKED_PRODUCT_BYTES, Config
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.refs import GmemRef, Index
 from jax_attn._src.kernels.warp import convert, ptx
 from jax_attn._src.kernels.warp.epilogue import PackedRows
-from jax_attn._src.kernels.warp.ptx import Packed, Real
+from jax_attn._src.kernels.warp.ptx import Packed, Real, SmemAddress
 
 _DEPTH = MMA_KEYS  # channels in one product
 _HALF_EXPONENT = 14  # of a row's largest channel, once it is in float16
@@ -23,6 +23,7 @@ class QueryOperand:
 
     products: list[list[Packed]]
     unit: Real | None = None  # what this lane's row was divided by
+    parked: tuple[SmemAddress, ...] = ()  # where this thread finds its operands of the later products
 
     @classmethod
     def load(
@@ -61,6 +62,22 @@ class QueryOperand:
         inverse = ptx.as_real((254 - exponent) << 23)
         products = [[convert.pack(x * inverse, y * inverse, jnp.float16) for x, y in each] for each in values]
         return QueryOperand(products, ptx.as_real(exponent << 23))
+
+    def park(self, count: int, own: SmemAddress) -> "QueryOperand":
+        """Frees the registers of the last `count` products. No other thread uses this memory."""
+        kept = len(self.products) - count
+        places = tuple(own + i * PARKED_PRODUCT_BYTES for i in range(count))
+        for place, operand in zip(places, self.products[kept:], strict=True):
+            ptx.store(place, operand)
+        return dataclasses.replace(self, products=self.products[:kept], parked=places)
+
+    def __len__(self) -> int:
+        return len(self.products) + len(self.parked)
+
+    def operand(self, product: int) -> list[Packed]:
+        if product < len(self.products):
+            return self.products[product]
+        return ptx.load(self.parked[product - len(self.products)], 2, jnp.int32)
 
     def unit_of(self, row: Index) -> float | Real:
         return 1.0 if self.unit is None else ptx.shuffle(self.unit, 4 * row)

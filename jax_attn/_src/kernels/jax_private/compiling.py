@@ -33,7 +33,7 @@ def _wrap_the_compiler() -> None:
             _check(executable_devices[0])
         return original(backend, module, executable_devices, *args, **options)
 
-    compiler.backend_compile_and_load = compile_for_one_card  # type: ignore[assignment]
+    compiler.backend_compile_and_load = compile_for_one_card
 
 
 def _check(device: Any) -> None:

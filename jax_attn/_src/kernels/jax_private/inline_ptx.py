@@ -45,7 +45,7 @@ def asm(
     """
     flat = [y for x in operands for y in ((x.ref, *x.indices) if isinstance(x, Pointer) else (x,))]
     strides = tuple(x.strides if isinstance(x, Pointer) else None for x in operands)
-    dtypes = tuple(map(np.dtype, results))
+    dtypes = tuple(np.dtype(each) for each in results)
     return _primitive().bind(*flat, text=text, strides=strides, results=dtypes, pure=pure, writes=writes)
 
 
@@ -100,5 +100,5 @@ def _address(ref: ir.Value, indices: list[ir.Value], strides: tuple[int, ...]) -
     i64 = ir.IntegerType.get_signless(64)
     address = arith.index_castui(i64, memref.extract_aligned_pointer_as_index(ref))
     for index, stride in zip(indices, strides, strict=True):
-        address = arith.addi(address, arith.muli(arith.extui(i64, index), arith.constant(i64, stride)))
+        address = arith.addi(address, arith.muli(arith.extui(i64, index), mgpu.c(stride, i64)))
     return address

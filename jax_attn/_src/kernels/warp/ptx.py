@@ -32,7 +32,7 @@ def shared_address(buffer: SmemRef) -> SmemAddress:
         address = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))
         return mgpu.FragmentedArray.splat(address, (), is_signed=True)
 
-    scalar = plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(()))
+    scalar = plgpu.ShapeDtypeStruct((), np.dtype(np.int32), layout=plgpu.Layout.WG_SPLAT(()))
     return plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=scalar)(emit)(buffer)
 
 

@@ -42,6 +42,8 @@ class Config:
         passes, row_tile = _passes(cache.pools()[1].width), WARPS * MMA_ROWS
         block_q = min(tuned.block_q, row_tile * (2 if 2 * passes[0].stop <= _MAX_COLUMNS else 1))
         block_kv = min(tuned.block_kv, _SCORE_REGISTERS * 32 * WARPS // block_q)
+        if call.meta.tree is not None:  # On an edge, each score needs a register for its entry of the tree.
+            block_kv = max(block_kv // 2, MMA_DEPTH)
         fp8 = Fp8ToHalf(cache.dtype, arch.converts_fp8) if cache.dtype in FP8 else None
         config = cls(tuned, block_q, block_kv, call.group, cache.head_dim, passes, fp8, call.q.dtype)
         while config.shared_bytes > arch.target.shared_bytes and config.block_q > MMA_ROWS:

@@ -43,4 +43,4 @@ class Parked[T]:
         """The assembler joins the loads, and drops those that are not used."""
         fields, tree = jax.tree.flatten(self.value)
         words = (ptx.load(self.area, 1, jnp.int32, self.offset + 4 * i)[0] for i in range(len(fields)))
-        return tree.unflatten(word.astype(field.dtype) for word, field in zip(words, fields, strict=True))
+        return jax.tree.unflatten(tree, (x.astype(like.dtype) for x, like in zip(words, fields, strict=True)))
