@@ -1,6 +1,7 @@
 """How many sequences hold each page, and which pages hold a known prefix."""
 
 import collections
+from collections.abc import Hashable
 
 
 class Ledger:
@@ -9,8 +10,8 @@ class Ledger:
     def __init__(self, num_pages: int) -> None:
         self.holders = [0] * num_pages
         self.free = collections.OrderedDict.fromkeys(range(num_pages))  # in the order of taking
-        self.page_of: dict[bytes, int] = {}
-        self.prefix_of: dict[int, bytes] = {}
+        self.page_of: dict[Hashable, int] = {}
+        self.prefix_of: dict[int, Hashable] = {}
 
     def take(self) -> int:
         page = next(iter(self.free))
@@ -28,10 +29,14 @@ class Ledger:
             self.free[page] = None
             self.free.move_to_end(page, last=page in self.prefix_of)
 
-    def remember(self, page: int, prefix: bytes) -> None:
+    def remember(self, page: int, prefix: Hashable) -> None:
         if prefix not in self.page_of and page not in self.prefix_of:
             self.page_of[prefix], self.prefix_of[page] = page, prefix
 
     def forget(self, page: int) -> None:
         if page in self.prefix_of:
             del self.page_of[self.prefix_of.pop(page)]
+
+    def forget_all(self) -> None:
+        self.page_of.clear()
+        self.prefix_of.clear()

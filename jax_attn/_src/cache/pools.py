@@ -1,19 +1,21 @@
 """The keys and values of all layers, as one pytree."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable
+import numbers
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 import jax_attn
+from jax_attn._src.cache import copies as copying
 from jax_attn._src.cache.counts import count
-from jax_attn._src.cache.steps import Step
+from jax_attn._src.cache.groups import LayerGroups, checked, members
+from jax_attn._src.cache.steps import AnyStep, TreeStep
 from jax_attn._src.sharding import shard_heads
 
 
@@ -22,10 +24,11 @@ from jax_attn._src.sharding import shard_heads
 class PagedKVCache:
     """Donate it to `jit` and carry it through `scan`, and it is updated in place."""
 
-    k: Array  # [layers, pages, page_size, kv_heads, head_dim]
+    k: Array  # [layers, pages, page_size, kv_heads, head_dim]. With `groups`, the layers of one group.
     v: Array
     mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
     axis: str | None = dataclasses.field(default=None, metadata={"static": True})
+    groups: LayerGroups | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def create(
@@ -40,16 +43,22 @@ class PagedKVCache:
         dtype: DTypeLike = jnp.bfloat16,
         mesh: Mesh | None = None,
         axis: str | None = None,
+        groups: LayerGroups | None = None,
     ) -> Self:
         """Makes `num_pages` pages, or as many as fit in `memory_bytes` on each device.
 
-        With a `mesh`, the KV heads are sharded over its `axis`.
+        With a `mesh`, the KV heads are sharded over its `axis`. With `groups`, a page holds the layers of
+        one group, and the allocator takes the same `groups`.
         """
         sizes = {"num_layers": num_layers, "page_size": page_size, "kv_heads": kv_heads, "head_dim": head_dim}
         for name, size in sizes.items():
             count(name, size)
         if (num_pages is None) == (memory_bytes is None):
             raise TypeError("give one of num_pages and memory_bytes")
+        if groups := checked(groups):
+            if len(groups.windows) != num_layers:
+                raise ValueError(f"groups has {len(groups.windows)} windows, and num_layers is {num_layers}")
+            num_layers = max(map(len, members(groups)))
         shards = _shards(kv_heads, mesh, axis)
         if num_pages is None:
             page_bytes = (
@@ -60,7 +69,11 @@ class PagedKVCache:
         shape = num_layers, count("num_pages", num_pages), page_size, kv_heads, head_dim
         sharding = mesh and jax.NamedSharding(mesh, jax.P(None, None, None, axis))
         return cls(
-            jnp.zeros(shape, dtype, device=sharding), jnp.zeros(shape, dtype, device=sharding), mesh, axis
+            jnp.zeros(shape, dtype, device=sharding),
+            jnp.zeros(shape, dtype, device=sharding),
+            mesh,
+            axis,
+            groups,
         )
 
     @property
@@ -72,26 +85,69 @@ class PagedKVCache:
         return self.k.shape[2]
 
     def attend(
-        self, q: Array, k_new: Array, v_new: Array, step: Step, layer: int | Array, **options: Any
+        self,
+        q: Array,
+        k_new: Array | None,
+        v_new: Array | None,
+        step: AnyStep,
+        layer: int | Array,
+        **options: Any,
     ) -> tuple[Any, ...]:
-        """`append_and_attend` on one layer, with its options: `(out, cache)`, or `(out, lse, cache)`."""
-        function = jax_attn.append_and_attend
+        """`append_and_attend` on one layer, with its options: `(out, cache)`, or `(out, lse, cache)`.
+
+        With None for `k_new` and `v_new`, it attends to what the layer holds already. The step's tree and
+        the layer's window in `groups` are the defaults of `tree_mask` and `window_size`.
+        """
+        page_table = step.page_table
+        if self.groups:
+            page_table, layer, window = _within_its_group(self.groups, page_table, layer)
+            options = {"window_size": (window, -1)} | options
+        if isinstance(step, TreeStep):
+            options = {"tree_mask": step.tree_mask} | options
+        new = () if k_new is None and v_new is None else (k_new, v_new)
+        function: Any = jax_attn.append_and_attend if new else jax_attn.paged_attention
         if self.mesh and self.axis:
             function = shard_heads(function, self.mesh, self.axis)
-        metadata = step.page_table, step.kv_lens, step.cu_q_lens
-        *results, k, v = function(
-            q, self.k, self.v, k_new, v_new, *metadata, layer=layer, layout="NHD", **options
-        )
+        metadata = page_table, step.kv_lens, step.cu_q_lens
+        results = function(q, self.k, self.v, *new, *metadata, layer=layer, layout="NHD", **options)
+        if not new:
+            return (*results, self) if isinstance(results, tuple) else (results, self)
+        *results, k, v = results
         return *results, dataclasses.replace(self, k=k, v=v)
 
-    def copy_pages(self, copies: Iterable[tuple[int, int]]) -> Self:
-        """Makes the copies that `PageAllocator.grow` asks for, in place: use only the cache returned."""
-        copies, cache = list(copies), self
-        for page in (page for copy in copies for page in copy if not 0 <= page < self.num_pages):
-            raise ValueError(f"copies names page {page}, and the pool has pages 0 to {self.num_pages - 1}")
-        for source, target in copies:
-            cache = _copy_page(cache, source, target)
-        return cache
+    def copy_pages(self, copies: copying.Copies) -> Self:
+        """Makes the copies that `PageAllocator.grow` asks for, in place: use only the cache returned.
+
+        Under `jit`, pass an int [n, 2] array whose unused rows are -1.
+        """
+        pairs = copying.as_array(copies, "page", self.num_pages)
+        return copying.pages(self, pairs) if len(pairs) else self
+
+    def copy_slots(self, copies: copying.Copies) -> Self:
+        """The same for `PageAllocator.accept`, whose slots count the tokens of the whole pool."""
+        pairs = copying.as_array(copies, "slot", self.num_pages * self.page_size)
+        return copying.slots(self, pairs) if len(pairs) else self
+
+
+def _within_its_group(groups: LayerGroups, tables: Any, layer: Any) -> tuple[Any, Any, Any]:
+    """A layer's page table, its place among the pool's layers, and its window."""
+    if np.ndim(tables) != 3 or len(tables) != len(groups):
+        raise ValueError(
+            f"the step's page_table is {np.shape(tables)}, and the cache has {len(groups)} group(s) of "
+            "layers; give the allocator the cache's groups"
+        )
+    windows = [-1 if window is None else window for window in groups.windows]
+    places = np.zeros((len(windows), 3), np.int32)
+    for group, layers in enumerate(members(groups)):
+        places[layers] = [(group, place, windows[own]) for place, own in enumerate(layers)]
+    if not isinstance(layer, Array):
+        if not isinstance(layer, numbers.Integral) or not 0 <= int(layer) < len(windows):
+            raise ValueError(f"layer is {layer!r}; it must be an int from 0 to {len(windows) - 1}")
+        group, place, window = places[int(layer)].tolist()
+        return tables[group], place, window
+    group, place, window = jnp.asarray(places).at[layer.reshape(())].get(mode="clip")
+    place = jnp.where((layer >= 0) & (layer < len(windows)), place, -1)  # The output is then NaN.
+    return jnp.asarray(tables)[group], place, window if len(set(windows)) > 1 else windows[0]
 
 
 def _shards(kv_heads: int, mesh: Mesh | None, axis: str | None) -> int:
@@ -102,11 +158,3 @@ def _shards(kv_heads: int, mesh: Mesh | None, axis: str | None) -> int:
     if kv_heads % mesh.shape[axis]:
         raise ValueError(f"kv_heads is {kv_heads}; it must be a multiple of the {mesh.shape[axis]} devices")
     return mesh.shape[axis]
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _copy_page[T](cache: T, source: Array, target: Array) -> T:
-    def copy(pool: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(pool, lax.dynamic_slice_in_dim(pool, source, 1, 1), target, 1)
-
-    return jax.tree.map(copy, cache)

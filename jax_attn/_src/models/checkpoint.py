@@ -30,7 +30,7 @@ class _Stored(NamedTuple):
 
 
 def load(model: str | Path, *, dtype: DTypeLike = jnp.bfloat16, tensor_parallel: int = 1) -> Decoder:
-    """Reads a Llama, Qwen2 or Qwen3 checkpoint from a folder, or by its name on the Hugging Face hub.
+    """Reads a Llama, Mistral, Qwen2 or Qwen3 checkpoint from a folder, or by name from the Hugging Face hub.
 
     With `tensor_parallel`, the heads and the MLP are sharded over that many devices. Raises ValueError for
     a checkpoint that is damaged or that needs something the decoder lacks.

@@ -9,7 +9,7 @@ from jax_attn._src import cli
 USAGE = """
 Usage: attn-generate [--model=ID_OR_DIR] --prompt=TEXT [--prompt=TEXT ...] [flags]
 
-Generates greedily from a Llama, Qwen2 or Qwen3 checkpoint, through the paged cache.
+Generates greedily from a Llama, Mistral, Qwen2 or Qwen3 checkpoint, through the paged cache.
 Exit status: 0 success, 1 --check failed, 2 bad input or a bad flag, 3 a fault in this tool or the library.
 """
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,6 +10,7 @@ from jax_attn._src.models.fields import Json, flag, need, real, size
 # transformers' defaults, where the architectures differ.
 _DEFAULTS: dict[str, dict[str, int]] = {
     "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8},
     "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
 }
@@ -63,7 +64,9 @@ class Config:
                 f"it has {q_heads}/{kv_heads} heads of size {head_dim}; "
                 "the query heads must be a multiple of the KV heads, and the size even"
             )
-        attention_biases = (*_QKV, "self_attn.o_proj") if flag(given, "attention_bias") else ()
+        attention_biases = (
+            (*_QKV, "self_attn.o_proj") if kind != "mistral" and flag(given, "attention_bias") else ()
+        )
         mlp_biases = _MLP if kind == "llama" and flag(given, "mlp_bias") else ()
         rotary = rope.parse(given, head_dim)
         return cls(
@@ -112,6 +115,8 @@ class Config:
 
 
 def _windows(given: Json, layers: int) -> tuple[tuple[int, int | None], ...]:
+    if given["model_type"] == "mistral":  # It has no switch, and every layer slides.
+        given = given | {"use_sliding_window": True, "max_window_layers": 0}
     slides = flag(given, "use_sliding_window") and given.get("sliding_window", 4096) is not None
     window = size(given, "sliding_window", 4096) if slides else None
     kinds = given.get("layer_types")

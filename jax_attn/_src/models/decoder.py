@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3 in plain JAX. The weights keep their checkpoint's names, stacked by layer."""
+"""Llama, Mistral, Qwen2 and Qwen3 in plain JAX. Weights keep their checkpoint's names, stacked by layer."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jax_attn import Pallas
 from jax_attn._src.models.config import Config
-from jax_attn.cache import PagedKVCache, Step
+from jax_attn.cache import LayerGroups, PagedKVCache, Step
 
 AXIS = "heads"
 
@@ -28,7 +28,15 @@ class Decoder:
     config: Config = dataclasses.field(metadata={"static": True})
     mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
 
-    def new_cache(self, num_pages: int, page_size: int = 64) -> PagedKVCache:
+    @property
+    def groups(self) -> LayerGroups | None:
+        """None if no layer has a window."""
+        windows = [keys and keys - 1 for count, keys in self.config.windows for _ in range(count)]
+        return LayerGroups(windows) if set(windows) - {None} else None
+
+    def new_cache(
+        self, num_pages: int, page_size: int = 64, groups: LayerGroups | None = None
+    ) -> PagedKVCache:
         return PagedKVCache.create(
             num_layers=self.config.layers,
             kv_heads=self.config.kv_heads,
@@ -38,6 +46,7 @@ class Decoder:
             dtype=self.outer["model.norm.weight"].dtype,
             mesh=self.mesh,
             axis=AXIS if self.mesh else None,
+            groups=groups,
         )
 
     def __call__(self, cache: PagedKVCache, step: Step, **options: object) -> tuple[Array, PagedKVCache]:
@@ -59,7 +68,9 @@ class Decoder:
             weights = {
                 name: lax.dynamic_index_in_dim(w, index, keepdims=False) for name, w in self.layers.items()
             }
-            own = options if window is None else {"window_size": (window - 1, 0)} | options
+            # `index` is traced, so the window that `groups` would supply is too. A static one is cheaper.
+            static = {"window_size": (window - 1, 0) if window else (-1, -1)}
+            own = static | options if self.config.windows else options
             q, k, v = self._project(weights, self._norm(weights, "input_layernorm", x))
             out, cache = cache.attend(_rotate(q, cos, sin), _rotate(k, cos, sin), v, step, index, **own)
             x += _linear(weights, "self_attn.o_proj", out.reshape(len(x), -1))

@@ -1,7 +1,8 @@
-"""Greedy generation with continuous batching and chunked prefill. It is a reference, not a server."""
+"""Generation with continuous batching, chunked prefill and forks. It is a reference, not a server."""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from jax_attn._src.cache.counts import count
 from jax_attn._src.models.config import Config
 from jax_attn._src.models.decoder import Decoder, Implementation
+from jax_attn._src.models.sampling import Sampling, draw
 from jax_attn.cache import OutOfPages, PageAllocator, PagedKVCache, Step, StepBuilder
 
 
@@ -21,6 +23,8 @@ class Request:
     generated: list[int] = dataclasses.field(default_factory=list)  # with the end-of-sequence token
     finished: bool = False
     preemptions: int = 0
+    logprobs: list[float] = dataclasses.field(default_factory=list)  # of `generated`
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)
 
     @property
     def tokens(self) -> list[int]:
@@ -31,6 +35,7 @@ class Engine:
     """Serves requests in the order of their arrival. A step has at most `max_batch` and `max_tokens`.
 
     When pages run out, the latest request gives its pages up, and is computed again later.
+    The pool has the memory of `num_pages` pages of every layer; window layers give theirs back early.
     """
 
     def __init__(
@@ -44,46 +49,88 @@ class Engine:
         implementation: Implementation = None,
     ) -> None:
         self._decoder, self._implementation = decoder, implementation
-        self._pages = PageAllocator(num_pages, page_size)
+        self._num_pages, self._tables = count("num_pages", num_pages), len(decoder.groups or [None])
+        self._pages = PageAllocator(num_pages * self._tables, page_size, decoder.groups)
         self._builder = StepBuilder(
             min(num_pages, -(-decoder.config.max_length // page_size)),
             _up_to(count("max_batch", max_batch), StepBuilder.batch_sizes),
             _up_to(count("max_tokens", max_tokens), StepBuilder.token_counts),
         )
-        self._cache = decoder.new_cache(num_pages, page_size)
+        self._cache = decoder.new_cache(self._pages.num_pages, page_size, decoder.groups)
         self._queue: list[Request] = []  # The ones that have pages come first.
+        self._forks: dict[Request, list[Request]] = {}  # They join the queue when its prompt is cached.
 
     @property
     def busy(self) -> bool:
         return bool(self._queue)
 
     def add(self, prompt: Sequence[int], max_new_tokens: int) -> Request:
-        """Queues a prompt of token ids. The request's `generated` grows until it is `finished`."""
-        request = Request([count("a token id", token, 0) for token in prompt], max_new_tokens)
-        pages_needed(request, self._decoder.config, self._pages.page_size, self._pages.num_pages)
-        self._queue.append(request)
-        return request
+        """Queues a prompt of token ids, greedily. The request's `generated` grows until it is `finished`."""
+        return self.sample(prompt, max_new_tokens, temperature=0)[0]
+
+    def sample(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        *,
+        n: int = 1,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> list[Request]:
+        """Queues `n` samples of a prompt, which is computed once and then forked."""
+        prompt = [count("a token id", token, 0) for token in prompt]
+        first, *forks = (
+            Request(list(prompt), max_new_tokens, sampling=Sampling.of(temperature, top_p, seed, prompt, i))
+            for i in range(count("n", n))
+        )
+        pages_needed(first, self._decoder.config, self._pages.page_size, self._num_pages)
+        self._queue.append(first)
+        if forks:
+            self._forks[first] = forks
+        return [first, *forks]
+
+    def update_weights(self, decoder: Decoder) -> None:
+        """Goes on with another decoder of the same model, and uses no key or value of the old one again.
+
+        Unfinished requests keep their tokens, which are computed anew.
+        """
+        old, new = (
+            jax.tree.map(lambda weight: (weight.shape, weight.dtype), own) for own in (self._decoder, decoder)
+        )
+        if old != new:
+            raise ValueError(
+                "decoder must have the config, mesh, shapes and dtype of the one that it replaces"
+            )
+        for request in self._queue:
+            if request in self._pages:
+                self._preempt(request)
+        self._pages.reset_prefix_cache()
+        self._decoder = decoder
 
     def step(self) -> list[Request]:
         """Runs the model once, and returns the requests that got a token."""
         if not (chunks := self._schedule()):
             return []
         step = self._builder.build(self._pages, chunks)
-        tokens, self._cache = next_tokens(self._decoder, self._cache, step, self._implementation)
+        sampling = Sampling.batch([request.sampling for request in chunks], len(step.last_rows))
+        drawn, self._cache = next_tokens(self._decoder, self._cache, step, self._implementation, sampling)
         advanced = []
-        for request, token in zip(chunks, tokens.tolist(), strict=False):
+        for request, token, logprob in zip(chunks, *(each.tolist() for each in drawn), strict=False):
             self._pages.publish(request, request.tokens)
+            self._pages.release_behind(request)
             if self._pages.length(request) == len(request.tokens):
-                self._take(request, token)
+                self._take(request, token, logprob)
                 advanced.append(request)
         return advanced
 
-    def _take(self, request: Request, token: int) -> None:
+    def _take(self, request: Request, token: int, logprob: float) -> None:
         if token < 0:
             raise FloatingPointError(
                 "the logits are not finite: the weights are damaged, or overflow this dtype"
             )
         request.generated.append(token)
+        request.logprobs.append(logprob)
         if token in self._decoder.config.stop_tokens or len(request.generated) == request.max_new_tokens:
             request.finished = True
             self._pages.free(request)
@@ -92,19 +139,31 @@ class Engine:
     def _schedule(self) -> dict[Request, list[int]]:
         """The tokens that each request computes in this step, with their pages allocated."""
         chunks, room = {}, max(self._builder.token_counts)
-        for request in self._queue[: max(self._builder.batch_sizes)]:
+        for request in itertools.islice(self._queue, max(self._builder.batch_sizes)):  # It sees new forks.
             if not room or not (request in self._pages or self._admit(request)):
                 break
-            chunk = request.tokens[self._pages.length(request) :][:room]
+            chunk = request.tokens[self._pages.length(request) :]
+            if request in self._forks:  # Each fork computes the prompt's last token, for logits of its own.
+                if len(chunk) == 1:
+                    self._fork(request)
+                else:
+                    del chunk[-1]
+            del chunk[room:]
             if not self._grow(request, len(chunk)):
                 break
             chunks[request], room = chunk, room - len(chunk)
         return chunks
 
+    def _fork(self, request: Request) -> None:
+        after = self._queue.index(request) + 1
+        self._queue[after:after] = forks = self._forks.pop(request)
+        for fork in forks:
+            self._pages.fork(request, fork)
+
     def _admit(self, request: Request) -> bool:
         """Only if all its tokens fit, or its prefill would be thrown away."""
         reused = self._pages.add(request, request.tokens)
-        if len(request.tokens) - reused > self._pages.free_pages * self._pages.page_size:
+        if len(request.tokens) - reused > self._pages.free_pages // self._tables * self._pages.page_size:
             self._pages.free(request)
         return request in self._pages
 
@@ -116,10 +175,13 @@ class Engine:
                 latest = next(other for other in reversed(self._queue) if other in self._pages)
                 if latest is request:  # It waits for an earlier one to finish, or to take its pages.
                     return False
-                self._pages.free(latest)
-                latest.preemptions += 1
+                self._preempt(latest)
             else:
                 return True
+
+    def _preempt(self, request: Request) -> None:
+        self._pages.free(request)
+        request.preemptions += 1
 
 
 def pages_needed(request: Request, config: Config, page_size: int, num_pages: int | None = None) -> int:
@@ -144,11 +206,16 @@ def pages_needed(request: Request, config: Config, page_size: int, num_pages: in
 
 @functools.partial(jax.jit, static_argnames="implementation", donate_argnames="cache")
 def next_tokens(
-    decoder: Decoder, cache: PagedKVCache, step: Step, implementation: Implementation
-) -> tuple[Array, PagedKVCache]:
-    """-1 stands for logits that are not finite."""
-    logits, cache = decoder(cache, step, implementation=implementation)
-    return jnp.where(jnp.isfinite(logits).all(-1), logits.argmax(-1), -1), cache
+    decoder: Decoder,
+    cache: PagedKVCache,
+    step: Step,
+    implementation: Implementation,
+    sampling: Sampling | None = None,
+) -> tuple[tuple[Array, Array], PagedKVCache]:
+    """The tokens and their log-probabilities. A token of -1 stands for logits that are not finite."""
+    logits, cache = decoder(cache, step, implementation=implementation, share_prefixes=sampling is not None)
+    tokens, logprobs = draw(logits, step.positions[step.last_rows], sampling)
+    return (jnp.where(jnp.isfinite(logits).all(-1), tokens, -1), logprobs), cache
 
 
 def _up_to(largest: int, sizes: Sequence[int]) -> tuple[int, ...]:

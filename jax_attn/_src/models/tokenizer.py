@@ -64,6 +64,8 @@ def _class(settings: Json, config: Json, spec: Json) -> str:
     declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "")
     if config.get("model_type") == "qwen2" or (config.get("model_type") == "qwen3" and not declared):
         declared = "Qwen2Tokenizer"
+    elif config.get("model_type") == "mistral":  # Its file is used as written, whatever the class.
+        declared = ""
     kind = declared.removesuffix("Fast")
     byte_level = '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
     return kind if "merges" in section(spec, "model") and byte_level != (kind == "LlamaTokenizer") else ""

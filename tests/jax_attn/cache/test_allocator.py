@@ -151,6 +151,17 @@ def test_a_page_that_was_published_and_then_overwritten_is_not_reused():
     assert allocator.add("b", [1, 2, 3, 4, 5]) == 2
 
 
+def test_a_path_is_not_moved_within_pages_that_a_fork_reads():
+    allocator = PageAllocator(3, 4)
+    started(allocator, "a", [0] * 6)
+    allocator.fork("a", "b")
+    with pytest.raises(ValueError, match="before you `fork`"):
+        allocator.accept("a", 4, [0, 3])
+    allocator.free("b")
+    assert (allocator.accept("a", 4, [0, 3]), allocator.pages("a")) == ([(5, 3)], [0])
+    assert allocator.add("c", [0] * 6) == 0  # The published page now holds other tokens.
+
+
 def test_only_the_first_writer_of_a_shared_page_copies_it():
     allocator = PageAllocator(3, 4)
     started(allocator, "a", [0] * 6)
@@ -169,6 +180,10 @@ def test_only_the_first_writer_of_a_shared_page_copies_it():
         (lambda a: a.grow("a", 10**12), OutOfPages, "1 of 2 are free"),
         (lambda a: a.release_behind("a", -1), ValueError, "window is -1"),
         (lambda a: a.add("b", [0.5] * 9), TypeError, "float"),
+        (lambda a: a.add("b", salt=[1]), TypeError, "salt is a list"),
+        (lambda a: a.accept("a", 4, [0]), ValueError, "holds only 3"),
+        (lambda a: a.accept("a", 3, [1, 0]), ValueError, "must increase"),
+        (lambda a: a.accept("a", 2, [0, 2]), ValueError, "less than tokens, 2"),
     ],
 )
 def test_a_refused_call_changes_nothing(call, error, words):

@@ -110,3 +110,48 @@ def test_a_copy_outside_the_pool_is_refused_and_the_cache_is_kept():
     with pytest.raises(ValueError, match="page 2"):
         cache.copy_pages([(0, 1), (1, 2)])
     assert not cache.k.is_deleted()
+
+
+def test_a_tree_beside_a_chain():
+    step = BUILDER.build_tree(grown(a=6, b=3), {"a": [5, 6, 7, 8], "b": [1, 2]}, {"a": [-1, 0, 0, 1]})
+    assert step.positions.tolist() == [2, 3, 3, 4, 1, 2, 0, 0]
+    seen = [np.flatnonzero(row).tolist() for row in step.tree_mask]
+    assert seen == [[0], [0, 1], [0, 2], [0, 1, 3], [0], [0, 1], [], []]
+
+
+@pytest.mark.parametrize(
+    ("parents", "words"),
+    [
+        ({"a": [-1]}, "1 parent"),
+        ({"a": [-1, 1]}, "earlier node"),
+        ({"a": [-2, 0]}, "is -2"),
+        ({"b": []}, "'b'"),
+    ],
+)
+def test_parents_that_are_no_tree_are_refused(parents, words):
+    with pytest.raises(ValueError, match=words):
+        BUILDER.build_tree(grown(a=6), {"a": [5, 6]}, parents)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("method", ["copy_pages", "copy_slots"])
+def test_any_number_of_copies_runs_in_one_program_and_in_place(method, sharded):
+    keys = np.arange(2 * 64 * 4 * 2 * 8, dtype=np.float32).reshape(2, 64, 4, 2, 8)
+    mesh = jax.make_mesh((2,), ("x",))
+    place = jax.NamedSharding(mesh, jax.P(None, None, None, "x")) if sharded else None
+    cache = PagedKVCache(jax.device_put(keys.copy(), place), jax.device_put(-keys, place))
+    step = jax.jit(getattr(PagedKVCache, method), donate_argnums=0).lower(cache, np.zeros((3, 2), np.int32))
+    step, units = step.compile(), keys.reshape(2, -1, 2, 8) if method == "copy_slots" else keys
+    assert step.memory_analysis().temp_size_in_bytes < keys.nbytes / 8
+    for copies in [(-1, -1)] * 3, [(1, 2), (-1, -1), (3, 1)], [(5, 256), (-1, 4), (9, 63)]:
+        cache = step(cache, np.int32(copies))
+        for source, target in copies:
+            if source >= 0 and target < 256:
+                units[:, target] = units[:, source]
+        np.testing.assert_array_equal([cache.k, cache.v], [keys, -keys])
+
+
+@pytest.mark.parametrize(("copies", "words"), [([(0, 8)], "slot 8"), ([0, 1], "pairs"), ([(0.0, 1)], "ints")])
+def test_slots_that_cannot_be_copied_are_refused(copies, words):
+    with pytest.raises(ValueError, match=words):
+        PagedKVCache.create(**SIZES, num_pages=2).copy_slots(copies)

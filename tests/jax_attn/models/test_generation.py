@@ -33,6 +33,8 @@ def full(*values):
     [
         ("qwen2", {"shard": "20KB", "tie_word_embeddings": True, "rope_scaling": YARN} | SLIDING, 1),
         ("qwen3", {"head_dim": 16, "attention_bias": True}, 2),
+        full("mistral", {"sliding_window": 5, "head_dim": 16}, 2),
+        full("mistral", {"sliding_window": None}, 1),
         full("qwen3", {"head_dim": 16, "rope_theta": 500.0}, 1),
         full("llama", {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 128}}, 1),
         full("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}, "rms_norm_eps": 0.1}, 1),

@@ -52,6 +52,7 @@ def test_a_saved_tokenizer_gives_transformers_ids(model, qwen3):
         ("llama", byte_level, {"tokenizer_class": "GPT2Tokenizer"}),
         ("llama", byte_level, {"split_special_tokens": True} | NAMED),
         ("llama", byte_level, {"extra_special_tokens": {"image_token": "<x>"}}),
+        ("mistral", llama_2, {"tokenizer_class": "LlamaTokenizer", "legacy": False} | NAMED),
         ("qwen2", byte_level, NAMED),
         ("qwen3", byte_level, {"tokenizer_class": "Qwen2Tokenizer"}),
         ("qwen3", byte_level, {"tokenizer_class": None}),
