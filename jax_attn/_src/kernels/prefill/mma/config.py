@@ -17,6 +17,7 @@ MMA_ROWS = MMA_DEPTH = 16
 PARKING_BYTES = 256
 # Of a thread's 255 registers, the most for its share of the output, and of one tile's scores.
 _OUTPUT_REGISTERS, _SCORE_REGISTERS = 128, 64
+_ROOMY_OUTPUT_REGISTERS = 96  # With more, the options that need registers take them from the scores.
 _MAX_COLUMNS = _OUTPUT_REGISTERS * 32 // MMA_ROWS
 _PASS_ALIGNMENT = 64  # columns
 _BLOCKS_PER_SM = 2  # that the registers hold
@@ -44,6 +45,8 @@ class Config:
         block_kv = min(tuned.block_kv, _SCORE_REGISTERS * 32 * WARPS // block_q)
         if call.meta.tree is not None:  # On an edge, each score needs a register for its entry of the tree.
             block_kv = max(block_kv // 2, MMA_DEPTH)
+        if _needs_registers(call) and block_q * passes[0].stop > _ROOMY_OUTPUT_REGISTERS * 32 * WARPS:
+            block_kv = min(block_kv, _SCORE_REGISTERS // 2 * 32 * WARPS // block_q)
         fp8 = Fp8ToHalf(cache.dtype, arch.converts_fp8) if cache.dtype in FP8 else None
         config = cls(tuned, block_q, block_kv, call.group, cache.head_dim, passes, fp8, call.q.dtype)
         while config.shared_bytes > arch.target.shared_bytes and config.block_q > MMA_ROWS:
@@ -99,6 +102,13 @@ class Config:
 
     def resident_blocks(self, arch: Generation) -> int:
         return arch.target.num_sms * min(_BLOCKS_PER_SM, arch.target.blocks_that_fit(self.shared_bytes))
+
+
+def _needs_registers(call: Call) -> bool:
+    """Each of these makes ptxas spill the largest tiles."""
+    params = call.params
+    traced = any(each is not None for each in (params.scale, params.k_scale, params.slopes))
+    return traced or call.softcap is not None or call.cache.dtype in FP8 or call.meta.has_row_masks
 
 
 def _passes(columns: int) -> tuple[slice, ...]:

@@ -38,6 +38,7 @@ class _Keys(NamedTuple):
     first_key: Index
     end_key: Index
     zero: Index  # Once it is parked, the compiler does not know that.
+    layer: tuple[Index] | None
     queries: QueryTile | None  # if each has a mask of its own
 
 
@@ -90,14 +91,16 @@ class _Thread:
             first,
             end,
             jnp.int32(0),
+            None if self.call.cache.layer is None else (self.call.cache.layer[0],),
             work.rows.queries if self.call.meta.has_row_masks else None,
         )
 
     def _operands(self, keys: _Keys, columns: slice) -> Operands:
         call, config, rows = self.call, self.config, self.config.block_kv // WARPS
         gaps = None if keys.queries is None else row_masks.gaps(call.meta, call.mask, keys.queries)
-        paged_kv = PagedKV(call.meta, call.cache, *keys[:4], self.warp * rows, rows, self.lane, gaps)
-        (k_pool, v_pool), shared = call.cache.pools(), (self.smem + config.staging_offset, paged_kv)
+        cache = dataclasses.replace(call.cache, layer=keys.layer)
+        paged_kv = PagedKV(call.meta, cache, *keys[:4], self.warp * rows, rows, self.lane, gaps)
+        (k_pool, v_pool), shared = cache.pools(), (self.smem + config.staging_offset, paged_kv)
         k = KVBuffer(config, k_pool, self.smem + config.q.size, *shared)
         v = KVBuffer(config, dataclasses.replace(v_pool, columns=columns), k.address + config.k.size, *shared)
         q = self.smem + rem(self.warp * config.warp_rows, config.block_q) * (config.q.lines * LINE)
