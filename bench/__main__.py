@@ -13,6 +13,7 @@ Suites, with the flags that each takes. MODEL is --heads, --head_dim, --page_siz
   decode-grid         [MODEL], or --published
   prefill-grid        [MODEL], or --published
   flashinfer-prefill
+  rollouts            [MODEL]
   trace               --trace [MODEL]
   custom              --length [--queries] [--batch] [MODEL], or --cases
 

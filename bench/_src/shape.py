@@ -47,6 +47,9 @@ class Shape:
     append: bool = False  # Writing the queries' K and V to the cache is part of the call.
     pool_pages: int = 0  # The pool has at least this many pages,
     table_width: int = 0  # and the page table this many columns.
+    forks: int = 1  # Each run of this many sequences has the same pages
+    shared_len: int = 0  # for this many tokens, as far as they fill pages and precede every query.
+    share_prefixes: bool = False  # Our backends are given that option.
     published: Published | None = None
 
     def __post_init__(self) -> None:
@@ -64,6 +67,8 @@ class Shape:
         _within("kv_lens", max(self.kv_lens), 1, MAX_LENGTH)
         _within("window_size", min(self.window_size), -1, MAX_LENGTH)
         _within("window_size", max(self.window_size), -1, MAX_LENGTH)
+        _within("forks", self.forks, 1, MAX_BATCH)
+        _within("shared_len", self.shared_len, 0, MAX_LENGTH)
         _within("pool_pages", self.pool_pages, 0, MAX_LENGTH)
         _within("table_width", self.table_width, 0, MAX_LENGTH // max(1, self.page_size))
         for field, limit in LIMITS.items():
@@ -88,6 +93,10 @@ class Shape:
     @property
     def decode(self) -> bool:
         return max(self.q_lens) == 1
+
+    @property
+    def shared_pages(self) -> int:
+        return min(self.shared_len, *map(operator.sub, self.kv_lens, self.q_lens)) // self.page_size
 
     @property
     def cache_dtype(self) -> str:

@@ -8,6 +8,10 @@ from bench._src.timing.framework import Framework
 from torch_ref.peers import Prepared, Problem
 
 
+class SharedPrefixes(Problem):
+    """A problem that our backends run with `share_prefixes`. To a peer it is like any other."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backend:
     name: str  # Of those that share a name, the fastest on each case is reported.

@@ -10,6 +10,7 @@ from jax import Array
 
 import jax_attn
 from bench._src.backends import command_buffers
+from bench._src.backends.backend import SharedPrefixes
 from jax_attn._tools import Implementation
 from parity._tools import bridge
 from torch_ref.peers import Prepared, Problem
@@ -19,7 +20,8 @@ type Program = jax.stages.Wrapped
 
 
 def ours(implementation: Implementation, problem: Problem) -> Prepared:
-    return step(jax_attn.paged_attention, problem, implementation=implementation)
+    options = {"share_prefixes": True} if isinstance(problem, SharedPrefixes) else {}
+    return step(jax_attn.paged_attention, problem, implementation=implementation, **options)
 
 
 def step(attend: Attend, problem: Problem, **options: Hashable) -> Prepared:

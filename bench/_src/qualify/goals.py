@@ -9,6 +9,7 @@ from bench._src.qualify import timed_cases
 from bench._src.report import figures
 from bench._src.results import Measurement, Results, Timing
 from bench._src.shape import Shape
+from bench._src.suites import rollouts
 
 CARD = "H100"
 SUBJECT = "pallas"
@@ -26,9 +27,17 @@ class Unit(enum.StrEnum):
     TFLOP_PER_S = "TFLOP/s"
     SPEED = "times the fastest peer's speed"
     PAGE_SPEED = "times the speed with pages of 64"
+    SHARED_SPEED = "times the speed without share_prefixes"
 
     def of(self, value: float) -> str:
-        return f"{value:.2f} {self}" if self in (Unit.SPEED, Unit.PAGE_SPEED) else f"{value:,g} {self}"
+        return f"{value:.2f} {self}" if self in (Unit.SPEED, *_USUAL) else f"{value:,g} {self}"
+
+
+# For a speed beside our own on the usual case: what the case's name adds to that one's, and how that differs.
+_USUAL = {
+    Unit.PAGE_SPEED: (timed_cases.PAGE_1, "with pages of 64"),
+    Unit.SHARED_SPEED: (rollouts.ONCE, "without share_prefixes"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +104,14 @@ GOALS = (
     Goal("Prefill at 8k in pages of 1", 0.8, Unit.PAGE_SPEED, _PREFILL, covers=_in_pages_of_1),
     Goal("Prefill at 8k, head_dim 256", 1, Unit.SPEED, _PREFILL, covers=_is(timed_cases.HEAD_DIM_256)),
     Goal("Prefill at 8k with softcap", 1, Unit.SPEED, _PREFILL, covers=_is(timed_cases.SOFTCAP)),
+    Goal("16 forks of 8,192 tokens", 4, Unit.SHARED_SPEED, rollouts.NAME, covers=_is(timed_cases.FORKS)),
+    Goal(
+        "As many sequences that share nothing",
+        1 / 1.05,
+        Unit.SHARED_SPEED,
+        rollouts.NAME,
+        covers=_is(timed_cases.LONERS),
+    ),
 )
 
 
@@ -119,9 +136,10 @@ def _standing(goal: Goal, results: Results) -> Standing:
             why = f"{ours.status}: {ours.reason}" if ours else each.fault or "they took no part"
             return unmeasured(f"the kernels have no time on {each.case.name} ({why})")
         by_events |= bool(ours.timing.by_events)
-        if goal.unit == Unit.PAGE_SPEED:
-            if not ((usual := _with_usual_pages(results, each)) and usual.same_clock(ours.timing)):
-                return unmeasured("the kernels have no time with pages of 64 by the same clock")
+        if goal.unit in _USUAL:
+            suffix, how = _USUAL[goal.unit]
+            if not ((usual := _usual(results, each, suffix)) and usual.same_clock(ours.timing)):
+                return unmeasured(f"the kernels have no time {how} by the same clock")
             values[each.case.name] = usual.latency_us.median / ours.timing.latency_us.median
         elif goal.unit != Unit.SPEED:
             values[each.case.name] = _figure(goal.unit, each, ours.timing)
@@ -145,10 +163,8 @@ def _standing(goal: Goal, results: Results) -> Standing:
     return Standing(goal.name, goal.target, goal.unit, state, value, list(values), detail)
 
 
-def _with_usual_pages(results: Results, small: Measurement) -> Timing | None:
-    usual = (
-        each for each in results.of(small.suite) if each.case.name + timed_cases.PAGE_1 == small.case.name
-    )
+def _usual(results: Results, other: Measurement, suffix: str) -> Timing | None:
+    usual = (each for each in results.of(other.suite) if each.case.name + suffix == other.case.name)
     return next((each.outcomes[SUBJECT].timing for each in usual if SUBJECT in each.outcomes), None)
 
 

@@ -8,7 +8,7 @@ from bench._src import jobs
 from bench._src.process.finding import Finding, Result
 from bench._src.results import Measurement, Results, Status
 from bench._src.shape import Shape
-from bench._src.suites import Suite, built_in, custom, sizing, trace
+from bench._src.suites import Suite, built_in, custom, rollouts, sizing, trace
 from bench._src.suites.engine import Request
 from bench._src.suites.sampling import spanning
 from bench._src.suites.suite import uniform
@@ -61,7 +61,10 @@ XLA_PATH = Suite(
     "The XLA path beside the kernels. It is what runs where they cannot.",
     (LAST_STEP, PAGED_DECODE, uniform(1, 4096, 4096), MIXED_STEP),
 )
-WHOLE = (DECODE_GOALS.name, PREFILL_GOALS.name)  # Each of their cases serves a goal.
+ROLLOUTS = rollouts.suite()
+ROLLOUTS = dataclasses.replace(ROLLOUTS, cases=ROLLOUTS.cases[:4], landmarks=ROLLOUTS.landmarks[:4])
+FORKS, LONERS = ROLLOUTS.cases[1::2]
+WHOLE = (DECODE_GOALS.name, PREFILL_GOALS.name, ROLLOUTS.name)  # Each of their cases serves a goal.
 
 
 def suites(published: Suite | None = None) -> list[Suite]:
@@ -79,6 +82,7 @@ def suites(published: Suite | None = None) -> list[Suite]:
         led_by(MIXED_STEP, TRACE),
         DECODE_GOALS,
         PREFILL_GOALS,
+        ROLLOUTS,
         XLA_PATH,
         custom.from_flags(length=(4096, 9000, 77), queries=(4,), q_heads=64, kv_heads=8),
     ]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from bench._src.suites import built_in, custom, published, trace
+from bench._src.suites import built_in, custom, published, rollouts, trace
 from bench._src.suites.suite import Suite
 from jax_attn._tools import BadInput
 
@@ -37,11 +37,12 @@ RECIPES = (
     Recipe(("decode-grid",), built_in.decode_grid, None, MODEL_FLAGS),
     Recipe(("prefill-grid",), built_in.prefill_grid, None, MODEL_FLAGS),
     Recipe(("flashinfer-prefill",), built_in.flashinfer_prefill),
+    Recipe(("rollouts",), rollouts.suite, None, MODEL_FLAGS),
     Recipe(("trace",), trace.read, "trace", MODEL_FLAGS),
     Recipe(("custom",), custom.read, "cases"),
     Recipe(("custom",), custom.from_flags, "length", ("batch", "queries", *MODEL_FLAGS)),
 )
-NAMES = ("kvcache-steps", "decode-grid", "prefill-grid", "flashinfer-prefill", "trace", "custom")
+NAMES = ("kvcache-steps", "decode-grid", "prefill-grid", "flashinfer-prefill", "rollouts", "trace", "custom")
 
 
 def choose(name: str | None, flags: dict[str, Any]) -> Suite:

@@ -1,9 +1,11 @@
 """A case's seeded inputs, and the answer that the reference gives for them."""
 
 import dataclasses
+import functools
 
 import torch
 
+from bench._src.backends.backend import SharedPrefixes
 from bench._src.shape import FP8, Shape
 from parity._tools import Case, Inputs, rule
 from torch_ref.peers import Problem
@@ -22,7 +24,7 @@ def pose(shape: Shape, device: str) -> tuple[Problem, rule.Expectation]:
         alibi="heads" if shape.alibi else None,
         kv_dtype=FP8.get(shape.cache_dtype),
         kv_scales="scalar" if shape.fp8 else None,
-        edits=(_with_exact_scales,),
+        edits=(_with_exact_scales, functools.partial(_forked, shape)),
         **{field: getattr(shape, field) for field in shared},
     )
     case = dataclasses.replace(
@@ -35,8 +37,16 @@ def pose(shape: Shape, device: str) -> tuple[Problem, rule.Expectation]:
     arrays = inputs.q, k_cache, v_cache, inputs.page_table
     options = case.options
     options.update(inputs.arrays)
-    problem = Problem(*arrays, shape.q_lens, shape.kv_lens, append=shape.append, **options)
+    kind = SharedPrefixes if shape.share_prefixes else Problem
+    problem = kind(*arrays, shape.q_lens, shape.kv_lens, append=shape.append, **options)
     return problem, rule.expect(case, inputs)
+
+
+def _forked(shape: Shape, _: Case, inputs: Inputs) -> Inputs:
+    table, shared = inputs.page_table.clone(), shape.shared_pages
+    first = torch.arange(shape.batch, device=table.device) // shape.forks * shape.forks
+    table[:, :shared] = table[first, :shared]
+    return dataclasses.replace(inputs, page_table=table)
 
 
 def _with_exact_scales(_: Case, inputs: Inputs) -> Inputs:

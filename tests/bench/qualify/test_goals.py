@@ -60,6 +60,13 @@ def test_each_prefill_goal_is_judged_on_its_own_case():
     assert [(each.value, each.state) for each in found] == [(0.9, "met"), (0.5, "missed"), (2, "met")]
 
 
+def test_share_prefixes_is_judged_beside_the_same_case_without_it():
+    suite = timed_cases.ROLLOUTS
+    found = standings(suite.name, suite.cases, *({"pallas": us} for us in (450, 100, 700, 736)))
+    assert [(each.value, each.state) for each in found] == [(4.5, "met"), (700 / 736, "missed")]
+    assert [case.forks for case in suite.cases] == [16, 16, 1, 1]
+
+
 def test_the_docs_state_every_goal():
     page = (ROOT / "docs/qualification.md").read_text("utf-8")
     assert [
