@@ -25,10 +25,11 @@ class PagedKVCache:
     """Donate it to `jit` and carry it through `scan`, and it is updated in place."""
 
     k: Array  # [layers, pages, page_size, kv_heads, head_dim]. With `groups`, the layers of one group.
-    v: Array
+    v: Any  # The same but for its last axis, or None if the pool is latent.
     mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
     axis: str | None = dataclasses.field(default=None, metadata={"static": True})
     groups: LayerGroups | None = dataclasses.field(default=None, metadata={"static": True})
+    v_head_dim: int | None = dataclasses.field(default=None, metadata={"static": True})  # of a latent pool
 
     @classmethod
     def create(
@@ -37,6 +38,8 @@ class PagedKVCache:
         num_layers: int,
         kv_heads: int,
         head_dim: int,
+        v_head_dim: int | None = None,
+        latent: bool = False,
         num_pages: int | None = None,
         memory_bytes: int | None = None,
         page_size: int = 64,
@@ -47,8 +50,9 @@ class PagedKVCache:
     ) -> Self:
         """Makes `num_pages` pages, or as many as fit in `memory_bytes` on each device.
 
-        With a `mesh`, the KV heads are sharded over its `axis`. With `groups`, a page holds the layers of
-        one group, and the allocator takes the same `groups`.
+        V has `v_head_dim` channels, by default as many as K. If `latent`, they are K's first and take no memory.
+        With a `mesh`, the KV heads are sharded over its `axis`; a single one is replicated.
+        With `groups`, a page holds the layers of one group, and the allocator takes the same `groups`.
         """
         sizes = {"num_layers": num_layers, "page_size": page_size, "kv_heads": kv_heads, "head_dim": head_dim}
         for name, size in sizes.items():
@@ -59,22 +63,18 @@ class PagedKVCache:
             if len(groups.windows) != num_layers:
                 raise ValueError(f"groups has {len(groups.windows)} windows, and num_layers is {num_layers}")
             num_layers = max(map(len, members(groups)))
-        shards = _shards(kv_heads, mesh, axis)
+        v_width = head_dim if v_head_dim is None else count("v_head_dim", v_head_dim)
+        if latent and (v_head_dim is None or v_width > head_dim):
+            raise ValueError(f"v_head_dim is {v_head_dim}; a latent pool needs one of at most {head_dim}")
+        widths, shards = (head_dim,) if latent else (head_dim, v_width), _shards(kv_heads, mesh, axis)
         if num_pages is None:
-            page_bytes = (
-                2 * num_layers * page_size * kv_heads // shards * head_dim * jnp.dtype(dtype).itemsize
-            )
+            page_bytes = num_layers * page_size * kv_heads // shards * sum(widths) * jnp.dtype(dtype).itemsize
             if not (num_pages := count("memory_bytes", memory_bytes) // page_bytes):
                 raise ValueError(f"memory_bytes is {memory_bytes:,}, and one page takes {page_bytes:,}")
-        shape = num_layers, count("num_pages", num_pages), page_size, kv_heads, head_dim
-        sharding = mesh and jax.NamedSharding(mesh, jax.P(None, None, None, axis))
-        return cls(
-            jnp.zeros(shape, dtype, device=sharding),
-            jnp.zeros(shape, dtype, device=sharding),
-            mesh,
-            axis,
-            groups,
-        )
+        shape = num_layers, count("num_pages", num_pages), page_size, kv_heads
+        sharding = mesh and jax.NamedSharding(mesh, jax.P(None, None, None, axis if kv_heads > 1 else None))
+        k, *v = (jnp.zeros((*shape, width), dtype, device=sharding) for width in widths)
+        return cls(k, None if latent else v[0], mesh, axis, groups, v_width if latent else None)
 
     @property
     def num_pages(self) -> int:
@@ -108,6 +108,7 @@ class PagedKVCache:
         function: Any = jax_attn.append_and_attend if new else jax_attn.paged_attention
         if self.mesh and self.axis:
             function = shard_heads(function, self.mesh, self.axis)
+        options = {"v_head_dim": self.v_head_dim} | options
         metadata = page_table, step.kv_lens, step.cu_q_lens
         results = function(q, self.k, self.v, *new, *metadata, layer=layer, layout="NHD", **options)
         if not new:
@@ -155,6 +156,10 @@ def _shards(kv_heads: int, mesh: Mesh | None, axis: str | None) -> int:
         return 1
     if mesh is None or axis not in mesh.axis_names:
         raise ValueError(f"axis is {axis!r} and mesh is {mesh}; give a mesh and one of its axes, or neither")
+    if kv_heads == 1:
+        return 1
     if kv_heads % mesh.shape[axis]:
-        raise ValueError(f"kv_heads is {kv_heads}; it must be a multiple of the {mesh.shape[axis]} devices")
+        raise ValueError(
+            f"kv_heads is {kv_heads}; it must be 1 or a multiple of the {mesh.shape[axis]} devices"
+        )
     return mesh.shape[axis]

@@ -59,6 +59,10 @@ def test_a_memory_budget_is_filled_and_not_passed():
     assert (cache.num_pages, cache.k.nbytes + cache.v.nbytes) == (5, 5 * 1024)
     mesh = jax.make_mesh((2,), ("x",))
     assert PagedKVCache.create(**SIZES, memory_bytes=5 * 1024, mesh=mesh, axis="x").num_pages == 10
+    latent = SIZES | {"kv_heads": 1, "v_head_dim": 4, "latent": True}
+    cache = PagedKVCache.create(**latent, memory_bytes=1024, mesh=mesh, axis="x").copy_pages([(0, 1)])
+    assert (cache.k.nbytes, cache.v) == (1024, None) and cache.k.is_fully_replicated
+    assert PagedKVCache.create(**SIZES, v_head_dim=4, memory_bytes=768).v.shape == (2, 1, 4, 2, 4)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +71,7 @@ def test_a_memory_budget_is_filled_and_not_passed():
         ({}, "give one of"),
         ({"num_pages": 1, "memory_bytes": 9999}, "give one of"),
         ({"memory_bytes": 1000}, "one page takes 1,024"),
+        ({"num_pages": 1, "latent": True}, "v_head_dim is None; a latent pool needs"),
         ({"num_pages": 0}, "num_pages is 0"),
         ({"num_pages": 1, "axis": "x"}, "give a mesh"),
     ],
