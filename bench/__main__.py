@@ -14,6 +14,7 @@ Suites, with the flags that each takes. MODEL is --heads, --head_dim, --page_siz
   prefill-grid        [MODEL], or --published
   flashinfer-prefill
   rollouts            [MODEL]
+  open-models
   trace               --trace [MODEL]
   custom              --length [--queries] [--batch] [MODEL], or --cases
 

@@ -10,6 +10,8 @@ ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4} | dict.fromkeys(FP8, 1)
 MAX_BATCH = 2**16
 MAX_LENGTH = 2**31 - 1
 LIMITS = {"q_heads": 1024, "kv_heads": 1024, "head_dim": 1024, "page_size": 2**14}
+OPTIONAL_LIMITS = {"v_head_dim": 1024, "attention_chunk": 2**29, "range_block": 2**29}
+MAX_NODES = 1024
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -36,11 +38,16 @@ class Shape:
     q_heads: int
     kv_heads: int
     head_dim: int = 128
+    v_head_dim: int | None = None  # V's. None is `head_dim`.
+    latent: bool = False  # V is K's first channels.
     page_size: int = 64
     dtype: str = "bfloat16"
     kv_dtype: str | None = None  # None is `dtype`.
     causal: bool = True
     window_size: tuple[int, int] = (-1, -1)
+    attention_chunk: int | None = None
+    range_block: int | None = None  # By `key_range`, a query sees to the end of its block of so many tokens.
+    tree: bool = False  # Each sequence's queries are a binary tree, level by level.
     softcap: float | None = None  # 0 is none too.
     sinks: bool = False  # One for each query head, like the slopes.
     alibi: bool = False
@@ -73,6 +80,15 @@ class Shape:
         _within("table_width", self.table_width, 0, MAX_LENGTH // max(1, self.page_size))
         for field, limit in LIMITS.items():
             _within(field, getattr(self, field), 1, limit)
+        for field, limit in OPTIONAL_LIMITS.items():
+            if getattr(self, field) is not None:
+                _within(field, getattr(self, field), 1, limit)
+        if self.latent and (self.v_head_dim is None or self.v_head_dim > self.head_dim):
+            raise ValueError(f"v_head_dim is {self.v_head_dim}; latent needs one of at most {self.head_dim}")
+        if self.range_block and self.causal:
+            raise ValueError("range_block lets a query see later keys, so causal must be false")
+        if self.tree:
+            _within("q_lens, with tree,", max(self.q_lens), 1, MAX_NODES)
         if not 0 <= (self.softcap or 0) < math.inf:
             raise ValueError(f"softcap is {self.softcap}; it must be a finite number, 0 or above")
         if self.q_heads % self.kv_heads:
@@ -107,9 +123,17 @@ class Shape:
         return self.dtype in FP8 or self.kv_dtype in FP8
 
     @property
+    def out_dim(self) -> int:
+        return self.v_head_dim or self.head_dim
+
+    @property
     def token_bytes(self) -> int:
         """Of one token's K and V."""
-        return 2 * self.kv_heads * self.head_dim * ITEM_BYTES[self.cache_dtype]
+        return (
+            self.kv_heads
+            * (self.head_dim + (0 if self.latent else self.out_dim))
+            * ITEM_BYTES[self.cache_dtype]
+        )
 
     @property
     def kv_bytes(self) -> int:
@@ -119,7 +143,8 @@ class Shape:
     def outline(self) -> str:
         """The sizes in a few characters, such as b4-kv1024-h32x8. Lengths are the longest."""
         queries = "" if self.decode else f"-q{max(self.q_lens)}"
-        options = "".join(f"-{name}" for name in ("fp8", "softcap", "sinks", "alibi") if getattr(self, name))
+        names = "fp8", "softcap", "sinks", "alibi", "latent", "attention_chunk", "range_block", "tree"
+        options = "".join(f"-{name}" for name in names if getattr(self, name))
         return f"b{self.batch}{queries}-kv{max(self.kv_lens)}-h{self.q_heads}x{self.kv_heads}{options}"
 
 

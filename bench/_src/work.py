@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 
+import numpy as np
+
 from bench._src.shape import ITEM_BYTES, Shape
 
 
@@ -13,29 +15,42 @@ class Work:
 
 
 def useful(shape: Shape) -> Work:
-    left, right = shape.window_size
-    right = 0 if shape.causal else right
-    scores = keys = 0
-    for q_len, kv_len in shape.lengths:
-        prefix = kv_len - q_len
-        ahead = _triangle(q_len - 1 - right) if right >= 0 else 0
-        behind = _triangle(kv_len - 1 - left) - _triangle(prefix - 1 - left) if left >= 0 else 0
-        scores += q_len * kv_len - ahead - behind
-        keys += q_len + (min(prefix, left) if left >= 0 else prefix)
+    count = _by_query if shape.attention_chunk or shape.range_block or shape.tree else _in_a_band
+    scores, keys = map(sum, zip(*(count(shape, *lengths) for lengths in shape.lengths), strict=True))
+    queries, channels = sum(shape.q_lens), shape.q_heads * (shape.head_dim + shape.out_dim)
     keys -= _repeated_keys(shape) if shape.forks > 1 else 0
-
-    queries = sum(shape.q_lens)
     written = queries if shape.append else 0
-    q_and_out = 2 * queries * shape.q_heads * ITEM_BYTES[shape.dtype]
-    k_and_v = 2 * (keys + written) * shape.kv_heads * ITEM_BYTES[shape.cache_dtype]
+    moved = queries * channels * ITEM_BYTES[shape.dtype] + (keys + written) * shape.token_bytes
     # A score takes a multiplication and an addition for each element, in q @ k and again in p @ v.
-    return Work((q_and_out + k_and_v) * shape.head_dim, 4 * scores * shape.q_heads * shape.head_dim)
+    return Work(moved, 2 * scores * channels)
+
+
+def _in_a_band(shape: Shape, q_len: int, kv_len: int) -> tuple[int, int]:
+    """One sequence's scores, and the keys that they need."""
+    left, right = shape.window_size
+    right, prefix = 0 if shape.causal else right, kv_len - q_len
+    ahead = _triangle(q_len - 1 - right) if right >= 0 else 0
+    behind = _triangle(kv_len - 1 - left) - _triangle(prefix - 1 - left) if left >= 0 else 0
+    return q_len * kv_len - ahead - behind, q_len + (min(prefix, left) if left >= 0 else prefix)
+
+
+def _by_query(shape: Shape, q_len: int, kv_len: int) -> tuple[int, int]:
+    left, right = (kv_len if side < 0 else side for side in shape.window_size)
+    token = np.arange(q_len)
+    position = kv_len - q_len + (np.log2(token + 1).astype(int) if shape.tree else token)
+    first = np.maximum(position - left, 0)
+    end = np.minimum(position + 1 + (0 if shape.causal or shape.tree else right), kv_len)
+    if chunk := shape.attention_chunk:
+        first = np.maximum(first, position // chunk * chunk)
+    for size in filter(None, (chunk, shape.range_block)):
+        end = np.minimum(end, (position // size + 1) * size)
+    return int((end - first).sum()), kv_len - int(first[0])
 
 
 def _repeated_keys(shape: Shape) -> int:
     """Of the keys that forks share, all that they see but those of the fork that sees most."""
-    shared, left = shape.shared_pages * shape.page_size, shape.window_size[0]
-    seen = (min(shared, max(0, shared - (kv - q - left))) if left >= 0 else shared for q, kv in shape.lengths)
+    shared, count = shape.shared_pages * shape.page_size, _by_query if shape.attention_chunk else _in_a_band
+    seen = (max(0, shared - kv + count(shape, q, kv)[1]) for q, kv in shape.lengths)
     return sum(sum(own) - max(own) for own in itertools.batched(seen, shape.forks))
 
 

@@ -52,11 +52,9 @@ def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable
             name: jnp.asarray(given[name]) for name in _BY_HEAD if isinstance(given.get(name), list | tuple)
         }
         # Metadata on the host stays there, where it is checked.
-        arrays = {
-            name: x
-            for name, x in given.items()
-            if (isinstance(x, jax.Array) and name not in (*_STATIC, "window_size")) or _has_heads(name, x)
-        }
+        arrays = {name: x for name, x in given.items() if _on_device(name, x) or _has_heads(name, x)}
+        if isinstance(sides := arrays.get("window_size"), list | tuple):
+            arrays["window_size"] = jnp.asarray([-1 if side is None else side for side in sides])
 
         def call(arrays: dict[str, Any]) -> Any:
             return function(**given | arrays)
@@ -71,6 +69,12 @@ def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable
         return jax.shard_map(call, mesh=mesh, in_specs=(specs,), out_specs=out_specs)(placed)
 
     return sharded
+
+
+def _on_device(name: str, x: Any) -> bool:
+    if name == "window_size":  # It is static unless it is traced.
+        return any(isinstance(side, jax.core.Tracer) for side in jax.tree.leaves(x))
+    return isinstance(x, jax.Array) and name not in _STATIC
 
 
 def _has_heads(name: str, x: Any) -> bool:

@@ -3,7 +3,7 @@
 from jax_attn._tools import BadInput
 from parity._src.diagnosis import finding
 from parity._src.dumps import conventions, values
-from parity._src.dumps.shapes import take
+from parity._src.dumps.shapes import like_output, take
 
 
 def assert_matches(
@@ -48,7 +48,7 @@ def assert_matches(
         named |= {"k": k_cache, "v": v_cache} if dense else {"k_cache": k_cache, "v_cache": v_cache}
         given, _ = values.typed(named | options)
         if given.get("convention") != "transformers":  # Only there may its shape differ from q's.
-            take(given, "out", *take(given, "q").shape)
+            take(given, "out", *like_output(given).shape)
         found = finding.examine_readings(conventions.readings_of(given, {}), sample=False)
     except BadInput as error:
         raise ValueError(str(error)) from None

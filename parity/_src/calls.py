@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ref import pool
 from torch_ref.reference import Call
 
 # A call's arguments by name. Each name has a type of its own.
@@ -25,6 +24,9 @@ class KeyRanges:
     position: Tensor
     start: Tensor  # It sees the keys from start up to stop.
     stop: Tensor
+    end_index: (
+        Tensor  # In a tree, those two are positions on its path, and it sees no key from this index on.
+    )
 
     @property
     def keys(self) -> Tensor:
@@ -40,9 +42,21 @@ def keywords(call: Call) -> Arguments:
 
 
 def pools(call: Call) -> tuple[Tensor, Tensor]:
-    views = pool.views(call.k_cache, call.v_cache, call.layout, call.layer)
+    views = call.pools
     assert views is not None
     return views
+
+
+def _with_pools(call: Call, k: Tensor, v: Tensor, **changes: Any) -> Call:
+    """They are NHD, and of one layer. A latent pool stays one."""
+    v_cache = None if call.v_head_dim else v
+    return dataclasses.replace(call, k_cache=k, v_cache=v_cache, layout="NHD", layer=None, **changes)
+
+
+def of_rows(call: Call, rows: Tensor) -> Call:
+    """Leaves `cu_q_lens` to the caller."""
+    arrays = {name: getattr(call, name) for name in ("q", "key_range", "tree_mask")}
+    return dataclasses.replace(call, **{name: x[rows] for name, x in arrays.items() if x is not None})
 
 
 def cu_q_lens(call: Call) -> Tensor:
@@ -62,18 +76,28 @@ def key_ranges(call: Call) -> KeyRanges:
     live = row < bounds[-1]
     sequence = torch.where(live, torch.searchsorted(bounds, row, right=True) - 1, -1)
     token = row - bounds[sequence]
-    position = first_positions(call)[sequence] + token
+    first, depth = first_positions(call)[sequence], token
+    if call.tree_mask is not None:
+        depth = (call.tree_mask & (torch.arange(call.tree_mask.shape[1]) < token[:, None])).sum(1)
+    position, kv_len = first + depth, call.kv_lens[sequence] * live
     left, right = (int(min(side, 2**40)) for side in call.reach)
     start = (position - left).clamp(min=0)
-    stop = torch.minimum(position + right + 1, call.kv_lens[sequence] * live)
-    return KeyRanges(sequence, token, position, start, torch.maximum(start, stop))
+    stop = torch.minimum(position + (right if call.tree_mask is None else 0) + 1, kv_len)
+    if chunk := call.attention_chunk:
+        start, stop = start.maximum(position // chunk * chunk), stop.minimum((position // chunk + 1) * chunk)
+    if call.key_range is not None:
+        start, stop = start.maximum(call.key_range[:, 0]), stop.minimum(call.key_range[:, 1])
+    end = stop = stop.maximum(start)
+    if call.tree_mask is not None:
+        end = torch.where((stop > first) & (stop > start), kv_len.minimum(first + token + 1), stop)
+    return KeyRanges(sequence, token, position, start, stop, end)
 
 
 def canonical(call: Call) -> Call:
     """It copies no pool."""
     (k, v), table = pools(call), call.page_table
     kv_lens = call.kv_lens * (cu_q_lens(call).diff() > 0)  # A sequence with no queries may have any length.
-    call = dataclasses.replace(call, k_cache=k, v_cache=v, kv_lens=kv_lens, layout="NHD", layer=None)
+    call = _with_pools(call, k, v, kv_lens=kv_lens, window_size=tuple(map(int, call.window_size)))
     if call.page_starts is not None:
         index = call.page_starts[:, None] + torch.arange(int(page_counts(call).max()) + 1)
         table = torch.cat([table, table.new_full((1,), -1)])[index.clamp(-1, len(table))]
@@ -87,11 +111,11 @@ def of_heads(call: Call, q_heads: Tensor | slice, kv_heads: slice) -> Call:
         return option[..., heads] if isinstance(option, Tensor) and option.ndim else option
 
     k, v = pools(call)
-    return dataclasses.replace(
+    return _with_pools(
         call,
+        k[:, :, kv_heads],
+        v[:, :, kv_heads],
         q=call.q[:, q_heads],
-        k_cache=k[:, :, kv_heads],
-        v_cache=v[:, :, kv_heads],
         alibi_slopes=some(call.alibi_slopes, q_heads),
         sinks=some(call.sinks, q_heads),
         k_scale=some(call.k_scale, kv_heads),
@@ -105,6 +129,4 @@ def compacted(call: Call) -> Call:
     inside = (table >= 0) & (table < len(k))
     kept = table[inside].unique() if inside.any() else table.new_zeros(1)
     table = torch.where(inside, torch.searchsorted(kept, table.contiguous()), -1).int()
-    return dataclasses.replace(
-        call, k_cache=k[kept], v_cache=v[kept], page_table=table, layout="NHD", layer=None
-    )
+    return _with_pools(call, k[kept], v[kept], page_table=table)

@@ -59,7 +59,7 @@ class Kernel:
             raise
         except (Exception, SystemExit) as error:
             raise Crash(f"{type(error).__name__}: {str(error).partition('\n')[0]}") from error
-        for name, array, shape in (("output", out, call.q.shape), ("LSE", lse, call.q.shape[:2])):
+        for name, array, shape in (("output", out, call.out_shape), ("LSE", lse, call.q.shape[:2])):
             if array is not None and (array.shape != shape or array.dtype not in values.FLOATS):
                 raise Crash(
                     f"its {name} is {array.dtype} {list(array.shape)}, and must be floats of {list(shape)}"

@@ -26,6 +26,11 @@ def shape(q_lens, kv_lens, **fields):
         (shape((4,), (4,), window_size=(1, 2), causal=False), 4 * 128 + 4 * 64, 3 + 4 + 3 + 2),
         (shape((3,), (10,)), 3 * 128 + 10 * 64, 8 + 9 + 10),
         (shape((3,), (10,), window_size=(2, 0)), 3 * 128 + 5 * 64, 3 + 3 + 3),
+        (shape((3,), (10,), attention_chunk=4), 3 * 128 + 6 * 64, 4 + 1 + 2),
+        (shape((3,), (10,), range_block=4, causal=False), 3 * 128 + 10 * 64, 8 + 10 + 10),
+        (shape((4,), (10,), tree=True), 4 * 128 + 10 * 64, 7 + 8 + 8 + 9),
+        (shape((1,), (10,), v_head_dim=8, latent=True), 128 + 10 * 32, 10),
+        (shape((1,), (10,), v_head_dim=24), 256 + 10 * 128, 2 * 10),
         (shape((1, 2), (7, 2)), 3 * 128 + 9 * 64, 7 + 1 + 2),
     ],
 )

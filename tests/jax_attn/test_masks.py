@@ -169,7 +169,7 @@ def test_prefill_reads_only_the_tiles_that_it_touches(fields):
 def pool_bytes(launch, inputs):
     shape = str(list(inputs.k_cache.shape))
     pairs = zip(launch.arguments, launch.bytes_read, strict=True)
-    return [read for name, read in pairs if name.startswith("operand") and shape in name]
+    return [read for name, read in pairs if shape in name][: len(inputs.caches)]
 
 
 @pytest.mark.parametrize("mapped", ["window_size", "key_range"])

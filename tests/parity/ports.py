@@ -34,7 +34,7 @@ def arguments(case):
     inputs = case.inputs()
     names = ("q", "k_cache", "v_cache", "page_table", "kv_lens", "cu_q_lens")
     named = {name: getattr(inputs, name) for name in names} | case.options | inputs.arrays
-    return {name: value for name, value in named.items() if value is not None}
+    return {name: value for name, value in named.items() if value is not None or name == "v_cache"}
 
 
 def two_pass(scores, v, dtype):
@@ -88,6 +88,8 @@ def attend(
     def planted(name, wrong, right):
         return wrong if mistake == name else right
 
+    if width := options.get("v_head_dim"):
+        v_cache = planted("last channels", k_cache[..., -width:], k_cache[..., :width])
     (_, q_heads, head_dim), (_, page_size, kv_heads, _) = q.shape, k_cache.shape
     head = torch.arange(q_heads)
     kv_head = planted("heads interleaved", head % kv_heads, head // (q_heads // kv_heads))
@@ -97,7 +99,7 @@ def attend(
     left = {"window wide": left + 1, "window narrow": left - 1, "no window": -1}.get(mistake, left)
     causal = planted("causal anyway", True, options.get("causal", True) and mistake != "not causal")
     edges = list(range(len(q) + 1)) if cu_q_lens is None else cu_q_lens.tolist()
-    out, lse = torch.zeros(q.shape), torch.full(q.shape[:2], -math.inf)
+    out, lse = torch.zeros(*q.shape[:2], v_cache.shape[-1]), torch.full(q.shape[:2], -math.inf)
 
     for sequence, length in enumerate(kv_lens.tolist()):
         rows, pages = slice(*edges[sequence : sequence + 2]), page_table[sequence]
@@ -121,8 +123,20 @@ def attend(
             x[: planted("tail not masked", used * page_size, length), kv_head].transpose(0, 1) for x in (k, v)
         )
         key = torch.arange(k.shape[1])
-        ahead = key - (torch.arange(count)[:, None] + planted("top-left", 0, length - count))
-        hidden = (key >= length) | (causal & (ahead > planted("diagonal", 1, 0)))
+        position = torch.arange(count)[:, None] + planted("top-left", 0, length - count)
+        hidden = (key >= length).repeat(count, 1)
+        if "tree_mask" in options and mistake != "no tree":
+            tree = options["tree_mask"][rows, :count]
+            hidden[:, length - count :] |= ~tree
+            position = planted("node at its index", position, length - count + tree.sum(1, keepdim=True) - 1)
+            key[length - count :] = position[:, 0]
+        if (chunk := options.get("attention_chunk")) and mistake != "no chunk":
+            hidden |= key // chunk != position // chunk
+        if "key_range" in options and mistake != "no range":
+            first, end = options["key_range"][rows, :, None].unbind(1)
+            hidden |= (key < first) | (key >= end + planted("range inclusive", 1, 0))
+        ahead = key - position
+        hidden |= causal & (ahead > planted("diagonal", 1, 0))
         hidden |= (left >= 0) & (ahead < -left) | (right >= 0) & (ahead > right)
 
         scores = q[rows].float().transpose(0, 1) @ k.mT * scale

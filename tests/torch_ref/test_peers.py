@@ -1,5 +1,6 @@
 """The adapters, as far as a CPU can take them. The GPU kernels are replaced by their documented meaning."""
 
+import contextlib
 import dataclasses
 import os
 import subprocess
@@ -12,6 +13,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from parity._src.cases.case import Case
+from torch_ref import paged_attention
 from torch_ref.peers import PEERS, Problem, flashinfer
 from torch_ref.peers.cudnn import CUDNN
 from torch_ref.peers.flash_attn_2 import FLASH_ATTN_2
@@ -67,7 +70,7 @@ def pose(q_lens, kv_lens, dtype=torch.float64, head_dim=8, **options):
     return Problem(q, *caches, table, q_lens, kv_lens, **options), dense
 
 
-def attend(q, k, v, scale, causal, window_size, softcap=None, slopes=None, sinks=None):
+def attend(q, k, v, scale, causal, window_size, softcap=None, slopes=None, sinks=None, chunk=None, seen=None):
     left, right = (float("inf") if side is None or side < 0 else side for side in window_size)
     ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
@@ -77,6 +80,11 @@ def attend(q, k, v, scale, causal, window_size, softcap=None, slopes=None, sinks
     if slopes is not None:
         scores = scores - slopes.to(q.dtype)[:, None, None] * ahead.abs()
     scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -torch.inf)
+    if chunk:
+        key = torch.arange(len(k))
+        scores = scores.masked_fill(key // chunk != (key - ahead) // chunk, -torch.inf)
+    if seen is not None:
+        scores = scores.masked_fill(~seen.view(ahead.shape), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
@@ -90,15 +98,16 @@ def sequences(tokens, cumulative):
     return tokens.split(cumulative.diff().tolist())
 
 
-def attend_paged(q, cu_q_lens, k_cache, v_cache, table, kv_lens, *options):
+def attend_paged(q, cu_q_lens, k_cache, v_cache, table, kv_lens, *options, masks=None):
     assert table.dtype == kv_lens.dtype == torch.int32
+    masks = masks or [None] * len(table)
     # The kernels load whole tiles.
     assert k_cache[table].isfinite().all() and v_cache[table].isfinite().all()
     outs = [
-        attend(queries, k_cache[row].flatten(0, 1)[:n], v_cache[row].flatten(0, 1)[:n], *options)
-        for queries, row, n in zip(sequences(q, cu_q_lens), table, kv_lens, strict=True)
+        attend(queries, k_cache[row].flatten(0, 1)[:n], v_cache[row].flatten(0, 1)[:n], *options, seen=seen)
+        for queries, row, n, seen in zip(sequences(q, cu_q_lens), table, kv_lens, masks, strict=True)
     ]
-    return torch.cat(outs).view(q.shape)
+    return torch.cat(outs).view(*q.shape[:-1], -1)
 
 
 def fa2_with_kvcache(
@@ -174,7 +183,9 @@ def fa3_schedule(*, batch_size, max_seqlen_k, num_heads_q, num_heads_kv, headdim
     return {"sizes": (batch_size, max_seqlen_k, num_heads_q, num_heads_kv, headdim, qkv_dtype), **rest}
 
 
-def fa3_with_kvcache(q, k_cache, v_cache, k=None, v=None, *, page_table, softmax_scale, softcap, **shared):
+def fa3_with_kvcache(
+    q, k_cache, v_cache, k=None, v=None, *, qv, page_table, softmax_scale, softcap, **shared
+):
     schedule, page_size = shared.pop("scheduler_metadata"), k_cache.shape[1]
     kv_lens, new = shared["cache_seqlens"], [0]
     if k is not None:
@@ -185,11 +196,14 @@ def fa3_with_kvcache(q, k_cache, v_cache, k=None, v=None, *, page_table, softmax
             k_cache[slot], v_cache[slot] = kv
         kv_lens = kv_lens + torch.tensor(new, dtype=torch.int32)
     if schedule is not None:
-        shared["has_softcap"] = softcap > 0
+        shared |= {"has_softcap": softcap > 0, "headdim_v": v_cache.shape[-1]}
         sizes = len(kv_lens), page_table.shape[1] * page_size, q.shape[-2], *k_cache.shape[2:], q.dtype
         assert schedule == {"sizes": sizes, "page_size": page_size, "max_seqlen_k_new": max(new), **shared}
     assert shared["max_seqlen_q"] == max(map(len, sequences(q, shared["cu_seqlens_q"])))
     options = softmax_scale, shared["causal"], shared["window_size"], softcap
+    options += None, None, shared["attention_chunk"]
+    if qv is not None:
+        q, k_cache = torch.cat([q, qv], -1), torch.cat([k_cache, v_cache], -1)
     return attend_paged(q, shared["cu_seqlens_q"], k_cache, v_cache, page_table, kv_lens, *options)
 
 
@@ -210,18 +224,26 @@ class FlashInferPrefill:
         q_data_type,
         kv_data_type,
         logits_soft_cap,
+        custom_mask=None,
     ):
         assert indptr[-1] == len(indices) and in_last_page.min() >= 1 and in_last_page.max() <= sizes[-1]
         table = torch.nn.utils.rnn.pad_sequence(sequences(indices[:, None, None], indptr), batch_first=True)
         self.cu_q, self.sizes = cu_q, (*sizes, q_data_type, kv_data_type)
         self.rest = table[..., 0, 0], (indptr.diff() - 1) * sizes[-1] + in_last_page
+        self.masks = None if custom_mask is None else custom_mask.split((cu_q.diff() * self.rest[1]).tolist())
+        causal = causal and custom_mask is None
         self.rest += sm_scale, causal, (window_left, -1), logits_soft_cap
 
     def run(self, q, caches, k_scale=1, v_scale=1):
         _, page_size, kv_heads, head_dim = caches[0].shape
         assert self.sizes == (q.shape[1], kv_heads, head_dim, page_size, q.dtype, caches[0].dtype)
         return attend_paged(
-            q, self.cu_q, caches[0].to(q.dtype) * k_scale, caches[1].to(q.dtype) * v_scale, *self.rest
+            q,
+            self.cu_q,
+            caches[0].to(q.dtype) * k_scale,
+            caches[1].to(q.dtype) * v_scale,
+            *self.rest,
+            masks=self.masks,
         )
 
 
@@ -231,6 +253,21 @@ class FlashInferDecode(FlashInferPrefill):
 
     def plan(self, indptr, *args, **options):
         super().plan(torch.arange(len(indptr), dtype=torch.int32), indptr, *args, causal=False, **options)
+
+
+class FlashInferMla:
+    def __init__(self, float_workspace_buffer, *, backend):
+        assert backend in ("fa2", "fa3")
+
+    def plan(self, cu_q, indptr, indices, kv_lens, heads, ckv, kpe, page_size, causal, sm_scale, *dtypes):
+        table = torch.nn.utils.rnn.pad_sequence(sequences(indices[:, None, None], indptr), batch_first=True)
+        self.cu_q, self.sizes = cu_q, (heads, ckv, page_size, kpe, *dtypes)
+        self.rest = table[..., 0, 0], kv_lens, sm_scale, causal, (-1, -1)
+
+    def run(self, q_nope, q_pe, ckv_cache, kpe_cache):
+        assert self.sizes == (*q_nope.shape[1:], *kpe_cache.shape[1:], q_nope.dtype, ckv_cache.dtype)
+        q, k = torch.cat([q_nope, q_pe], -1), torch.cat([ckv_cache, kpe_cache], -1)
+        return attend_paged(q, self.cu_q, k[:, :, None], ckv_cache[:, :, None], *self.rest)
 
 
 def flashinfer_append(k, v, batch_indices, positions, caches, kv_indices, kv_indptr, kv_last_page_len):
@@ -269,6 +306,7 @@ def kernels(monkeypatch):
         BatchDecodeWithPagedKVCacheWrapper=FlashInferDecode,
         BatchPrefillWithPagedKVCacheWrapper=FlashInferPrefill,
         append_paged_kv_cache=flashinfer_append,
+        mla=types.SimpleNamespace(BatchMLAPagedAttentionWrapper=FlashInferMla),
     )
     monkeypatch.setitem(sys.modules, "flashinfer", wrappers)
     monkeypatch.setattr(flashinfer, "WORKSPACE_BYTES", 16)
@@ -311,6 +349,38 @@ def test_adapter_poses_the_same_problem_or_refuses_it(kernels, peer, lengths, op
             result = prepared.call()
         torch.testing.assert_close(prepared.output(result), expected)
     torch.testing.assert_close(problem.k_cache.double(), before.double(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("lengths", ["ragged-decode", "chunks", "mixed"])
+@pytest.mark.parametrize(
+    ("fields", "takers"),
+    [
+        ({"v_head_dim": 6, "latent": True}, {"flash-attn-3", "flashinfer"}),
+        ({"v_head_dim": 6}, {"flash-attn-3", "flash-attn-4"}),
+        ({"attention_chunk": 50}, {"flash-attn-3"}),
+        ({"key_range": "blocks", "causal": False}, {"flashinfer"}),
+        ({"tree_columns": 40, "window_size": (3, 0)}, {"flashinfer"}),
+    ],
+    ids=str,
+)
+def test_a_mask_or_a_width_is_passed_on_or_refused(kernels, fields, takers, lengths):
+    q_lens, kv_lens = LENGTHS[lengths]
+    sizes = {"q_heads": 4, "kv_heads": 1, "head_dim": 8, "dtype": "float64"}
+    case = Case(name="", q_lens=q_lens, kv_lens=kv_lens, **sizes, **fields)
+    inputs, options, took = case.inputs(), case.options, set()
+    expected = paged_attention(
+        inputs.q, inputs.k_cache, inputs.v_cache, *inputs.metadata, **options, **inputs.arrays
+    )
+    arrays = inputs.q, inputs.k_cache, inputs.caches[-1][..., : case.v_head_dim], inputs.page_table
+    options |= {"latent": bool(options.pop("v_head_dim", None)), "append": True, **inputs.arrays}
+    for peer in PEERS:
+        with contextlib.suppress(NotImplementedError):
+            prepared = peer.prepare(Problem(*arrays, q_lens, kv_lens, **options))
+            if prepared.plan:
+                prepared.plan()
+            torch.testing.assert_close(prepared.output(prepared.call()), expected)
+            took.add(peer.name)
+    assert took == takers
 
 
 def test_flash_attn_2_is_right_only_if_it_appends(kernels):

@@ -16,7 +16,8 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def prepare(problem: Problem, *, planned: bool, fused: bool) -> Prepared:
-    problem.allow("softcap")  # With an FP8 pool it needs FP8 queries too.
+    # With an FP8 pool it needs FP8 queries too.
+    problem.allow("softcap", "chunks", "a V unlike K", "a latent pool")
     paged = problem.repaged(PAGE_SIZE)
     adapt = functools.partial(with_kvcache, planned=planned, differences=repaged_to(PAGE_SIZE, problem))
     return adapt(paged) if fused else appending_first(paged, adapt)
@@ -25,6 +26,10 @@ def prepare(problem: Problem, *, planned: bool, fused: bool) -> Prepared:
 def with_kvcache(problem: Problem, *, planned: bool, differences: tuple[str, ...]) -> Prepared:
     from flash_attn_interface import flash_attn_with_kvcache, get_scheduler_metadata
 
+    qv = None
+    if problem.latent:
+        problem, qv = problem.absorbed()
+        qv = qv if problem.ragged_q else problem.batched(qv)
     max_q = max(problem.q_lens)
     cu_q_lens = problem.cumulative(problem.q_lens) if problem.ragged_q else None
     cached = problem.int32(problem.kv_lens)
@@ -41,6 +46,7 @@ def with_kvcache(problem: Problem, *, planned: bool, differences: tuple[str, ...
         "max_seqlen_q": max_q,
         "causal": problem.causal,
         "window_size": problem.window_size,
+        "attention_chunk": problem.attention_chunk or 0,
         "num_splits": 0,  # Its own heuristic.
     }
     schedule = None
@@ -53,6 +59,7 @@ def with_kvcache(problem: Problem, *, planned: bool, differences: tuple[str, ...
             num_heads_q=q.shape[-2],
             num_heads_kv=problem.k_cache.shape[2],
             headdim=q.shape[-1],
+            headdim_v=problem.v_cache.shape[-1],
             qkv_dtype=q.dtype,
             page_size=PAGE_SIZE,
             max_seqlen_k_new=max_q if new else 0,
@@ -66,6 +73,7 @@ def with_kvcache(problem: Problem, *, planned: bool, differences: tuple[str, ...
             problem.k_cache,
             problem.v_cache,
             *new,
+            qv=qv,
             page_table=problem.page_table,
             softmax_scale=problem.scale,
             softcap=problem.softcap or 0.0,
@@ -73,7 +81,7 @@ def with_kvcache(problem: Problem, *, planned: bool, differences: tuple[str, ...
             **shared,
         )
 
-    return Prepared(call, lambda out: out.reshape(problem.q.shape), differences, plan if planned else None)
+    return Prepared(call, lambda out: out.reshape(problem.out_shape), differences, plan if planned else None)
 
 
 FLASH_ATTN_3 = tuple(

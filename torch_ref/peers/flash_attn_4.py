@@ -17,7 +17,7 @@ def obstacle(device: torch.device) -> str | None:
 def prepare(problem: Problem) -> Prepared:
     from flash_attn.cute import flash_attn_varlen_func
 
-    problem.allow("softcap", "sinks")
+    problem.allow("softcap", "sinks", "a V unlike K")
     paged = problem.repaged(PAGE_SIZE)  # Also at the same size: it needs the unused rows to be finite.
     left, right = (None if side < 0 else side for side in problem.window_size)
     call = functools.partial(
@@ -37,7 +37,7 @@ def prepare(problem: Problem) -> Prepared:
         learnable_sink=problem.sinks,
     )
     differences = repaged_to(PAGE_SIZE, problem) + no_append(problem)
-    return Prepared(call, lambda out_and_lse: out_and_lse[0].reshape(problem.q.shape), differences)
+    return Prepared(call, lambda out_and_lse: out_and_lse[0].reshape(problem.out_shape), differences)
 
 
 FLASH_ATTN_4 = Peer("flash-attn-4", obstacle, prepare)

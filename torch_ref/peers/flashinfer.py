@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch_ref.peers.peer import Peer, Prepared, needs_ampere, needs_module
+from torch_ref.peers.peer import Peer, Prepared, needs_ampere, needs_module, no_append
 from torch_ref.peers.problem import Problem
 
 WORKSPACE_BYTES = 512 * 2**20  # For the parts of split sequences.
@@ -24,8 +24,13 @@ def prepare(problem: Problem, *, backend: str, tensor_cores: bool = True) -> Pre
     import flashinfer
 
     (_, q_heads, head_dim), (_, page_size, kv_heads, _) = problem.q.shape, problem.k_cache.shape
-    problem.allow("softcap", "an FP8 pool")  # Its ALiBi takes no slopes but its own.
-    left, right = problem.window_size
+    if problem.latent and tensor_cores:
+        return prepare_latent(problem, backend)
+    problem.allow("softcap", "an FP8 pool", "key ranges", "a tree")  # Its ALiBi takes no slopes but its own.
+    custom = problem.key_range is not None or problem.tree_mask is not None
+    if custom and not (backend == "fa2" and tensor_cores):
+        raise NotImplementedError("its adapter gives a custom mask only to the fa2 backend's prefill")
+    left, right = (-1, -1) if custom else problem.window_size
     if right >= 0 and not problem.causal:
         raise NotImplementedError("its window has no right edge")
     if not (tensor_cores or (problem.decode and q_heads // kv_heads <= 4)):
@@ -36,11 +41,11 @@ def prepare(problem: Problem, *, backend: str, tensor_cores: bool = True) -> Pre
     sizes = q_heads, kv_heads, head_dim, page_size
     options = {"sm_scale": problem.scale, "window_left": left, "q_data_type": problem.q.dtype}
     options |= {"kv_data_type": problem.k_cache.dtype, "logits_soft_cap": problem.softcap}
-    scales = {name: scale.item() for name, scale in problem.arrays.items()}
+    scales = {name: scale.item() for name, scale in problem.arrays.items() if name.endswith("_scale")}
     scratch = workspace(problem.q.device)
     # `plan` reads the lengths on the host, and would wait for the GPU if they were there.
     on_host = indptr.cpu(), indices, last_page_len.cpu()
-    if problem.decode:
+    if problem.decode and not custom:
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             scratch, "NHD", use_tensor_cores=tensor_cores, backend=backend
         )
@@ -48,6 +53,7 @@ def prepare(problem: Problem, *, backend: str, tensor_cores: bool = True) -> Pre
     else:
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(scratch, "NHD", backend=backend)
         cu_q_lens = problem.cumulative(problem.q_lens).cpu()
+        options |= {"custom_mask": problem.dense_mask()} if custom else {}
         plan = functools.partial(wrapper.plan, cu_q_lens, *on_host, *sizes, causal=problem.causal, **options)
     append = appender(paged, *pages) if problem.append else None
 
@@ -58,6 +64,22 @@ def prepare(problem: Problem, *, backend: str, tensor_cores: bool = True) -> Pre
 
     differences = ("new tokens quantised beforehand",) if append and scales else ()
     return Prepared(call, lambda out: out, differences, plan, lambda: WORKSPACE_BYTES)
+
+
+def prepare_latent(problem: Problem, backend: str) -> Prepared:
+    import flashinfer
+
+    problem.allow("a latent pool")
+    if problem.windowed or problem.k_cache.shape[2] > 1:
+        raise NotImplementedError("its MLA has no window, and one KV head")
+    paged, q_latent = problem.repaged(problem.page_size).absorbed()
+    wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace(problem.q.device), backend=backend)
+    indptr, indices, _ = page_lists(paged)
+    metadata = paged.cumulative(paged.q_lens).cpu(), indptr.cpu(), indices, paged.int32(paged.kv_lens).cpu()
+    sizes = *q_latent.shape[1:], paged.q.shape[-1], paged.page_size
+    plan = functools.partial(wrapper.plan, *metadata, *sizes, paged.causal, paged.scale, *[paged.q.dtype] * 2)
+    call = functools.partial(wrapper.run, q_latent, paged.q, paged.v_cache[:, :, 0], paged.k_cache[:, :, 0])
+    return Prepared(call, lambda out: out, no_append(problem), plan, lambda: WORKSPACE_BYTES)
 
 
 def page_lists(problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

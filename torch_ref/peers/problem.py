@@ -9,7 +9,19 @@ from typing import Literal, Self
 import numpy as np
 import torch
 
-type Option = Literal["softcap", "ALiBi", "sinks", "an FP8 pool"]
+from torch_ref.reference import Call
+
+type Option = Literal[
+    "softcap",
+    "ALiBi",
+    "sinks",
+    "an FP8 pool",
+    "a latent pool",
+    "a V unlike K",
+    "chunks",
+    "key ranges",
+    "a tree",
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +43,10 @@ class Problem:
     sinks: torch.Tensor | None = None  # float32 [q_heads]
     k_scale: torch.Tensor | None = None  # A float32 scalar, given if and only if the pool is FP8.
     v_scale: torch.Tensor | None = None
+    latent: bool = False  # `v_cache` holds the first channels of `k_cache`.
+    attention_chunk: int | None = None
+    key_range: torch.Tensor | None = None  # int32 [total_q, 2]
+    tree_mask: torch.Tensor | None = None  # bool [total_q, n]
 
     def __post_init__(self) -> None:
         # The peers disagree about empty sequences and about queries that precede every key.
@@ -48,6 +64,11 @@ class Problem:
             "ALiBi": self.alibi_slopes,
             "sinks": self.sinks,
             "an FP8 pool": self.k_scale,
+            "a latent pool": self.latent or None,
+            "a V unlike K": (self.out_shape != self.q.shape and not self.latent) or None,
+            "chunks": self.attention_chunk,
+            "key ranges": self.key_range,
+            "a tree": self.tree_mask,
         }
         if others := [name for name, value in present.items() if value is not None and name not in supported]:
             raise NotImplementedError(f"its adapter cannot ask for {' or '.join(others)}")
@@ -55,8 +76,12 @@ class Problem:
     @property
     def arrays(self) -> dict[str, torch.Tensor]:
         """The options that are arrays, by their keywords in `paged_attention`."""
-        names = "alibi_slopes", "sinks", "k_scale", "v_scale"
+        names = "alibi_slopes", "sinks", "k_scale", "v_scale", "key_range", "tree_mask"
         return {name: array for name in names if (array := getattr(self, name)) is not None}
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return *self.q.shape[:2], self.v_cache.shape[-1]
 
     @property
     def batch(self) -> int:
@@ -111,7 +136,7 @@ class Problem:
         """Returns the queries' K and V and erases them here, so that only a call that appends is right."""
         slots = self.last_slots(self.q_lens)
         new = self.k_cache[slots], self.v_cache[slots]
-        self.k_cache[slots] = self.v_cache[slots] = torch.zeros_like(new[0])
+        self.k_cache[slots], self.v_cache[slots] = map(torch.zeros_like, new)
         return new
 
     def real(self, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -124,11 +149,32 @@ class Problem:
         """The attention alone, and the one launch that must come first. Servers append in this way."""
         if not self.append:
             raise NotImplementedError("there is nothing to append")
+        if self.k_cache.shape != self.v_cache.shape:
+            raise NotImplementedError("one launch cannot append K and V of different widths")
         pool = torch.stack([self.k_cache, self.v_cache])
         attention = dataclasses.replace(self, k_cache=pool[0], v_cache=pool[1], append=False)
         page, row = self.last_slots(self.q_lens)
         slots, new = page.long() * self.page_size + row, torch.stack(attention.take_out_new_tokens())
         return attention, functools.partial(pool.flatten(1, 2).index_copy_, 1, slots, new)
+
+    def absorbed(self) -> tuple[Self, torch.Tensor]:
+        """A latent problem as the peers take it: q and K keep the channels that V lacks. Also q's others."""
+        width, scale = self.v_cache.shape[-1], self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
+        k, v = self.k_cache[..., width:], self.k_cache[..., :width]
+        rest = dataclasses.replace(
+            self, q=self.q[..., width:].contiguous(), k_cache=k, v_cache=v, scale=scale
+        )
+        return rest, self.q[..., :width].contiguous()
+
+    def dense_mask(self) -> torch.Tensor:
+        """Each sequence's [q_len, kv_len] of what is seen, flat and end to end."""
+        names = "causal", "window_size", "attention_chunk", "key_range", "tree_mask"
+        arrays = self.q, self.k_cache, self.v_cache, self.page_table, self.int32(self.kv_lens)
+        call = Call(*arrays, **{name: getattr(self, name) for name in names})
+        count = functools.partial(torch.arange, device=self.q.device)
+        sequences = zip(count(len(self.q)).split(list(self.q_lens)), self.kv_lens, strict=True)
+        masks = (call.mask(rows, count(len(rows)), n - len(rows), count(n))[0] for rows, n in sequences)
+        return torch.cat([mask.flatten() for mask in masks])
 
     def repaged(self, page_size: int) -> Self:
         """The same tokens in a new pool whose unused rows are zero."""
@@ -140,7 +186,7 @@ class Problem:
         new = dataclasses.replace(
             self,
             k_cache=self.k_cache.new_zeros(shape),
-            v_cache=self.v_cache.new_zeros(shape),
+            v_cache=self.v_cache.new_zeros(*shape[:-1], self.v_cache.shape[-1]),
             page_table=self.int32(table),
         )
         slots = new.last_slots(self.kv_lens)

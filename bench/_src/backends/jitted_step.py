@@ -26,19 +26,22 @@ def ours(implementation: Implementation, problem: Problem) -> Prepared:
 
 def step(attend: Attend, problem: Problem, **options: Hashable) -> Prepared:
     """`attend` takes the arguments of `jax_attn.paged_attention`, and the static `options`."""
-    new: tuple[Array, ...] = ()
+    new: tuple[Any, ...] = ()
     if problem.append:
         problem = dataclasses.replace(
             problem, k_cache=problem.k_cache.clone(), v_cache=problem.v_cache.clone()
         )
-        new = tuple(map(bridge.to_jax, problem.real(*problem.take_out_new_tokens())))
+        k_new, v_new = map(bridge.to_jax, problem.real(*problem.take_out_new_tokens()))
+        new = k_new, None if problem.latent else v_new
     cu_q_lens = None if problem.decode else problem.cumulative(problem.q_lens)
     metadata = problem.page_table, problem.int32(problem.kv_lens), cu_q_lens
     q, caches, metadata = jax.tree.map(
-        bridge.to_jax, (problem.q, (problem.k_cache, problem.v_cache), metadata)
+        bridge.to_jax, (problem.q, (problem.k_cache, None if problem.latent else problem.v_cache), metadata)
     )
     options |= {"scale": problem.scale, "causal": problem.causal, "window_size": problem.window_size}
     options |= {"softcap": problem.softcap} if problem.softcap else {}
+    options |= {"attention_chunk": problem.attention_chunk} if problem.attention_chunk else {}
+    options |= {"v_head_dim": problem.v_cache.shape[-1]} if problem.latent else {}
     arrays = jax.tree.map(bridge.to_jax, problem.arrays)
     attend_only, append_and_attend = jitted(attend, **options)
     if not new:

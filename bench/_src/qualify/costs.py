@@ -33,11 +33,15 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "batch-invariant": {"batch_invariant": True},
     "sinks-window": {"sinks": True, "window_size": (2047, 0)},
     "layer-page-starts-traced-scale": {"layers": 2, "flat_table": True, "traced_scale": True},
+    "traced-window": {"window_size": (2047, 0), "traced_window": True},
+    "chunk": {"attention_chunk": 3000},
+    "key-range": {"key_range": "blocks", "causal": False},
+    "narrow-v": {"head_dim": 192, "v_head_dim": 128},
     "fp8-e5m2": {"kv_dtype": "float8_e5m2", "kv_scales": "scalar"},
     "out-float32": {"out_dtype": "float32"},
     **{f"layout-{layout}": {"layout": layout} for layout in ("NH2D", "HND", "HPND")},
     **{f"page-size-{size}": {"page_size": size} for size in (16, 48)},
-    **{f"head-dim-{size}": {"head_dim": size} for size in (64, 96, 80, 192, 32)},
+    **{f"head-dim-{size}": {"head_dim": size} for size in (64, 96, 80, 192, 32, 72, 512)},
     "q-offsets": {"q_offsets": None},
 }
 

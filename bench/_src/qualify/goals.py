@@ -87,7 +87,7 @@ def _in_pages_of_1(case: Shape) -> bool:
 
 
 _DECODE, _PREFILL, _US = timed_cases.DECODE_GOALS.name, timed_cases.PREFILL_GOALS.name, Unit.MICROSECONDS
-_MEAN = statistics.geometric_mean
+_MLA, _MEAN = timed_cases.MLA_GOALS.name, statistics.geometric_mean
 GOALS = (
     Goal("Decode of 1 GiB or more, worst case", 3150, Unit.GB_PER_S, "decode-grid", covers=_large),
     Goal("Decode of 1 GiB or more, worst case", 1, Unit.SPEED, "decode-grid", covers=_large),
@@ -98,6 +98,8 @@ GOALS = (
     Goal("Decode of 1 x 131,072, 8/1 heads", 30, _US, _DECODE, covers=_is(timed_cases.LONG_DECODE)),
     Goal("Decode grid, geometric mean", 1.1, Unit.SPEED, "decode-grid", _MEAN),
     Goal("Decode grid, worst case", 0.9, Unit.SPEED, "decode-grid"),
+    Goal("MLA decode with 16 heads", 3000, Unit.GB_PER_S, _MLA, covers=_is(timed_cases.MLA_16)),
+    Goal("MLA decode with 128 heads", 660, Unit.TFLOP_PER_S, _MLA, covers=_is(timed_cases.MLA_128)),
     Goal("Causal prefill at 16k", 700, Unit.TFLOP_PER_S, "prefill-grid", covers=_long_prefill),
     Goal("flashinfer-prefill, geometric mean", 1.05, Unit.SPEED, "flashinfer-prefill", _MEAN),
     Goal("trace, geometric mean", 1.05, Unit.SPEED, "trace", _MEAN),

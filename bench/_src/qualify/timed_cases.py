@@ -64,7 +64,11 @@ XLA_PATH = Suite(
 ROLLOUTS = rollouts.suite()
 ROLLOUTS = dataclasses.replace(ROLLOUTS, cases=ROLLOUTS.cases[:4], landmarks=ROLLOUTS.landmarks[:4])
 FORKS, LONERS = ROLLOUTS.cases[1::2]
-WHOLE = (DECODE_GOALS.name, PREFILL_GOALS.name, ROLLOUTS.name)  # Each of their cases serves a goal.
+_MODELS = built_in.open_models()
+MLA_16, MLA_128 = _MODELS.cases[:2]
+MLA_GOALS = Suite("mla-goals", "Decode on a latent pool, which the MLA goals name.", (MLA_16, MLA_128))
+# Each of their cases serves a goal.
+WHOLE = (DECODE_GOALS.name, PREFILL_GOALS.name, ROLLOUTS.name, MLA_GOALS.name)
 
 
 def suites(published: Suite | None = None) -> list[Suite]:
@@ -83,6 +87,8 @@ def suites(published: Suite | None = None) -> list[Suite]:
         DECODE_GOALS,
         PREFILL_GOALS,
         ROLLOUTS,
+        MLA_GOALS,
+        dataclasses.replace(_MODELS, cases=_MODELS.cases[2:], landmarks=()),
         XLA_PATH,
         custom.from_flags(length=(4096, 9000, 77), queries=(4,), q_heads=64, kv_heads=8),
     ]

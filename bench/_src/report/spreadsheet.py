@@ -9,7 +9,17 @@ from bench._src.results import Measurement, Outcome, Results, Status
 
 TIMES = ("latency", "cold", "host", "wall")
 SIZES = ("batch", "q_heads", "kv_heads", "head_dim", "page_size", "dtype", "causal", "append")
-OPTIONS = ("kv_dtype", "softcap", "sinks", "alibi")
+OPTIONS = (
+    "kv_dtype",
+    "softcap",
+    "sinks",
+    "alibi",
+    "v_head_dim",
+    "latent",
+    "attention_chunk",
+    "range_block",
+    "tree",
+)
 PUBLISHED = ("published_us", "published_device", "published_source")
 COLUMNS = (
     *("suite", "case", "scaled", "hardware", *SIZES, "total_q", "total_kv", "max_q_len", "max_kv_len"),

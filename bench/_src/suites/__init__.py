@@ -38,11 +38,21 @@ RECIPES = (
     Recipe(("prefill-grid",), built_in.prefill_grid, None, MODEL_FLAGS),
     Recipe(("flashinfer-prefill",), built_in.flashinfer_prefill),
     Recipe(("rollouts",), rollouts.suite, None, MODEL_FLAGS),
+    Recipe(("open-models",), built_in.open_models),
     Recipe(("trace",), trace.read, "trace", MODEL_FLAGS),
     Recipe(("custom",), custom.read, "cases"),
     Recipe(("custom",), custom.from_flags, "length", ("batch", "queries", *MODEL_FLAGS)),
 )
-NAMES = ("kvcache-steps", "decode-grid", "prefill-grid", "flashinfer-prefill", "rollouts", "trace", "custom")
+NAMES = (
+    "kvcache-steps",
+    "decode-grid",
+    "prefill-grid",
+    "flashinfer-prefill",
+    "rollouts",
+    "open-models",
+    "trace",
+    "custom",
+)
 
 
 def choose(name: str | None, flags: dict[str, Any]) -> Suite:

@@ -70,6 +70,23 @@ def flashinfer_prefill() -> Suite:
     return Suite("flashinfer-prefill", about, cases)
 
 
+def open_models() -> Suite:
+    mla: dict[str, Field] = {"kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True}
+    llama: dict[str, Field] = {"q_heads": 40, "attention_chunk": 8192}
+    gemma: dict[str, Field] = {"q_heads": 16, "head_dim": 256, "causal": False, "range_block": 256}
+    cases = [
+        uniform(128, 1, 8192, name="mla-decode-16-heads", q_heads=16, **mla),
+        uniform(128, 1, 8192, name="mla-decode-128-heads", q_heads=128, **mla),
+        uniform(1, 4096, 4096, name="mla-prefill", q_heads=128, kv_heads=128, head_dim=192, v_head_dim=128),
+        uniform(32, 1, 30000, name="chunked-decode", **llama),
+        uniform(1, 16384, 16384, name="chunked-prefill", **llama),
+        uniform(1, 4096, 4096, name="image-blocks", **gemma),
+        uniform(16, 31, 4096, name="draft-trees", tree=True),
+    ]
+    about = "DeepSeek-V3's two forms, Llama 4's chunks, blocks as Gemma 3's images have, and trees of drafts."
+    return Suite("open-models", about, cases, tuple(case.name for case in cases[:2]))
+
+
 def interpreted() -> Suite:
     cases = [
         uniform(4, 1, 129, q_heads=4, kv_heads=1, append=True),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import torch
 
@@ -16,6 +17,7 @@ SCALES = {"k_scale": 2**-5, "v_scale": 2**-6}
 
 def pose(shape: Shape, device: str) -> tuple[Problem, rule.Expectation]:
     shared = ("q_heads", "kv_heads", "head_dim", "page_size", "dtype", "causal", "window_size", "sinks")
+    widths = "v_head_dim", "latent"
     case = Case(
         name=shape.name,
         q_lens=None if shape.decode else shape.q_lens,
@@ -25,7 +27,7 @@ def pose(shape: Shape, device: str) -> tuple[Problem, rule.Expectation]:
         kv_dtype=FP8.get(shape.cache_dtype),
         kv_scales="scalar" if shape.fp8 else None,
         edits=(_with_exact_scales, functools.partial(_forked, shape)),
-        **{field: getattr(shape, field) for field in shared},
+        **{field: getattr(shape, field) for field in (*shared, *widths, "attention_chunk")},
     )
     case = dataclasses.replace(
         case,
@@ -33,10 +35,12 @@ def pose(shape: Shape, device: str) -> tuple[Problem, rule.Expectation]:
         spare_columns=max(0, shape.table_width - max(case.page_counts)),
     )
     inputs = case.inputs(device)
-    k_cache, v_cache = inputs.caches
-    arrays = inputs.q, k_cache, v_cache, inputs.page_table
+    inputs.arrays.update({name: mask.to(device) for name, mask in _row_masks(shape)})
+    arrays = inputs.q, inputs.k_cache, inputs.caches[-1][..., : shape.out_dim], inputs.page_table
     options = case.options
     options.update(inputs.arrays)
+    if options.pop("v_head_dim", None):
+        options.update(latent=True, v_scale=options.get("k_scale"))
     kind = SharedPrefixes if shape.share_prefixes else Problem
     problem = kind(*arrays, shape.q_lens, shape.kv_lens, append=shape.append, **options)
     return problem, rule.expect(case, inputs)
@@ -47,6 +51,24 @@ def _forked(shape: Shape, _: Case, inputs: Inputs) -> Inputs:
     first = torch.arange(shape.batch, device=table.device) // shape.forks * shape.forks
     table[:, :shared] = table[first, :shared]
     return dataclasses.replace(inputs, page_table=table)
+
+
+def _row_masks(shape: Shape) -> Iterator[tuple[str, torch.Tensor]]:
+    if not (shape.tree or shape.range_block):
+        return
+    token = depth = torch.cat([torch.arange(q_len) for q_len in shape.q_lens])
+    if shape.tree:
+        nodes = torch.eye(max(shape.q_lens), dtype=torch.bool)
+        for node in range(1, len(nodes)):
+            nodes[node] |= nodes[(node - 1) // 2]
+        depth = nodes[token].sum(1) - 1
+        yield "tree_mask", nodes[token]
+    if block := shape.range_block:
+        prefix = torch.tensor([kv - q for q, kv in shape.lengths]).repeat_interleave(
+            torch.tensor(shape.q_lens)
+        )
+        end = ((prefix + depth) // block + 1) * block
+        yield "key_range", torch.stack([0 * end, end], 1).int()
 
 
 def _with_exact_scales(_: Case, inputs: Inputs) -> Inputs:

@@ -50,7 +50,7 @@ class PagedKVCache:
     ) -> Self:
         """Makes `num_pages` pages, or as many as fit in `memory_bytes` on each device.
 
-        V has `v_head_dim` channels, by default as many as K. If `latent`, they are K's first and take no memory.
+        V has `v_head_dim` channels, by default as many as K. If `latent`, they are K's first.
         With a `mesh`, the KV heads are sharded over its `axis`; a single one is replicated.
         With `groups`, a page holds the layers of one group, and the allocator takes the same `groups`.
         """

@@ -1,6 +1,5 @@
 """Runs our implementations and the peers on a saved call that has no output."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,12 +10,13 @@ from torch import Tensor
 
 import jax_attn
 from parity._src import bridge, calls, runner
+from parity._src.user_kernel import POSITIONAL
 from torch_ref.peers import PEERS, Peer, Problem
 from torch_ref.reference import Call
 
 MAX_INTERPRETED_SCORES = 2**20  # Unless it is asked for by name.
 MAX_CPU_PEER_MASK = 2**26  # SDPA holds a sequence's whole mask.
-PEER_OPTIONS = {field.name for field in dataclasses.fields(Problem)} | {"cu_q_lens", "out_dtype"}
+PEER_OPTIONS = {*POSITIONAL, "scale", "causal", "window_size", "softcap", "attention_chunk", "out_dtype"}
 
 Run = Callable[[], tuple[Tensor, Tensor | None]]  # Raises NotImplementedError for a call that it cannot take.
 
@@ -70,7 +70,9 @@ def _peer(call: Call, peer: Peer, device: str) -> tuple[Tensor, None]:
             kv_lens=tuple(call.kv_lens.tolist()),
             scale=call.softmax_scale,
             causal=call.causal,
-            window_size=call.window_size,
+            window_size=(int(call.window_size[0]), int(call.window_size[1])),
+            softcap=call.softcap,
+            attention_chunk=call.attention_chunk,
         )
     except ValueError as refusal:
         raise NotImplementedError(str(refusal)) from refusal

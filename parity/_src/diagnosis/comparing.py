@@ -80,6 +80,7 @@ def _shape(call: Call) -> dict[str, object]:
     counts = ranges.sequence[ranges.keys > 0].unique_consecutive(return_counts=True)[1]
     return {
         "(q_heads, kv_heads, head_dim)": (call.q.shape[1], *call.k_cache.shape[2:]),
+        "V's head_dim": call.out_shape[-1],
         "sequences": len(counts),
         "queries of each sequence": counts.tolist(),
     }
@@ -90,21 +91,25 @@ def _sequences(call: Call) -> Iterator[tuple[int, dict[str, Tensor | None]]]:
     ranges, page_size = calls.key_ranges(call), call.k_cache.shape[1]
     for sequence in ranges.sequence[ranges.keys > 0].unique().tolist():
         rows = (ranges.sequence == sequence) & (ranges.keys > 0)
-        key = torch.arange(int(ranges.start[rows].min()), int(ranges.stop[rows].max()))
+        token, first = ranges.token[rows], int(calls.first_positions(call)[sequence])
+        key = call.seen_keys(rows.nonzero()[:, 0], token, first, int(call.kv_lens[sequence]))
+        origin, scales = ranges.start[rows].min(), call.pool_scales
+        tree = None if call.tree_mask is None else call.tree_mask[rows][:, token].tril().float()
         slots = call.page_table[sequence, key // page_size], key % page_size
         k, v = calls.pools(call)
         slopes = call.alibi_slopes
         yield (
             sequence,
             {
-                "the mask": torch.stack([ranges.start[rows], ranges.stop[rows]], 1) - key[0],
+                "the mask": torch.stack([ranges.start[rows], ranges.stop[rows]], 1) - origin,
+                "tree_mask": tree,
                 "scale": torch.tensor(call.softmax_scale),
                 "softcap": None if call.softcap is None else torch.tensor(call.softcap),
                 "alibi_slopes": None if slopes is None else slopes.expand(len(call.kv_lens), -1)[sequence],
                 "sinks": call.sinks,
                 "q": call.q[rows].float(),
-                "K": pool.real(k[slots], call.k_scale, torch.float32),
-                "V": pool.real(v[slots], call.v_scale, torch.float32),
+                "K": pool.real(k[slots], scales[0], torch.float32),
+                "V": pool.real(v[slots], scales[1], torch.float32),
             },
         )
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from parity._src import calls
 from parity._src.diagnosis import scale_fit
 from parity._src.diagnosis.judging import Claim
+from torch_ref.reference import Call
 
 # A phrase that follows "attention with", and what would be true if that were the mistake.
 Guesses = Iterator[tuple[str, Claim]]
@@ -164,6 +165,46 @@ def _kv_scale(claim: Claim, _: Tensor) -> Guesses:
         )
 
 
+def _chunk(claim: Claim, _: Tensor) -> Guesses:
+    if chunk := claim.call.attention_chunk:
+        yield "attention_chunk ignored", _with(claim, attention_chunk=None)
+        window = chunk - 1, claim.call.window_size[1]
+        yield "a sliding window in place of the chunk", _with(claim, attention_chunk=None, window_size=window)
+
+
+def _key_range(claim: Claim, _: Tensor) -> Guesses:
+    if (ranges := claim.call.key_range) is not None:
+        yield "key_range ignored", _with(claim, key_range=None)
+        yield "the end of each key_range included", _with(claim, key_range=ranges + torch.tensor([0, 1]))
+
+
+def _tree(claim: Claim, _: Tensor) -> Guesses:
+    if claim.call.tree_mask is not None:
+        yield "tree_mask ignored: the nodes run as one chain", _with(claim, tree_mask=None)
+
+
+class _PositionsByIndex(Call):
+    """The tree hides the right nodes, and every other mask and ALiBi take them for a chain."""
+
+    def mask(self, rows: Tensor, token: Tensor, first: int, key: Tensor) -> tuple[Tensor, Tensor]:
+        call = Call(**vars(self))
+        visible, ahead = dataclasses.replace(call, tree_mask=None).mask(rows, token, first, key)
+        only_tree = dataclasses.replace(call, window_size=(-1, -1), attention_chunk=None, key_range=None)
+        return visible & only_tree.mask(rows, token, first, key)[0], ahead
+
+
+def _tree_position(claim: Claim, _: Tensor) -> Guesses:
+    if claim.call.tree_mask is not None:
+        phrase = "each node's position taken from its index, in place of its depth"
+        yield phrase, dataclasses.replace(claim, call=_PositionsByIndex(**vars(claim.call)))
+
+
+def _latent(claim: Claim, _: Tensor) -> Guesses:
+    if width := claim.call.v_head_dim:
+        last = {"v_cache": claim.call.k_cache[..., -width:], "v_scale": claim.call.pool_scales[1]}
+        yield "V taken from K's last channels, in place of its first", _with(claim, v_head_dim=None, **last)
+
+
 def _with(claim: Claim, **changes: Any) -> Claim:
     return dataclasses.replace(claim, call=dataclasses.replace(claim.call, **changes))
 
@@ -184,4 +225,9 @@ MISTAKES: dict[str, Callable[[Claim, Tensor], Guesses]] = {
     "alibi": _alibi,
     "sinks": _sinks,
     "kv_scale": _kv_scale,
+    "chunk": _chunk,
+    "key_range": _key_range,
+    "tree": _tree,
+    "tree_position": _tree_position,
+    "latent": _latent,
 }

@@ -47,7 +47,7 @@ def _rows(claim: Claim, rows: Tensor, wrong: Tensor) -> Iterator[str]:
         )
 
     from_end = calls.cu_q_lens(call).diff()[sequence] - token
-    in_last_page = ranges.stop[rows] > (length - 1) // page_size * page_size
+    in_last_page = ranges.end_index[rows] > (length - 1) // page_size * page_size
 
     def holds_them_all(region: Tensor) -> bool:
         """The region is mostly wrong, and the rest of those sequences is right."""

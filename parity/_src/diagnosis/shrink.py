@@ -46,7 +46,7 @@ def _smaller(call: Call, finding: Finding) -> Iterator[Call]:
     for count in (count for count in (1, 2) if count < group):
         yield calls.of_heads(call, torch.arange(q_heads).reshape(-1, group)[:, :count].flatten(), slice(None))
     for divisor in (8, 2):
-        if (q_lens > 1).any():
+        if (q_lens > 1).any() and call.tree_mask is None:  # A tree would lose its root.
             yield cut(slice(None), q_lens=-(-q_lens // divisor))
         kv_lens = torch.maximum(-(-call.kv_lens // divisor), q_lens.minimum(call.kv_lens)).int()
         if not torch.equal(kv_lens, call.kv_lens):
@@ -63,8 +63,7 @@ def _cut(call: Call, sequences: torch.Tensor, q_lens: torch.Tensor, kv_lens: tor
     )
     slopes = call.alibi_slopes
     call = dataclasses.replace(
-        call,
-        q=call.q[rows],
+        calls.of_rows(call, rows),
         kv_lens=kv_lens[sequences],
         cu_q_lens=None
         if call.cu_q_lens is None

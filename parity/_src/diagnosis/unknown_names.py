@@ -42,6 +42,7 @@ def _options(call: Call, name: str, array: torch.Tensor) -> Iterator[Arguments]:
         if number == int(number):
             for side in (int(number) - 1, int(number)):
                 yield {"window_size": (side, -1 if call.causal else side)}
+            yield {"attention_chunk": int(number)}
         yield from ({"scale": scale} for scale in (float(number), number**-0.5, 1 / number))
         yield from ({option: float(number)} for option in ("softcap", "k_scale", "v_scale"))
     if whole and count == 2 and (array >= -1).all():

@@ -13,7 +13,7 @@ from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS
 from parity._src.dumps import empty, masks, padding, validity, values
 from parity._src.dumps.dump import Dump
-from parity._src.dumps.shapes import packed_output, require, take
+from parity._src.dumps.shapes import like_output, packed_output, require, take
 from torch_ref import pool, reference
 
 CALL_FIELDS = [field.name for field in dataclasses.fields(reference.Call)]
@@ -58,7 +58,8 @@ def _axis_orders(given: Arguments) -> Iterator[tuple[Arguments, list[str]]]:
         if "layout" not in given:
             notes.append(f"no layout was given; read as {layout}, [batch, {layouts[layout]}, head_dim]")
         # transformers returns tokens first. With as many tokens as heads, the shape does not show it.
-        square = "out" in given and given["out"].shape == given["q"].shape == given["q"].transpose(1, 2).shape
+        like = like_output(given)
+        square = "out" in given and given["out"].shape == like.shape == like.transpose(1, 2).shape
         if layout == "HND" and square and (transformers or "out_name" in given):
             swapped = order | {"out": given["out"].transpose(1, 2)}
             yield swapped, [*notes, f"the output was read as [batch, {layouts['NHD']}, head_dim]"]
@@ -71,7 +72,7 @@ def _read(given: Arguments, notes: list[str]) -> Dump:
         _narrow(given, given["dtype"])
     if not dense and "kv_indptr" not in given:
         _from_servers(given, flash)
-    q, heads_first = given["q"], dense and given.get("layout") == "HND"
+    q, heads_first = like_output(given), dense and given.get("layout") == "HND"
     if q.ndim == 4:
         _pack_queries(given, heads_first=heads_first)
     elif flash and "lse" in given and given["lse"].shape == q.shape[1::-1]:
@@ -102,7 +103,7 @@ def _assembled(given: Arguments, notes: list[str]) -> Dump:
     fused, layer = given.get("layout") == "NH2D", given.get("layer")
     if take(given, "k_cache").ndim == 4 + fused:
         given.pop("layer", None)  # With no layer axis to index, it only says where the call was made.
-    for name in ("page_table", "kv_lens", *(() if fused else ("v_cache",))):
+    for name in ("page_table", "kv_lens", *(() if fused or given.get("v_head_dim") else ("v_cache",))):
         take(given, name)
     if "q_offsets" in given:
         given["q_offsets"] = torch.atleast_1d(given["q_offsets"])
@@ -117,6 +118,10 @@ def _assembled(given: Arguments, notes: list[str]) -> Dump:
     if "k_new" in given or "v_new" in given:
         call = _appended(call, given)
     return Dump(call, given.get("out"), given.get("lse"), given.get("step"), layer, tuple(notes))
+
+
+def _values_for(k: Tensor, given: Arguments, name: str) -> Tensor:
+    return take(given, name, *k.shape[:-1], "v_head_dim")
 
 
 def _is_dense(given: Arguments) -> bool:
@@ -150,7 +155,7 @@ def _pack_queries(given: Arguments, *, heads_first: bool) -> None:
 def _from_dense(given: Arguments) -> None:
     heads_first = given.pop("layout", "NHD") == "HND"
     k = take(given, "k", *["batch"] * ("batch" in given), "tokens", "kv_heads", given["q"].shape[-1])
-    k, v = (x.transpose(-3, -2) if heads_first else x for x in (k, take(given, "v", *k.shape)))
+    k, v = (x.transpose(-3, -2) if heads_first else x for x in (k, _values_for(k, given, "v")))
     if "cu_seqlens_k" in given:
         take(given, "cu_q_lens")
         require("k", k, "total_k", "kv_heads", "head_dim")
@@ -203,7 +208,7 @@ def _from_flash_attn(given: Arguments) -> None:
     if "k" in given or "v" in given:  # New tokens, which cache_seqlens does not count.
         take(given, "cache_seqlens")
         k = take(given, "k", batch, "new_tokens", "kv_heads", "head_dim")
-        given["k_new"], given["v_new"] = k.flatten(0, 1), take(given, "v", *k.shape).flatten(0, 1)
+        given["k_new"], given["v_new"] = k.flatten(0, 1), _values_for(k, given, "v").flatten(0, 1)
         given["cu_new_lens"] = torch.arange(batch + 1) * k.shape[1]
         given["kv_lens"] = given["kv_lens"] + k.shape[1]
     if "page_table" not in given:
@@ -212,7 +217,7 @@ def _from_flash_attn(given: Arguments) -> None:
             raise BadInput(
                 f"the tensor page_table is missing, and k_cache has {len(k)} rows for {batch} sequences"
             )
-        _as_whole_pages(given, k, take(given, "v_cache", *k.shape), batch)
+        _as_whole_pages(given, k, _values_for(k, given, "v_cache"), batch)
     elif "cache_leftpad" in given or "cache_batch_idx" in given:
         raise BadInput("cache_leftpad and cache_batch_idx apply only to a cache with no page table")
 
@@ -270,7 +275,9 @@ def _appended(call: reference.Call, given: Arguments) -> reference.Call:
     """The same whether the caches were saved before the append or after it."""
     bounds = given.get("cu_new_lens", call.cu_q_lens)
     rows = int(given["cu_new_lens"][-1]) if "cu_new_lens" in given else len(call.q)
-    k_new, v_new = (take(given, name, rows, *calls.pools(call)[0].shape[2:]) for name in ("k_new", "v_new"))
+    k, v = calls.pools(call)
+    k_new = take(given, "k_new", rows, *k.shape[2:])
+    v_new = None if call.v_head_dim else take(given, "v_new", rows, *v.shape[2:])
     k_cache, v_cache = reference.append_kv(
         call.k_cache.clone(),
         None if call.v_cache is None else call.v_cache.clone(),

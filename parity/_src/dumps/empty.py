@@ -4,7 +4,7 @@ import torch
 
 from parity._src.calls import Arguments
 from parity._src.dumps.dump import Dump
-from parity._src.dumps.shapes import require
+from parity._src.dumps.shapes import like_output, require
 from torch_ref.reference import Call
 
 
@@ -12,7 +12,7 @@ def without_queries(given: Arguments, notes: list[str]) -> Dump:
     """Only the output's shape can be wrong."""
     q = given["q"].new_zeros(0, 1, 1)
     if "out" in given:
-        require(given.get("out_name", "out"), given["out"], *given["q"].shape)
+        require(given.get("out_name", "out"), given["out"], *like_output(given).shape)
     pool, zeros = q.new_zeros(1, 1, 1, 1), torch.zeros(2, dtype=torch.int32)
     call = Call(q, pool, pool, zeros[None], zeros[:1], zeros)
     out = q if "out" in given else None

@@ -1,4 +1,4 @@
-"""Restates the masks of SDPA, transformers and `jax.nn` as padding, a causal edge and a window."""
+"""Restates the masks of SDPA, transformers and `jax.nn` as padding, and a band or each query's range."""
 
 import math
 
@@ -52,6 +52,10 @@ def restate(given: Arguments, batch: int, queries: int, keys: int) -> None:
         visible &= _visible(name, mask, batch, queries, keys)
     if "kv_lens" in given:
         visible &= torch.arange(keys) < take(given, "kv_lens", batch)[:, None, None]
+    for name in (
+        name for name in ("attention_chunk", "key_range", "tree_mask") if given.get(name) is not None
+    ):
+        raise BadInput(f"{name} is given beside {' and '.join(masks)}; give one mask that says it all")
     given |= _as_arguments(" and ".join(masks), _within_window(visible, given))
     given["top_left"] = False
 
@@ -109,4 +113,7 @@ def _as_arguments(name: str, visible: Tensor) -> Arguments:
         band = in_sequence & (key <= position[..., None])
         if torch.equal(visible, band & (key >= position[..., None] - left) if windowed else band):
             return padding | {"causal": True, "window_size": (left, -1), "q_offsets": (first - pads).int()}
-    raise BadInput(f"{name} is not made of padding, a causal edge and a window")
+    if torch.equal(visible, (key >= start[..., None]) & (key < stop[..., None])):  # as chunks and images are
+        key_range = (torch.stack([start, stop], -1) - pads[:, None, None]).flatten(0, 1).int()
+        return padding | {"causal": False, "window_size": (-1, -1), "key_range": key_range}
+    raise BadInput(f"{name} is not made of padding and one range of keys for each query")

@@ -44,6 +44,7 @@ FALLBACKS = _by_spelling(
         "softcap": "attn_logit_softcapping attn_logits_soft_cap soft_cap logit_cap",
         "sinks": "s_aux attention_sink",
         "window_left": "sliding_window_size",
+        "v_head_dim": "head_dim_v kv_lora_rank",
     }
 )
 # A file with one of these follows that library wherever the libraries differ.
@@ -67,11 +68,11 @@ WITHOUT_EFFECT = {
     *("return_attn_probs", "deterministic", "max_seqlen_q", "max_seqlen_k", "rotary_interleaved", "format"),
     *("return_residual", "output_attentions", "use_cache", "num_key_value_groups", "layer_idx"),
     *("max_query_len", "max_seq_len", "max_length_q", "max_length_k", "slot_mapping", "block_size"),
-    *("scheduler_metadata", "pack_gqa", "sm_margin"),
+    *("scheduler_metadata", "tile_scheduler_metadata", "pack_gqa", "sm_margin"),
 }
 # These do, in ways that the reference does not follow.
 REFUSED = {
-    *("rotary_cos", "rotary_sin", "dropout_p", "dropout", "attn_bias", "custom_mask", "attention_chunk"),
+    *("rotary_cos", "rotary_sin", "dropout_p", "dropout", "attn_bias", "custom_mask"),
     *("qv", "seqused_q", "q_descale", "k_descale", "v_descale", "scales", "score_mod", "mask_mod"),
     *("gather_kv_indices", "block_sparse_tensors", "pos_encoding_mode", "position_bias", "head_mask"),
 }

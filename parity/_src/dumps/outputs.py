@@ -12,7 +12,7 @@ from torch import Tensor
 from jax_attn._tools import BadInput
 from parity._src.dumps import conventions, names, pickles, values
 from parity._src.dumps.dump import Dump
-from parity._src.dumps.shapes import take
+from parity._src.dumps.shapes import like_output, take
 
 ROTARY = re.compile(r"(\b|_)(cos|sin|freqs|position_embeddings)(\b|_)")  # Often saved beside the inputs.
 ALIKE = 0.5  # The cosine above which an array is another version of the output.
@@ -23,7 +23,7 @@ def readings(named: Mapping[str, object], overrides: Mapping[str, object]) -> di
     given, unknown = values.typed(named)
     given |= values.typed(overrides)[0]
     arrays = {name: array for name, value in unknown.items() if (array := _array(value)) is not None}
-    found = _outputs(given.get("out"), arrays, take(given, "q").numel())
+    found = _outputs(given.get("out"), arrays, like_output(given).numel())
     ignored = {name: value for name, value in unknown.items() if name not in found}
     dumps = {"out": conventions.readings_of(given, ignored)} if "out" in given else {}
     for name in found:
@@ -36,14 +36,14 @@ def readings(named: Mapping[str, object], overrides: Mapping[str, object]) -> di
         ]
     if not dumps:
         dumps["out"] = conventions.readings_of({x: given[x] for x in given if x != "lse"}, ignored)
-        _refuse_what_could_be_one(unknown, arrays, dumps["out"][0].call.q, given["q"])
+        _refuse_what_could_be_one(unknown, arrays, dumps["out"][0].call.out_shape, like_output(given))
         if "lse" in given:
             take(given, "out")
     return dumps
 
 
 def _outputs(out: Tensor | None, arrays: dict[str, Tensor], size: int) -> list[str]:
-    """Those that the name or the likeness gives away; failing that, the only array of q's size."""
+    """Those that the name or the likeness gives away; failing that, the only array of the right size."""
     fitting = [name for name, array in arrays.items() if array.numel() == size and array.ndim]
     found = sorted(filter(names.suggests_output, fitting), key=lambda name: name != "output")
     if out is None and not found:
@@ -60,14 +60,14 @@ def _alike(a: Tensor, b: Tensor) -> bool:
 
 
 def _refuse_what_could_be_one(
-    unknown: Mapping[str, object], arrays: dict[str, Tensor], packed_q: Tensor, q: Tensor
+    unknown: Mapping[str, object], arrays: dict[str, Tensor], packed: tuple[int, ...], q: Tensor
 ) -> None:
     advice = "name the output out, or leave this out to judge jax_attn on the inputs"
     for name, value in unknown.items():
         if isinstance(value, pickles.Unread) and value.has_data:
             raise BadInput(f"{name} could hold the output, and is {value}; {advice}")
         if name in arrays and arrays[name].numel() > 1:
-            array, row = arrays[name], packed_q.shape[1] * packed_q.shape[2]
+            array, row = arrays[name], packed[1] * packed[2]
             sized = array.is_floating_point() and (array.ndim > 1 or array.numel() % row == 0)
             if names.suggests_output(name) or (sized and not ROTARY.search(name.lower())):
                 shapes = f"its shape {list(array.shape)} does not fit q's {list(q.shape)}"

@@ -23,14 +23,19 @@ def removed(dump: Dump, given: Arguments) -> Dump:
         return dump
     if not kept.any():
         raise BadInput("every query is padding or sees no key, so there is nothing to judge")
-    sequence, position = ranges.sequence[kept], ranges.position[kept]
+    sequence = ranges.sequence[kept]
+    position = calls.first_positions(call)[sequence] + ranges.token[kept]
+    if call.tree_mask is not None and (kept & (ranges.token > 0) & ~kept.roll(1)).any():
+        raise BadInput("there is padding before a node of tree_mask, which is not supported")
     if ((sequence.diff() == 0) & (position.diff() != 1)).any():
         raise BadInput("there is padding between the queries of a sequence, which is not supported")
     bounds = torch.searchsorted(sequence, torch.arange(batch + 1))
     q_offsets = position[bounds[:-1].clamp(max=len(position) - 1)]
     return dataclasses.replace(
         dump,
-        call=dataclasses.replace(call, q=call.q[kept], cu_q_lens=bounds.int(), q_offsets=q_offsets.int()),
+        call=dataclasses.replace(
+            calls.of_rows(call, kept), cu_q_lens=bounds.int(), q_offsets=q_offsets.int()
+        ),
         out=None if dump.out is None else dump.out[kept],
         lse=None if dump.lse is None else dump.lse[kept],
         notes=(*dump.notes, f"{int((~kept).sum())} padding row(s) are neither judged nor counted"),

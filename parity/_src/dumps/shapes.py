@@ -24,8 +24,22 @@ def require(name: str, array: Tensor, *axes: int | str) -> None:
         raise BadInput(f"{name} has shape {list(array.shape)} and needs [{', '.join(map(str, axes))}]")
 
 
+def like_output(given: Arguments) -> Tensor:
+    """An array with the shape of q but for V's width."""
+    q, paged = take(given, "q"), "k_cache" in given or "kv_cache" in given
+    k, v = (
+        (given.get("k_cache", given.get("kv_cache")), given.get("v_cache")) if paged else map(given.get, "kv")
+    )
+    if k is None or not (q.ndim and k.ndim and k.shape[-1]):
+        return q
+    if q.ndim > 2 and q.shape[-1] != k.shape[-1]:  # Then K is what is wrong.
+        return q
+    width = v.shape[-1] if v is not None and v.ndim else given.get("v_head_dim") or k.shape[-1]
+    return q.new_empty(()).expand(*q.shape[:-1], q.shape[-1] * min(width, 2**20) // k.shape[-1])
+
+
 def packed_output(name: str, out: Tensor, q: Tensor, *, heads_first: bool) -> Tensor:
-    """As [total_q, q_heads, head_dim]. It may have q's shape, merged axes, or heads and tokens swapped."""
+    """As [total_q, q_heads, head_dim]. It may be like `q`, or have merged or swapped axes."""
     heads_first = heads_first and q.ndim == 4
     *batch, tokens, heads, head_dim = q.transpose(1, 2).shape if heads_first else q.shape
     shape = _without_ones(*out.shape)

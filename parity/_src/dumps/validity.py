@@ -30,6 +30,7 @@ def check(call: Call) -> None:
     if reference.query_rows(call.cu_q_lens, len(call.q)) is None:
         raise BadInput(f"cu_q_lens must start at 0, never decrease, and end within q's {len(call.q)} rows")
     _lengths(call)
+    _masks(call)
     _pages(calls.canonical(call))
 
 
@@ -44,7 +45,10 @@ def _shapes(call: Call) -> None:
     if call.v_cache is not None:
         if call.layout == "NH2D":
             raise BadInput("v_cache is given, but layout NH2D holds K and V in k_cache")
-        require("v_cache", call.v_cache, *call.k_cache.shape)
+        require("v_cache", call.v_cache, *call.k_cache.shape[:-1], "v_head_dim")
+        _limit("elements in a head", call.v_cache.shape[-1])
+    if call.v_head_dim and (call.v_head_dim > head_dim or call.layout == "NH2D"):
+        raise BadInput(f"v_head_dim is {call.v_head_dim}; it needs so many channels in a k_cache without V")
     if call.layer is not None and not 0 <= call.layer < len(call.k_cache):
         raise BadInput(f"layer is {call.layer}, and k_cache has {len(call.k_cache)} layers")
     kv_heads = calls.pools(call)[0].shape[2]
@@ -60,15 +64,18 @@ def _shapes(call: Call) -> None:
         "page_table", call.page_table, *((batch, "max_pages") if call.page_starts is None else ("entries",))
     )
     per_sequence = call.alibi_slopes is not None and call.alibi_slopes.ndim > 1
-    for name, shape in {
+    shapes: dict[str, tuple[int | str, ...]] = {
         "cu_q_lens": (batch + 1,),
         "page_starts": (batch,),
         "q_offsets": (batch,),
         "alibi_slopes": (batch, q_heads) if per_sequence else (q_heads,),
+        "key_range": (total_q, 2),
+        "tree_mask": (total_q, "n"),
         "sinks": (q_heads,),
         "k_scale": (kv_heads,),
         "v_scale": (kv_heads,),
-    }.items():
+    }
+    for name, shape in shapes.items():
         array = getattr(call, name)
         if array is not None and (array.ndim or not name.endswith("_scale")):
             require(name, array, *shape)
@@ -90,6 +97,17 @@ def _lengths(call: Call) -> None:
         raise BadInput(f"q_offsets[{bad}] is beyond 2^29")
 
 
+def _masks(call: Call) -> None:
+    if min(call.reach) < 0:
+        raise BadInput("a side of window_size is below -1")
+    if call.tree_mask is not None:
+        q_lens, columns = calls.cu_q_lens(call).diff(), call.tree_mask.shape[1]
+        if (bad := _first(q_lens > columns)) is not None:
+            raise BadInput(
+                f"sequence {bad} has {int(q_lens[bad])} queries, and tree_mask has {columns} columns"
+            )
+
+
 def _pages(call: Call) -> None:
     (pages, page_size), ranges, table = call.k_cache.shape[:2], calls.key_ranges(call), call.page_table
     outside = (table < 0) | (table >= pages)
@@ -98,7 +116,7 @@ def _pages(call: Call) -> None:
     sequence, first, last = (
         ranges.sequence[sees],
         ranges.start[sees] // page_size,
-        (ranges.stop[sees] - 1) // page_size,
+        (ranges.end_index[sees] - 1) // page_size,
     )
     if (row := _first(before[sequence, last + 1] > before[sequence, first])) is not None:
         seen = sequence[row], slice(int(first[row]), None)

@@ -51,6 +51,8 @@ def typed(named: Mapping[str, object]) -> tuple[Arguments, dict[str, object]]:
         unknown[next(x for x in named if _name(_folded(x)) == lone)] = known.pop(lone)
     if isinstance(known.get("kv_cache"), tuple):
         known["k_cache"], known["v_cache"] = known.pop("kv_cache")
+    if known.keys() & {"v", "v_cache", "kv_pages"}:  # Beside a V, it is only a model's setting.
+        known.pop("v_head_dim", None)
     for name in ("local_window_size", "window_left", "sliding_window"):
         if name in known:
             known.setdefault("window_size", known.pop(name))
@@ -215,6 +217,17 @@ def _mask(value: object) -> Tensor:
     return array.bool()
 
 
+def _tree(value: object) -> Tensor:
+    array = _mask(value)
+    _require(array.dtype == torch.bool)
+    return array
+
+
+def _size(value: object) -> int | None:
+    _require(_integer(value) >= 0)
+    return _integer(value) or None
+
+
 def _layout(value: object) -> str:
     return LAYOUTS[LAYOUTS.index(str(value).upper())]
 
@@ -235,6 +248,9 @@ _TYPES: dict[str, tuple[Callable[[object], object], str]] = {
         ("page_table kv_lens cu_q_lens page_starts q_offsets", _integers, "an array of integers"),
         ("cache_seqlens cache_batch_idx cache_leftpad cu_seqlens_k", _integers, "an array of integers"),
         ("kv_indptr kv_indices kv_last_page_len query_seq_lengths", _integers, "an array of integers"),
+        ("key_range", _integers, "an array of integers"),
+        ("tree_mask", _tree, "an array of booleans, or of the integers 0 and 1"),
+        ("attention_chunk v_head_dim", _size, "a positive integer, or 0 for none"),
         ("alibi_slopes sinks", lambda value: torch.atleast_1d(_reals(value)), "an array of numbers"),
         ("k_scale v_scale", _scales, "a number, or one for each KV head"),
         ("scale", _number, "a finite number"),

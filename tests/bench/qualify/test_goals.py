@@ -67,6 +67,14 @@ def test_share_prefixes_is_judged_beside_the_same_case_without_it():
     assert [case.forks for case in suite.cases] == [16, 16, 1, 1]
 
 
+def test_mla_is_judged_by_its_bytes_with_few_heads_and_by_its_products_with_many():
+    suite = timed_cases.MLA_GOALS
+    few, many = standings(suite.name, suite.cases, {"pallas": 200}, {"pallas": 250})
+    pool, scores = 128 * 8192 * 576 * 2, 128 * 8192 * 128
+    assert (few.state, few.value) == ("met", pytest.approx(pool / 400e3, rel=0.01))
+    assert (many.state, many.value) == ("missed", pytest.approx(2 * scores * (576 + 512) / 500e6))
+
+
 def test_the_docs_state_every_goal():
     page = (ROOT / "docs/qualification.md").read_text("utf-8")
     assert [

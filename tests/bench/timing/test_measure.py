@@ -153,6 +153,11 @@ def test_ours_has_its_time_before_a_peer_can_end_the_process(monkeypatch):
         ({"softcap": 1.0}, "softcap"),
         ({"sinks": True}, "sinks"),
         ({"alibi": True}, "alibi_slopes"),
+        ({"attention_chunk": 3, "v_head_dim": 16, "latent": True}, "attention_chunk"),
+        ({"tree": True, "q_lens": (9, 3), "v_head_dim": 16}, "tree_mask"),
+        pytest.param(
+            {"range_block": 2, "causal": False, "q_lens": (9, 3)}, "key_range", marks=pytest.mark.full
+        ),
     ],
     ids=str,
 )

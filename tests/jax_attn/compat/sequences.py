@@ -89,12 +89,14 @@ class Sequences:
 
     def assert_passes(self, out, lse=None, **options):
         """The pass rule, against the reference on a plain paged copy. `options` are the reference's."""
-        assert (out.shape, out.dtype) == (self.q.shape, self.q.dtype)
+        latent = options.get("v_head_dim")
+        assert (out.shape, out.dtype) == (self.q[..., :latent].shape, self.q.dtype)
         assert lse is None or (lse.shape, lse.dtype) == (self.q.shape[:2], np.float32)
         call = reference.Call(
             *map(_tensor, (self.q, *self.pools(8), self.table(8), self.kv_lens, offsets(self.q_lens))),
             **{name: _tensor(x) if isinstance(x, np.ndarray) else x for name, x in options.items()},
         )
+        call = dataclasses.replace(call, v_cache=None) if latent else call
         verdict = rule.expect_call(call).judge(*(_tensor(x) for x in (out, lse) if x is not None))
         assert verdict.passed, verdict
 

@@ -7,11 +7,7 @@ from tests.jax_attn.compat.sequences import Sequences, jitted
 
 def call(q_len):
     batch = Sequences.random((q_len,) * 3, (70, 1, 64), heads=(16, 1), head_dim=576)
-    batch.values = [keys[..., :512] for keys in batch.keys]
-    pool = np.full((7, 64, 1, 576), np.nan, batch.q.dtype)
-    for keys, pages in zip(batch.keys, batch.pages(64), strict=True):
-        token = np.arange(len(keys))
-        pool[pages[token // 64], token % 64] = keys
+    pool, _ = batch.pools(64)
     given = {"q": batch.q.reshape(3, q_len, 16, 576), "k_cache": pool, "block_table": batch.table(64)}
     return batch, given | {"cache_seqlens": batch.kv_lens}
 
@@ -25,9 +21,8 @@ def test_it_attends_to_the_latent_pool(q_len, causal):
     attend = jitted(flash_mla_with_kvcache, head_dim_v=512, causal=causal)
     out, lse = attend(**given, tile_scheduler_metadata=plan, num_splits=splits, softmax_scale=0.07)
     assert (out.shape, lse.shape) == ((3, q_len, 16, 512), (3, 16, q_len))
-    batch.assert_passes(
-        out.reshape(-1, 16, 512), lse.swapaxes(1, 2).reshape(-1, 16), scale=0.07, causal=causal
-    )
+    out, lse = out.reshape(-1, 16, 512), lse.swapaxes(1, 2).reshape(-1, 16)
+    batch.assert_passes(out, lse, scale=0.07, causal=causal, v_head_dim=512)
 
 
 @pytest.mark.parametrize(

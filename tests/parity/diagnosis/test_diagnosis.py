@@ -38,9 +38,17 @@ MISTAKES = [
     ("no alibi", "alibi", {"alibi": "heads"}),
     ("sink twice", "sinks", {"sinks": True}),
     ("no v_scale", "kv_scale", FP8),
+    ("no chunk", "chunk", {"attention_chunk": 20}),
+    ("no range", "key_range", {"key_range": "scattered"}),
+    ("range inclusive", "key_range", {"key_range": "scattered"}),
+    ("no tree", "tree", {"tree_columns": 24}),
+    ("node at its index", "tree_position", {"tree_columns": 24} | WINDOW),
+    ("node at its index", "tree_position", {"tree_columns": 24, "alibi": "heads"}),
+    ("last channels", "latent", {"v_head_dim": 24, "latent": True}),
+    ("no scale", "scale", {"v_head_dim": 48}),
     ("tail not masked", "unseen_garbage", {"edits": (edits.fill_unseen_slots(math.nan),)}),
 ]
-HARMLESS_IN_DECODE = ("not causal", "causal anyway", "diagonal")
+HARMLESS_IN_DECODE = ("not causal", "causal anyway", "diagonal", "no tree", "node at its index")
 either_shape = pytest.mark.parametrize("shape", [ports.DECODE, ports.PREFILL], ids=lambda case: case.name)
 
 

@@ -30,7 +30,9 @@ def test_each_format_carries_tensors_and_options(verdict, name):
 
 
 @pytest.mark.parametrize(
-    "case", options.cases("interpreter")[-options.COMBINATIONS :], ids=lambda case: case.name
+    "case",
+    options.cases("interpreter")[-options.COMBINATIONS - options.MASK_COMBINATIONS :],
+    ids=lambda case: case.name,
 )
 def test_every_option_survives_a_file(command, tmp_path, case):
     call = rule.call_of(case, case.inputs())

@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import parity
 from jax_attn import append_and_attend, paged_attention
-from parity._src import bridge
+from parity._src import bridge, runner
 from parity._src.dumps import files
 from tests.jax_attn.models import checkpoints
 from tests.parity import ports
@@ -254,3 +254,27 @@ def test_each_element_of_a_vmap_is_saved_and_an_empty_call_is_passed_over(comman
         jax.jit(lambda q: jax.vmap(lambda q: paged_attention(q, *rest))(jnp.stack([q, -q])))(q)
         scaled_dot_product_attention(*torch.zeros(3, 0, 2, 4, 8))
     assert [passed for *_, passed in checked(command, tmp_path)] == [True, True]
+
+
+def test_a_latent_pool_and_every_mask_are_recorded(command, tmp_path):
+    masks = {"attention_chunk": 32, "key_range": "blocks", "tree_columns": 24, "traced_window": True}
+    case = dataclasses.replace(ports.PREFILL, v_head_dim=24, latent=True, window_size=(9, 0), **masks)
+    for name, each in ("a", case), ("b", dataclasses.replace(case, key_range="scattered")):
+        with parity.record(tmp_path / name):
+            runner.run_case(each, "xla")
+    stored = files.read(*(tmp_path / "a").iterdir())
+    assert {"v_head_dim", "attention_chunk", "key_range", "tree_mask"} <= stored.keys()
+    assert stored["v_cache"] == "null"
+    assert command("check", tmp_path / "a")[0] == command("diff", tmp_path / "a", tmp_path / "a")[0] == 0
+    assert "The inputs differ" in command("diff", tmp_path / "a", tmp_path / "b")[1]
+
+
+def test_sdpa_with_a_narrower_v_and_a_chunked_mask_is_recorded(command, tmp_path):
+    (q, k, v), token = (
+        torch.randn(3, 2, 3, 12, 16, generator=torch.Generator().manual_seed(0)),
+        torch.arange(12),
+    )
+    mask = (token <= token[:, None]) & (token // 5 == token[:, None] // 5)
+    with parity.record(tmp_path):
+        scaled_dot_product_attention(q, k, v[..., :8], attn_mask=mask)
+    assert "passed; the output uses" in command("check", tmp_path)[1]
