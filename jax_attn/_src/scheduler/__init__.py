@@ -1,1 +1,1 @@
-"""The tile scheduler: lengths to work tiles (`tiles`), and work tiles to blocks (`stream_k`)."""
+"""The tile scheduler: lengths to work tiles (`tiles`), and work tiles to blocks (`stream_k`, `hybrid`)."""

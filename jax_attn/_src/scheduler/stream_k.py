@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._src.core.integers import cdiv, div, owner, rem
+from jax_attn._src.core.integers import cdiv, div
 
 MAX_TILES = 2**30  # so that places in the tile space fit int32
 UNSPLIT = -1  # In place of a partial's index: the result goes straight to the output.
@@ -139,87 +139,6 @@ class TileSpace:
     def work_range(self, block: Array, length: Array, quota: Quota) -> WorkRange:
         ends = block, block + 1
         return WorkRange(*(self.split_point(jnp.minimum(at * quota.tiles, length), quota) for at in ends))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class BlockSchedule:
-    """What a persistent block does of a sorted list: whole work tiles for some waves, then a range."""
-
-    waves: Array
-    rest: WorkRange
-
-    @property
-    def count(self) -> Array:
-        return self.waves + self.rest.count
-
-    def split(self, index: Array, block: Array, blocks: int) -> KVSplit:
-        whole = KVSplit.whole(_in_wave(block, index, blocks))
-        later = self.rest.split(index - self.waves, block)
-        return jax.tree.map(lambda a, b: jnp.where(index < self.waves, a, b), whole, later)
-
-
-def longest_first(costs: Array, quota: Quota | None, coarseness: int) -> Array:
-    """An order of the work tiles. Those too costly to take whole, and then the unused, of cost 0, come last.
-
-    Costs within `coarseness` count as equal, so that neighbours in a sequence run at the same time and
-    find one another's keys in L2.
-    """
-    rank = -cdiv(costs, coarseness)
-    if quota is not None:
-        rank = jnp.where(costs > _limit(quota), 0, rank)
-    return jnp.argsort(jnp.where(costs > 0, rank, 1), stable=True).astype(jnp.int32)
-
-
-def data_parallel(count: Array, blocks: int) -> BlockSchedule:
-    """Splits none of `count` work tiles. No block then exceeds the mean by more than the costliest."""
-    block = jnp.arange(blocks, dtype=jnp.int32)
-    nowhere = SplitPoint(0 * block, 0 * block, 0 * block)
-    return BlockSchedule(_waves(block, count, blocks), WorkRange(nowhere, nowhere))
-
-
-def hybrid(costs: Array, repeats: int, quota: Quota, blocks: int, *, whole_waves: bool) -> BlockSchedule:
-    """Data-parallel waves while no block passes the quota by much, then stream-K to fill each up to it.
-
-    Work tile i costs `costs[i // repeats]`, in the order of `longest_first`.
-    """
-    block = jnp.arange(blocks, dtype=jnp.int32)
-    wave = jnp.arange(-(-len(costs) * repeats // blocks) if whole_waves else 0, dtype=jnp.int32)[:, None]
-    by_wave = costs.at[div(_in_wave(block, wave, blocks), repeats)].get(mode="fill", fill_value=0)
-    taken = jnp.all(by_wave.cumsum(0) <= _limit(quota), axis=1, keepdims=True)
-    loads = jnp.where(taken, by_wave, 0).sum(0, dtype=jnp.int32)
-    waves = (taken & (by_wave > 0)).sum(0, dtype=jnp.int32)
-
-    bounds = _bounds(costs * repeats)
-    places = jnp.minimum(
-        loads.sum(dtype=jnp.int32) + _bounds(jnp.maximum(quota.tiles - loads, 0)), bounds[-1]
-    )
-    run = jnp.minimum(owner(bounds, places), jnp.count_nonzero(costs).astype(jnp.int32) - 1)
-    repeat, offset = jnp.divmod(places - bounds[run], costs[run])
-    last_inside = places - offset + costs[run] - quota.slack - 1
-    splits = owner(places, last_inside) + 1 - jnp.arange(blocks + 1, dtype=jnp.int32)
-    points = SplitPoint.near(run * repeats + repeat, offset, costs[run], quota.slack, splits)
-    start, end = (jax.tree.map(lambda x, at=at: x[at], points) for at in (block, block + 1))
-    return BlockSchedule(waves, WorkRange(start, end))
-
-
-def _limit(quota: Quota) -> Array:
-    """Up to this load, another whole work tile costs less than writing and combining partials."""
-    return quota.tiles + div(quota.tiles, 32) + 3
-
-
-def _in_wave(block: Array, wave: Array, blocks: int) -> Array:
-    """The work tile that a block takes in a wave. Going back and forth evens out a longest-first list."""
-    return wave * blocks + jnp.where(rem(wave, 2) == 0, block, blocks - 1 - block)
-
-
-def _waves(block: Array, work_tiles: Array, blocks: int) -> Array:
-    full = div(work_tiles, blocks)
-    return full + (_in_wave(block, full, blocks) < work_tiles).astype(jnp.int32)
-
-
-def _bounds(lengths: Array) -> Array:
-    return jnp.cumulative_sum(lengths, include_initial=True, dtype=jnp.int32)
 
 
 def _ceiling(x: Array, y: Array) -> Array:

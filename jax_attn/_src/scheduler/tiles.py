@@ -70,6 +70,11 @@ class QueryTile:
     bounds: KeyBounds | None = None  # if each query has a mask of its own
 
     @classmethod
+    def blank(cls) -> "QueryTile":
+        zero = jnp.int32(0)
+        return cls(zero, zero, zero, zero, zero, zero, zero, zero)
+
+    @classmethod
     def of_decode(cls, seq: Array, entry: Entry, meta: Metadata, cache: Cache, mask: Mask) -> "QueryTile":
         """A sequence's single query. Its page ids are left for the reader to check."""
         seqlen = meta.seqlen_info(entry, 1, mask, cache)

@@ -45,7 +45,7 @@ def assert_covers(walk, setting, q_lens, kv_lens, total_q):
 
 
 def assert_balanced(walk):
-    loads = walk.tiles_by_sm(132)
+    loads = walk.costs_by_sm(132) / walk.tile_cost
     assert loads.max() <= 1.1 * loads.mean() + 8
 
 
@@ -85,6 +85,7 @@ def test_one_long_sequence_among_200_short_ones(kv_heads, short):
 @pytest.mark.parametrize(("median", "tail"), [(1020, 4142), (6909, 85400)], ids=["azure", "mooncake"])
 def test_batches_like_a_trace_are_balanced(median, tail):
     rng, setting = np.random.default_rng(median), Setting()
+    busiest = []
     for _ in range(30):
         lengths = (
             rng.lognormal(np.log(median), np.log(tail / median) / 2.326, 128).clip(1, 130_000).astype(int)
@@ -93,7 +94,10 @@ def test_batches_like_a_trace_are_balanced(median, tail):
         kv_lens, q_lens = lengths * live, live.astype(int)
         assert_balanced(walks.decode(setting, kv_lens))
         q_lens[0] = min(kv_lens[0], rng.integers(1, 1921))  # One chunk of a prompt beside the decodes.
-        assert_balanced(walks.prefill(setting, q_lens, kv_lens, 2048))
+        walk = walks.prefill(setting, q_lens, kv_lens, 2048)
+        assert_balanced(walk)
+        busiest.append(walk.costs_by_sm(132).max() / walk.costs_by_sm(132).mean())
+    assert np.median(busiest) <= 1.08
 
 
 @pytest.mark.parametrize("tokens", [2048, 16384])

@@ -18,7 +18,8 @@ from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.common.pack_gqa import PackGQA
 from jax_attn._src.kernels.decode.plain import lengths
 from jax_attn._src.kernels.decode.plain.tile_scheduler import TileScheduler as DecodeScheduler
-from jax_attn._src.kernels.prefill.tile_scheduler import TileScheduler as PrefillScheduler
+from jax_attn._src.kernels.prefill.planner import Planner
+from jax_attn._src.scheduler.costs import CostModel
 from jax_attn._src.scheduler.stream_k import UNSPLIT
 from jax_attn._src.scheduler.tiles import QueryTile
 
@@ -26,7 +27,7 @@ TUNING = tuning.look_up("H100", 128)
 PAGE_SIZE = 64
 
 # `rows` are rows of q, and `tiles` are key tiles. An empty range of tiles still writes a result.
-Split = collections.namedtuple("Split", "block rows head tiles partial")
+Split = collections.namedtuple("Split", "block rows head tiles partial cost")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Walk:
     split_counts: np.ndarray  # of the work_tile that each block opens
     block_stride: int
     block_kv: int
+    tile_cost: int = 1  # of a whole KV tile
 
     def tiles_by_sm(self, num_sms):
         """With the blocks placed on the SMs in turn. Writing the zeros of a padding row counts as a tile."""
@@ -53,25 +55,29 @@ class Walk:
             loads[split.block % num_sms] += max(len(split.tiles), split.partial == UNSPLIT)
         return loads
 
+    def costs_by_sm(self, num_sms):
+        """Each split pays for its own ends and for masking its first and last tile."""
+        sms, costs = np.int64([(split.block % num_sms, split.cost) for split in self.splits]).T
+        return np.bincount(sms, costs, num_sms)
+
 
 def prefill(setting, q_lens, kv_lens, total_q):
     bounds = np.cumsum([0, *q_lens], dtype=np.int32)
     work, counts, split_counts = _plan_prefill(setting, total_q, np.int32(kv_lens), bounds)
-    return Walk(
-        _splits(counts, functools.partial(_prefill_split, work)), np.asarray(split_counts), 1, work.block_kv
-    )
+    splits = _splits(counts, functools.partial(_prefill_split, setting, total_q, work))
+    return Walk(splits, np.asarray(split_counts), 1, work.block_kv, CostModel.counted(work.block_kv).tile)
 
 
 def decode(setting, kv_lens):
     kv_lens = np.int32(kv_lens)
-    call = jax.eval_shape(functools.partial(_call, setting), kv_lens)
+    call = jax.eval_shape(functools.partial(call_of, setting), kv_lens)
     work = DecodeScheduler.plan(call, setting.kv_heads, TUNING.plain_decode, setting.num_sms)
     ranges, counts, split_counts = _plan_decode(setting, work, kv_lens)
     splits = _splits(counts, functools.partial(_decode_split, setting, work, kv_lens, ranges))
     return Walk(splits, np.asarray(split_counts), work.side_by_side, TUNING.plain_decode.block_kv)
 
 
-def _call(setting, kv_lens, bounds=None):
+def call_of(setting, kv_lens, bounds=None):
     """With only what a schedule looks at."""
     table = jnp.zeros((len(kv_lens), setting.capacity // PAGE_SIZE), jnp.int32)
     cache = Cache((jnp.zeros((1, PAGE_SIZE, setting.kv_heads, 1)),))
@@ -98,20 +104,25 @@ def _splits(counts, describe):
     padded = (np.pad(x, (0, -len(x) % 4096)) for x in (block, number))  # Few shapes, few compilations.
     fields = (np.asarray(field)[: len(block)].tolist() for field in describe(*padded))
     return [
-        Split(b, range(row, row + tokens), head, range(start, stop), partial)
-        for b, row, tokens, head, start, stop, partial in zip(block.tolist(), *fields, strict=True)
+        Split(b, range(row, row + tokens), head, range(start, stop), partial, cost)
+        for b, row, tokens, head, start, stop, partial, cost in zip(block.tolist(), *fields, strict=True)
     ]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _plan_prefill(setting, total_q, kv_lens, bounds):
-    packing = PackGQA(128, 64, setting.group, total_q)
-    work = PrefillScheduler.plan(_call(setting, kv_lens, bounds), packing, TUNING.prefill, setting.num_sms)
-    return work, work.schedules[:].count, work.combine_infos(packing)[:].splits
+    call = call_of(setting, kv_lens, bounds)
+    work, infos = planner(setting, total_q, call).under_xla(call)
+    counts = work.schedules[:].count
+    return work, counts, 0 * counts if infos is None else infos[:].splits
 
 
-@jax.jit
-def _prefill_split(work, block, number):
+def planner(setting, total_q, call):
+    return Planner.of(call, PackGQA(128, 64, setting.group, total_q), TUNING.prefill, setting.num_sms)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _prefill_split(setting, total_q, work, block, number):
     work_tile = work.work_tile(block, number)
     return (
         work_tile.queries.first_row,
@@ -120,6 +131,7 @@ def _prefill_split(work, block, number):
         work_tile.tiles.start,
         work_tile.tiles.stop,
         work_tile.partial,
+        CostModel.counted(work.block_kv).of(work_tile.tiles, work_tile.queries.tokens * setting.group <= 64),
     )
 
 
@@ -128,7 +140,7 @@ def _plan_decode(setting, work, kv_lens):
     with mock.patch.object(
         lengths, "load", lambda entries: [(jnp.arange(work.batch), entries)]
     ):  # No kernel.
-        ranges = jax.vmap(lambda block: work.work_range(block, _call(setting, kv_lens)))(
+        ranges = jax.vmap(lambda block: work.work_range(block, call_of(setting, kv_lens)))(
             jnp.arange(work.blocks)
         )
     return ranges, ranges.count, ranges.opened_splits
@@ -136,9 +148,9 @@ def _plan_decode(setting, work, kv_lens):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _decode_split(setting, work, kv_lens, ranges, block, number):
-    call = _call(setting, kv_lens)
+    call = call_of(setting, kv_lens)
     split = jax.tree.map(lambda field: field[block], ranges).split(number, block)
     seq, head = work.seq_and_head_tile(block, split.work_tile)
     query = QueryTile.of_decode(seq, call.meta.entries[seq], call.meta, call.cache, setting.mask)
     tiles = query.kv_tiles(setting.mask, work.tuned.block_kv).split(split.first, split.stop)
-    return seq, jnp.ones_like(seq), head, tiles.start, tiles.stop, split.partial
+    return seq, jnp.ones_like(seq), head, tiles.start, tiles.stop, split.partial, tiles.cost

@@ -65,10 +65,6 @@ class Architecture(Generation):
     def operand_columns(self, block_kv: int, columns: int) -> int:
         """What the swizzled line of a tile of K or V must divide."""
 
-    @abc.abstractmethod
-    def value_columns(self, head_dim: int) -> int:
-        """The widest accumulator for which prefill has registers. A wider head takes several passes."""
-
     def most_keys(self, head_dim: int) -> int | None:
         """The longest tile for which prefill has room, if a tuning table may ask for more."""
         return None

@@ -4,7 +4,10 @@ import math
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, memref
 
 from jax_attn._src.core.softmax import Softmax
 from jax_attn._src.kernels.arch.base import Architecture
@@ -56,6 +59,28 @@ def store_global(arch: Architecture, target: GmemRef, value: Fragment) -> None:
         plgpu.inline_mgpu(arg_types=(plgpu.RefType(), MATRIX))(
             lambda _, ref, array: array.store_untiled(ref, optimized=False)
         )(target, value)
+
+
+def scatter(target: GmemRef, index: PerRow, values: PerRow) -> None:
+    """Stores each row's float32 at an index into all of `target`, unless that is negative."""
+    # The first of a row's four threads does it.
+    text = """{ .reg .b32 t; .reg .b64 a; .reg .pred p;
+        mov.u32 t, %tid.x; and.b32 t, t, 3; setp.eq.u32 p, t, 0; setp.ge.and.s32 p, $1, 0, p;
+        mad.wide.s32 a, $1, 4, $0; @p st.global.f32 [a], $2; }"""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), COLUMN, COLUMN))
+    def emit(_: object, ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
+        base = arith.index_castui(
+            ir.IntegerType.get_signless(64), memref.extract_aligned_pointer_as_index(ref)
+        )
+        first = mgpu.c(0, ir.IntegerType.get_signless(32))
+        for pair in zip(*(array.registers.flat for array in arrays), strict=True):
+            operands = [
+                llvm.extractelement(x, first) if isinstance(x.type, ir.VectorType) else x for x in pair
+            ]
+            llvm.inline_asm(None, [base, *operands], text, "l,r,f,~{memory}", has_side_effects=True)
+
+    emit(target, index, values)
 
 
 def rows_of(smem: SmemRef, warpgroup: Index) -> SmemRef:

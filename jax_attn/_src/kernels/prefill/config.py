@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jax_attn._src.call import Call
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.arch.base import Architecture
@@ -12,7 +14,7 @@ from jax_attn._src.kernels.common.pack_gqa import PackGQA
 from jax_attn._src.kernels.prefill.epilogue import EpilogueScratch
 from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerScratch
 from jax_attn._src.kernels.prefill.q_loader import QScratch
-from jax_attn._src.kernels.refs import Barrier
+from jax_attn._src.kernels.refs import Barrier, SmemRef
 
 CONSUMERS = 2  # warpgroups
 BLOCK_Q = CONSUMERS * fragments.ROWS
@@ -25,34 +27,30 @@ class Scratch(NamedTuple):
     q: QScratch
     k: ProducerConsumerScratch
     v: ProducerConsumerScratch
+    own_tile: SmemRef  # for `OneWave`
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     tuned: tuning.Prefill
     pack: PackGQA
-    v_columns: int  # in one pass
     scratch: Scratch
 
     @classmethod
     def of(cls, call: Call, arch: Architecture) -> "Config":
         cache, dtype, tuned = call.cache, call.q.dtype, _tuning(call, arch)
         pack = PackGQA(BLOCK_Q, fragments.ROWS if tuned.narrow else BLOCK_Q, call.group, call.q.shape[0])
-        v_columns = arch.value_columns(cache.head_dim)
-        k, v = (
-            ProducerConsumerScratch.declare(
-                arch, cache, (tuned.stages, tuned.block_kv, width), dtype, CONSUMERS
-            )
-            for width in (cache.head_dim, v_columns)
-        )
+        shape = tuned.stages, tuned.block_kv, cache.head_dim
+        k, v = (ProducerConsumerScratch.declare(arch, cache, shape, dtype, CONSUMERS) for _ in "kv")
         scratch = Scratch(
             smem.barrier(count=2) if tuned.ping_pong and arch.target.interpret else None,
-            EpilogueScratch.declare(arch, padded(v_columns), call.out_dtype, pack),
+            EpilogueScratch.declare(arch, padded(cache.head_dim), call.out_dtype, pack),
             QScratch.declare(arch, (tuned.block_kv, cache.head_dim), padded(cache.head_dim), dtype, pack),
             k,
             v,
+            smem.buffer((16,), jnp.int32),
         )
-        return cls(tuned, pack, v_columns, scratch)
+        return cls(tuned, pack, scratch)
 
 
 def padded(columns: int) -> int:

@@ -41,7 +41,7 @@ class Epilogue:
 
     arch: Architecture
     out_ref: GmemRef  # [total_q, q_heads, head_dim]
-    lse_ref: GmemRef | None  # [query tiles, kv_heads, rows]
+    lse_ref: GmemRef | None  # [total_q, q_heads]; in the interpreter [query tiles, kv_heads, rows]
     partials: Partials | None
     pack: PackGQA
     scratch: EpilogueScratch
@@ -55,7 +55,7 @@ class Epilogue:
 
         def to_output() -> None:
             if self.lse_ref is not None:
-                self.lse_ref[work.index, work.head, rows] = lse
+                self._store_lse(self.lse_ref, warpgroup, lse, work)
             self._pass_through(warpgroup, out, work)
 
         def to_partial(partials: Partials) -> None:
@@ -70,6 +70,17 @@ class Epilogue:
 
     def flush(self) -> None:
         self.arch.wait_for_copies_out()
+
+    def _store_lse(self, lse_ref: GmemRef, warpgroup: Index, lse: PerRow, work: WorkTile) -> None:
+        top, group = warpgroup * fragments.ROWS, self.pack.group
+        if self.arch.target.interpret:  # It cannot scatter.
+            lse_ref[work.index, work.head, pl.ds(top, fragments.ROWS)] = lse
+            return
+        row, place = fragments.row_numbers() + top, self.pack.place(work.queries)
+        head, token = lax.div(row, place.stride), lax.rem(row, place.stride) - place.lead
+        index = (token + work.queries.first_row) * lse_ref.shape[1] + (head + work.head * group)
+        live = (head < group) & (token >= 0) & (token < work.queries.tokens)
+        fragments.scatter(lse_ref, jnp.where(live, index, jnp.int32(-1)), lse)
 
     def _sends(self, warpgroup: Index) -> Predicate:
         return warpgroup == self.pack.rows // fragments.ROWS - 1

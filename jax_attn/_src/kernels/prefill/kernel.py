@@ -23,7 +23,7 @@ from jax_attn._src.kernels.prefill.mainloop import Mainloop
 from jax_attn._src.kernels.prefill.ping_pong import PingPongBarrier
 from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerPipeline
 from jax_attn._src.kernels.prefill.q_loader import QLoader
-from jax_attn._src.kernels.prefill.tile_scheduler import TileScheduler, WorkTile
+from jax_attn._src.kernels.prefill.tile_scheduler import OneWave, OwnTile, TileScheduler, WorkTile
 from jax_attn._src.kernels.refs import Fragment, GmemRef, Index, PerRow
 from jax_attn._src.scheduler.tiles import QueryTile
 
@@ -35,7 +35,7 @@ class _Warpgroup:
     call: Call
     block: Index
     number: Index
-    scheduler: TileScheduler
+    scheduler: TileScheduler | OwnTile
     q: QLoader
     k: ProducerConsumerPipeline
     v: ProducerConsumerPipeline
@@ -130,14 +130,13 @@ def kernel(
     arch: Architecture,
     block: Index,
     call: Call,
-    scheduler: TileScheduler,
+    scheduler: TileScheduler | OneWave,
     out_ref: GmemRef,
     lse_ref: GmemRef | None,
     partials: Partials | None,
     scratch: Scratch,
     *,
     config: Config,
-    columns: slice,
 ) -> None:
     number = lax.axis_index("warpgroup")
     keys, values = call.cache.pools()
@@ -147,10 +146,10 @@ def kernel(
         call,
         block,
         number,
-        scheduler,
+        scheduler.find(call, block, scratch.own_tile) if isinstance(scheduler, OneWave) else scheduler,
         QLoader(arch, call.q, config.pack, scratch.q),
         ProducerConsumerPipeline.over(arch, keys, scratch.k),
-        ProducerConsumerPipeline.over(arch, dataclasses.replace(values, columns=columns), scratch.v),
+        ProducerConsumerPipeline.over(arch, values, scratch.v),
         PingPongBarrier(config.tuned.ping_pong, scratch.ping_pong, number),
         Epilogue(arch, out_ref, lse_ref, partials, config.pack, scratch.epilogue),
     )

@@ -14,46 +14,39 @@ from jax_attn._src.kernels.common.combine import combine
 from jax_attn._src.kernels.common.partials import CombineParams, Partials
 from jax_attn._src.kernels.prefill.config import BLOCK_Q, CONSUMERS, Config, padded
 from jax_attn._src.kernels.prefill.kernel import kernel
+from jax_attn._src.kernels.prefill.planner import Planner
 from jax_attn._src.kernels.prefill.tile_scheduler import TileScheduler
 
 
 def attend(call: Call, arch: Architecture) -> tuple[Array, Array | None]:
-    head_dim, config = call.cache.head_dim, Config.of(call, arch)
-    scheduler = TileScheduler.plan(call, config.pack, config.tuned, arch.target.num_sms)
+    (total_q, q_heads, head_dim), kv_heads, config = call.q.shape, call.cache.kv_heads, Config.of(call, arch)
+    pack, planner = config.pack, Planner.of(call, config.pack, config.tuned, arch.target.num_sms)
+    scheduler, infos = planner.plan(call, arch)
     q = jnp.pad(call.q, ((0, 0), (0, 0), (0, padded(head_dim) - head_dim)))
-    one_pass = functools.partial(_one_pass, dataclasses.replace(call, q=q), arch, config, scheduler)
-    outs, lses = zip(*map(one_pass, range(0, head_dim, config.v_columns)), strict=True)
-    return jnp.concatenate(outs, axis=-1), lses[0]
-
-
-def shared_bytes(call: Call, arch: Architecture) -> int:
-    return smem.size(Config.of(call, arch).scratch)
-
-
-def _one_pass(
-    call: Call, arch: Architecture, config: Config, scheduler: TileScheduler, left: int
-) -> tuple[Array, Array | None]:
-    """For the columns of V from `left` on."""
-    pack, width, kv_heads = config.pack, config.v_columns, call.cache.kv_heads
-    lse_type = jax.ShapeDtypeStruct((len(scheduler.query_tiles), kv_heads, BLOCK_Q), jnp.float32)
+    lse_shape = (planner.query_tiles, kv_heads, BLOCK_Q) if arch.target.interpret else (total_q, q_heads)
     out, lse, partials = arch.launch(
-        functools.partial(kernel, config=config, columns=slice(left, left + width)),
+        functools.partial(kernel, config=config),
         name="paged_prefill",
         blocks=scheduler.blocks,
         warpgroups=CONSUMERS + 1,
         out_type=(
-            jax.ShapeDtypeStruct((*call.q.shape[:2], padded(width)), call.out_dtype),
-            lse_type if call.with_lse else None,
-            Partials.declare(scheduler.blocks, BLOCK_Q, width) if scheduler.split_kv else None,
+            jax.ShapeDtypeStruct(q.shape, call.out_dtype),
+            jax.ShapeDtypeStruct(lse_shape, jnp.float32) if call.with_lse else None,
+            None if infos is None else Partials.declare(scheduler.blocks, BLOCK_Q, head_dim),
         ),
         scratch=config.scratch,
-    )(call, scheduler)
-    if call.with_lse:
+    )(dataclasses.replace(call, q=q), scheduler)
+    if call.with_lse and arch.target.interpret:
+        assert isinstance(scheduler, TileScheduler)
         lse = pack.unpack(lse, scheduler.query_tiles[:])
-    if scheduler.split_kv:
-        usual_splits = -(-scheduler.blocks // (len(scheduler.query_tiles) * kv_heads))
+    if infos is not None:
+        usual_splits = -(-scheduler.blocks // (planner.query_tiles * kv_heads))
         params = CombineParams(
             call.group, call.group * pack.tokens, block_stride=1, usual_splits=usual_splits
         )
-        out, lse = combine(arch, out, lse, partials, scheduler.combine_infos(pack), call.params.sinks, params)
-    return out[..., :width], lse
+        out, lse = combine(arch, out, lse, partials, infos, call.params.sinks, params)
+    return out[..., :head_dim], lse
+
+
+def shared_bytes(call: Call, arch: Architecture) -> int:
+    return smem.size(Config.of(call, arch).scratch)

@@ -1,7 +1,4 @@
-"""Prefill's persistent tile scheduler: XLA plans each block's work from the lengths, and the kernel walks it.
-
-The plan depends only on the metadata and the shapes, so XLA computes it once for all the layers of a step.
-"""
+"""How a block of the prefill kernel finds its work tiles: in `planner.py`'s plan, or by itself."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,21 +6,21 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.mask import Mask
-from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.common.pack_gqa import PackGQA
-from jax_attn._src.kernels.common.partials import CombineInfo
 from jax_attn._src.kernels.common.records import Records
-from jax_attn._src.kernels.refs import Index
-from jax_attn._src.scheduler import stream_k
-from jax_attn._src.scheduler.stream_k import BlockSchedule, Quota
-from jax_attn._src.scheduler.tiles import KVTiles, QueryTile, max_kv_tiles, query_tiles
-
-# Query tiles that should read the same keys at the same time. With fewer, memory limits the tensor cores.
-_SHARING = 4
+from jax_attn._src.kernels.prefill.block_team import SharedTable
+from jax_attn._src.kernels.refs import GmemRef, Index, SmemRef
+from jax_attn._src.kernels.warp import ptx
+from jax_attn._src.kernels.warp.paged_kv import sees_bad_page
+from jax_attn._src.kernels.warp.sequences import Sequences
+from jax_attn._src.kernels.warp.work import Search
+from jax_attn._src.scheduler.hybrid import BlockSchedule
+from jax_attn._src.scheduler.stream_k import UNSPLIT
+from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,54 +41,14 @@ class TileScheduler:
 
     query_tiles: Records[QueryTile]
     schedules: Records[BlockSchedule]
-    kv_heads: int = dataclasses.field(metadata={"static": True})
+    bad_pages: GmemRef | None  # nonzero for each sequence that sees one, unless the query tiles say so
     mask: Mask
+    kv_heads: int = dataclasses.field(metadata={"static": True})
     block_kv: int = dataclasses.field(metadata={"static": True})
-    split_kv: bool = dataclasses.field(metadata={"static": True})  # whether any work tile can be split
-
-    @classmethod
-    def plan(cls, call: Call, pack: PackGQA, tuned: tuning.Prefill, num_sms: int) -> "TileScheduler":
-        meta, cache, mask, num_splits = call.meta, call.cache, call.mask, call.num_splits
-        block_kv, least = tuned.block_kv, tuned.min_tiles_per_split
-        tiles, count = query_tiles(meta, cache, mask, pack.total_q, pack.tokens)
-        heads, work_tiles = cache.kv_heads, len(tiles.seq) * cache.kv_heads
-        max_cost = max_kv_tiles(mask, pack.tokens, meta.capacity(cache), block_kv)
-        costs = jnp.where(tiles.tokens > 0, tiles.kv_tiles(mask, block_kv).cost, 0)
-        total = costs.sum(dtype=jnp.int32) * heads
-        splits = min(num_splits or (max_cost if max_cost > 2 * least else 1), max_cost)
-
-        if splits == 1 or work_tiles * max_cost >= stream_k.MAX_TILES:
-            blocks, quota = min(work_tiles, num_sms), None
-        elif num_splits is None:
-            blocks = min(work_tiles * -(-max_cost // least), num_sms)
-            quota = Quota.balanced(total, blocks, least)
-        else:
-            blocks, quota = work_tiles * splits, Quota.exact(total, count * (heads * splits))
-
-        if quota is not None or work_tiles > blocks:
-            order = stream_k.longest_first(costs, quota, -(-_SHARING * pack.tokens // block_kv))
-            tiles, costs = jax.tree.map(lambda field: field[order], (tiles, costs))
-        if quota is None:
-            schedules = stream_k.data_parallel(count * heads, blocks)
-        else:
-            schedules = stream_k.hybrid(costs, heads, quota, blocks, whole_waves=num_splits is None)
-        return cls(
-            Records.of(tiles), Records.of(schedules), heads, mask, block_kv, split_kv=quota is not None
-        )
 
     @property
     def blocks(self) -> int:
         return len(self.schedules)
-
-    def combine_infos(self, pack: PackGQA) -> Records[CombineInfo]:
-        rest = self.schedules[:].rest
-        queries = self.query_tiles[div(rest.end.work_tile, self.kv_heads)]
-        first_head = rem(rest.end.work_tile, self.kv_heads) * pack.group
-        return Records.of(
-            CombineInfo(
-                rest.opened_splits, queries.first_row, queries.tokens, first_head, pack.place(queries)
-            )
-        )
 
     def fold[T](self, block: Index, body: Callable[[Index, T], T], carry: T) -> T:
         """Calls `body` with each number that `work_tile` takes for this block."""
@@ -107,5 +64,56 @@ class TileScheduler:
         split = self.schedules[block].split(number, block, self.blocks)
         index, head = div(split.work_tile, self.kv_heads), rem(split.work_tile, self.kv_heads)
         queries = self.query_tiles[index]
+        if self.bad_pages is not None:  # The padding has the last sequence's number, and no keys.
+            bad_page = jnp.where(queries.end_key > 0, self.bad_pages[queries.seq], jnp.int32(0))
+            queries = dataclasses.replace(queries, invalid=queries.invalid | bad_page)
         tiles = queries.kv_tiles(self.mask, self.block_kv).split(split.first, split.stop)
         return WorkTile(index, head, split.partial, queries, tiles)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class OneWave:
+    """Needs no plan: there is a block for every work tile that the shapes allow, and none is split."""
+
+    blocks: int
+    kv_heads: int
+    tokens: int  # of a query tile
+    block_kv: int
+
+    def find(self, call: Call, block: Index, words: SmemRef) -> "OwnTile":
+        """The whole block must call this."""
+        like, zero = (jnp.int32(0), QueryTile.blank()), jnp.int32(0)
+        found, lane = SharedTable(ptx.shared_address(words), 1, jax.tree.structure(like)), ptx.thread()
+
+        @pl.when(lane < ptx.LANES)
+        def _() -> None:
+            sequences = Sequences.checked(call.meta, call.q.shape[0], lane)
+            search = Search.over(len(sequences), lambda seq: sequences.tiles(seq, self.tokens), lane)
+            index, used = div(block, self.kv_heads), search.total
+            place = jnp.minimum(index, used - 1)
+            seq, start = search.locate(place)
+            queries = sequences.query_tile(seq, place - start, self.tokens, call.cache, call.mask)
+            invalid = queries.invalid | sees_bad_page(call, queries, lane).astype(jnp.int32)
+            record = (index < used).astype(jnp.int32), dataclasses.replace(queries, invalid=invalid)
+            pl.when(lane == 0)(lambda: found.__setitem__(zero, record))
+
+        ptx.sync_block()
+        return OwnTile(self, call.mask, found)
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnTile:
+    """Walked as a `TileScheduler` is. It lies in shared memory, because the mainloop has no registers left."""
+
+    wave: OneWave
+    mask: Mask
+    found: SharedTable  # the number of work tiles, 0 or 1, and the query tile
+
+    def fold[T](self, block: Index, body: Callable[[Index, T], T], carry: T) -> T:
+        return lax.fori_loop(jnp.int32(0), self.found[jnp.int32(0)][0], body, carry)
+
+    def work_tile(self, block: Index, number: Index) -> WorkTile:
+        heads, (_, queries) = self.wave.kv_heads, self.found[jnp.int32(0)]
+        tiles = queries.kv_tiles(self.mask, self.wave.block_kv)
+        return WorkTile(div(block, heads), rem(block, heads), jnp.int32(UNSPLIT), queries, tiles)

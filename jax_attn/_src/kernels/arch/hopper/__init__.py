@@ -54,9 +54,6 @@ class Hopper(Architecture):
         """Mosaic GPU issues `wgmma`s in groups as deep as the swizzle is wide, and V's depth is its keys."""
         return math.gcd(block_kv, columns)
 
-    def value_columns(self, head_dim: int) -> int:
-        return head_dim
-
     def most_keys(self, head_dim: int) -> int | None:
         return 32 if head_dim == 256 else None  # The queries take 128 KiB.
 
