@@ -26,7 +26,9 @@ def assert_sound(jax, call, assembler):
         assert assembly.operand_faults == [], where
         assert assembly.spilled_bytes == 0, where
         assert assembly.warnings == [], where
-        assert name.startswith(("paged_combine", "paged_append")) or assembly.matmul_loops, where
+        assert name.startswith(("paged_combine", "paged_append", "paged_plan")) or assembly.matmul_loops, (
+            where
+        )
     return kernels
 
 

@@ -15,7 +15,24 @@ def test_the_layers_of_a_step_share_one_work_list(jax):
         program.executable(jax, Call(layers=layers, traced=("layer",))).launches for layers in (1, 3)
     )
     assert three.count("paged_prefill") == 3
+    assert three.count("paged_plan") == 1
     assert len(three) <= len(one) + 2 * 3  # Each further layer has its number and two kernels.
+
+
+@pytest.mark.parametrize(
+    ("call", "kernels"),
+    [
+        (Call(total_q=291, batch=1, max_pages=5, return_lse=True), ["prefill"]),
+        (Call(total_q=16384, batch=1, q_heads=32, kv_heads=8, max_pages=256), ["plan", "prefill", "combine"]),
+        (
+            Call(total_q=2048, batch=256, q_heads=32, kv_heads=8, max_pages=2048, append=True),
+            ["append", "plan", "prefill", "combine"],
+        ),
+    ],
+    ids=["short-prompt", "long-prompt", "mixed-step"],
+)
+def test_prefill_launches_nothing_but_its_kernels(jax, call, kernels):
+    assert sorted(program.executable(jax, call).launches) == sorted(f"paged_{name}" for name in kernels)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -1,7 +1,6 @@
 """Every (query, key) tile is covered exactly once, and no SM gets much more than its share."""
 
 import collections
-import dataclasses
 import itertools
 
 import numpy as np
@@ -15,7 +14,7 @@ from tests.jax_attn.kernels.walks import Setting
 
 def assert_covers(walk, setting, q_lens, kv_lens, total_q):
     # Each row's visible keys, straight from the definition. Padding rows see none.
-    left, right = (10**9 if side is None else side for side in dataclasses.astuple(setting.mask))
+    left, right = (10**9 if side is None else side for side in (setting.mask.left, setting.mask.right))
     seen = [
         range(max(kv_len - n + i - left, 0), min(kv_len - n + i + right + 1, kv_len))
         for n, kv_len in zip(q_lens, kv_lens, strict=True)

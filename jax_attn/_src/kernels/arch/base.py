@@ -31,11 +31,6 @@ class Architecture(Generation):
         """Whether prefill's products read the queries from there, and not from registers."""
         return False
 
-    @property
-    def window_halves_tiles(self) -> bool:
-        """Whether prefill would spill under a sliding window, with the tiles of its table."""
-        return False
-
     @abc.abstractmethod
     def copy_in(self, source: GmemRef, target: SmemRef, barrier: Barrier) -> None:
         """Starts a copy once all warps are here. Its end is one arrival at the barrier."""

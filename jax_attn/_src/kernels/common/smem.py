@@ -68,9 +68,12 @@ def plain_buffer(shape: Shape, dtype: DTypeLike, *, row_by_row: bool) -> SmemRef
 
 
 def swizzled_buffer(shape: Shape, dtype: DTypeLike, tile: tuple[int, int]) -> SmemRef:
+    return buffer(shape, dtype, *swizzle(tile, dtype))
+
+
+def swizzle(tile: tuple[int, int], dtype: DTypeLike) -> tuple[plgpu.Transform, ...]:
     tiling = plgpu.TilingTransform(tile)  # type: ignore[abstract]
-    swizzle = plgpu.SwizzleTransform(tile[1] * np.dtype(dtype).itemsize)  # type: ignore[abstract]
-    return buffer(shape, dtype, tiling, swizzle)
+    return tiling, plgpu.SwizzleTransform(tile[1] * np.dtype(dtype).itemsize)  # type: ignore[abstract]
 
 
 def line_elements(columns: int, dtype: DTypeLike) -> int:

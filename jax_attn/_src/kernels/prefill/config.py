@@ -12,6 +12,7 @@ from jax_attn._src.kernels.common import fragments, smem
 from jax_attn._src.kernels.common.convert import needs_conversion
 from jax_attn._src.kernels.common.pack_gqa import PackGQA
 from jax_attn._src.kernels.prefill.epilogue import EpilogueScratch
+from jax_attn._src.kernels.prefill.gather import gathers
 from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerScratch
 from jax_attn._src.kernels.prefill.q_loader import QScratch
 from jax_attn._src.kernels.refs import Barrier, SmemRef
@@ -34,14 +35,19 @@ class Scratch(NamedTuple):
 class Config:
     tuned: tuning.Prefill
     pack: PackGQA
+    gathered: bool
     scratch: Scratch
 
     @classmethod
     def of(cls, call: Call, arch: Architecture) -> "Config":
         cache, dtype, tuned = call.cache, call.q.dtype, _tuning(call, arch)
         pack = PackGQA(BLOCK_Q, fragments.ROWS if tuned.narrow else BLOCK_Q, call.group, call.q.shape[0])
+        gathered = gathers(call, arch, tuned)
         shape = tuned.stages, tuned.block_kv, cache.head_dim
-        k, v = (ProducerConsumerScratch.declare(arch, cache, shape, dtype, CONSUMERS) for _ in "kv")
+        k, v = (
+            ProducerConsumerScratch.declare(arch, cache, shape, dtype, CONSUMERS, gathered=gathered)
+            for _ in "kv"
+        )
         scratch = Scratch(
             smem.barrier(count=2) if tuned.ping_pong and arch.target.interpret else None,
             EpilogueScratch.declare(arch, padded(cache.head_dim), call.out_dtype, pack),
@@ -50,7 +56,7 @@ class Config:
             v,
             smem.buffer((16,), jnp.int32),
         )
-        return cls(tuned, pack, scratch)
+        return cls(tuned, pack, gathered, scratch)
 
 
 def padded(columns: int) -> int:
@@ -64,10 +70,8 @@ def _tuning(call: Call, arch: Architecture) -> tuning.Prefill:
     tuned = arch.tuning(call.cache.head_dim).prefill
     if most := arch.most_keys(call.cache.head_dim):
         tuned = dataclasses.replace(tuned, block_kv=min(tuned.block_kv, most))
-    if needs_conversion(call.cache, call.q.dtype) or (
-        arch.window_halves_tiles and call.mask.hides_earlier_keys
-    ):
-        return dataclasses.replace(tuned, block_kv=max(tuned.block_kv // 2, _MIN_BLOCK_KV))
-    if (call.params.slopes is not None or call.softcap) and tuned.block_kv > 32:
-        return dataclasses.replace(tuned, block_kv=tuned.block_kv // 2)
-    return tuned
+    halved = dataclasses.replace(tuned, block_kv=max(tuned.block_kv // 2, _MIN_BLOCK_KV))
+    chosen = halved if (call.params.slopes is not None or call.softcap) and tuned.block_kv > 32 else tuned
+    return (
+        halved if needs_conversion(call.cache, call.q.dtype) and not gathers(call, arch, chosen) else chosen
+    )

@@ -19,6 +19,7 @@ from jax_attn._src.kernels.common.partials import Partials
 from jax_attn._src.kernels.common.scores import RowHeads, TileOptions
 from jax_attn._src.kernels.prefill.config import CONSUMERS, Config, Scratch
 from jax_attn._src.kernels.prefill.epilogue import Epilogue
+from jax_attn._src.kernels.prefill.gather import Gather
 from jax_attn._src.kernels.prefill.mainloop import Mainloop
 from jax_attn._src.kernels.prefill.ping_pong import PingPongBarrier
 from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerPipeline
@@ -51,6 +52,10 @@ class _Warpgroup:
         def _() -> None:
             pl.when(first_step > 0)(self.q.acquire)
             self.q.produce(work)
+
+        if self.config.gathered:
+            Gather(self.arch, self.call, self.k, self.v).produce(work, first_step)
+            return first_step + tiles.count
 
         # K runs one tile ahead of V, which is the order in which they are used.
         @pl.loop(0, tiles.count + 1)

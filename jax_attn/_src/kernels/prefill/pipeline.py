@@ -29,12 +29,21 @@ class ProducerConsumerScratch(NamedTuple):
 
     @classmethod
     def declare(
-        cls, arch: Architecture, cache: Cache, shape: tuple[int, int, int], dtype: DTypeLike, consumers: int
+        cls,
+        arch: Architecture,
+        cache: Cache,
+        shape: tuple[int, int, int],
+        dtype: DTypeLike,
+        consumers: int,
+        *,
+        gathered: bool,
     ) -> "ProducerConsumerScratch":
         empty = smem.barrier(arrivals=consumers, count=shape[0])
         if not needs_conversion(cache, dtype):
             return cls(PipelineScratch.declare(arch, cache, shape, converted=False), None, empty)
         ready = PipelineScratch(smem.operand_buffer(arch, shape, dtype), smem.barrier(count=shape[0]))
+        if gathered:
+            return cls(ready, None, empty)
         return cls(
             ready, PipelineScratch.declare(arch, cache, (_RAW_STAGES, *shape[1:]), converted=True), empty
         )
@@ -92,7 +101,7 @@ class ProducerConsumerPipeline:
             self._convert(self.raw, step, paged_kv, tile, tiles)
             return
         segments = paged_kv.of(tile)
-        self._acquire(step)
+        self.acquire(step)
         if not clear:
             ready.load(step, segments)
             return
@@ -122,11 +131,11 @@ class ProducerConsumerPipeline:
             raw.load(step + ahead, paged_kv.of(tile + ahead))
 
         raw.wait(step)
-        self._acquire(step)
+        self.acquire(step)
         SeenRows.of(raw.arch, paged_kv.queries, tile, self.block_kv).convert(raw.tile(step), self.tile(step))
         plgpu.barrier_arrive(self.ready.barrier(step))
 
-    def _acquire(self, step: Index) -> None:
+    def acquire(self, step: Index) -> None:
         pl.when(step >= self.ready.stages)(lambda: plgpu.barrier_wait(self._empty(step)))
 
     def _empty(self, step: Index) -> Barrier:

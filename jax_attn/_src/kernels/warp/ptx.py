@@ -27,13 +27,15 @@ def thread() -> Index:
     return asm("mov.u32 $0, %tid.x;", results=[jnp.int32], pure=True)[0]
 
 
-def shared_address(buffer: SmemRef) -> SmemAddress:
+def shared_address(buffer: SmemRef, transforms: tuple[plgpu.Transform, ...] = ()) -> SmemAddress:
+    """Of a buffer that was declared with these transforms."""
+
     def emit(_: object, ref: ir.Value) -> mgpu.FragmentedArray:
         address = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(ref))
         return mgpu.FragmentedArray.splat(address, (), is_signed=True)
 
     scalar = plgpu.ShapeDtypeStruct((), np.dtype(np.int32), layout=plgpu.Layout.WG_SPLAT(()))
-    return plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=scalar)(emit)(buffer)
+    return plgpu.inline_mgpu(arg_types=(plgpu.RefType(transforms),), return_type=scalar)(emit)(buffer)
 
 
 # Arithmetic. Errors are within 2^-22, except for the exact `divide`.
