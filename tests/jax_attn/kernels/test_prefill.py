@@ -38,12 +38,12 @@ def test_warp_instructions_for_64_more_keys(pool, limit):
 
 @pytest.mark.full
 def test_the_costs_are_the_emulators_counts():
-    """Each step adds one work tile to the first, and leaves the padding in as many tiles."""
+    """Each step has three work tiles without keys, as the empty one has, and the one that is counted."""
 
     def step(queries, keys):
         return instructions((1, queries), (0, keys), padded_rows=65 - queries)
 
-    model, empty = CostModel.counted(128), step(0, 0)
+    model, empty = CostModel.counted(128), instructions((0, 0), (0, 0), padded_rows=66)
     for queries, keys in (1, 500), (1, 2000), (32, 100), (32, 500), (32, 2000):
         count = -(-keys // 128)
         tiles = KVTiles(0, 0, (keys - queries + 1) // 128, count)

@@ -104,7 +104,7 @@ class OneWave:
 
 @dataclasses.dataclass(frozen=True)
 class OwnTile:
-    """Walked as a `TileScheduler` is. It lies in shared memory, because the mainloop has no registers left."""
+    """Walked as a `TileScheduler` is. It lies in shared memory: the mainloop has no registers left."""
 
     wave: OneWave
     mask: Mask
