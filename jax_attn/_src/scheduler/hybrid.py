@@ -141,7 +141,7 @@ class Hybrid:
     def _near(self, index: Array, work: Work, place: Array, quota: Quota) -> SplitPoint:
         """The split point for a place among one query tile's work tiles. Its `splits` is not yet known."""
         head, into = lax.div(place, work.cost), lax.rem(place, work.cost)
-        each = jnp.maximum(lax.div(work.cost - self.model.ends + work.kv_tiles - 1, work.kv_tiles), 1)
+        each = jnp.maximum(lax.div(work.cost - self.model.ends, work.kv_tiles), 1)
         offset = lax.div(jnp.maximum(into - self.model.ends, 0) + div(each, 2), each)
         offset, slack = jnp.minimum(offset, work.kv_tiles), lax.div(quota.slack, each)
         return SplitPoint.near(index * self.heads + head, offset, work.kv_tiles, slack, jnp.int32(0))
