@@ -231,16 +231,11 @@ def test_the_outputs_agree_and_no_page_salt_or_reset_is_crossed(windows):
     assert seen["refused"] or len(set(windows)) == 1
 
 
-def publishing_stale_keys(allocator):
-    allocator._ledger.forget_all()
-
-
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
         (PageAllocator, "reset_prefix_cache", lambda _: None),
-        (PageAllocator, "reset_prefix_cache", publishing_stale_keys),
         (PageAllocator, "add", lambda *given, salt, add=PageAllocator.add: add(*given)),
         (PagedKVCache, "copy_slots", lambda cache, _: cache),
     ],

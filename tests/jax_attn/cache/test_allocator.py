@@ -151,6 +151,21 @@ def test_a_page_that_was_published_and_then_overwritten_is_not_reused():
     assert allocator.add("b", [1, 2, 3, 4, 5]) == 2
 
 
+def test_keys_from_before_a_reset_are_never_published():
+    allocator, prompt = PageAllocator(8, 2), [1, 2, 3, 4, 5]
+    allocator.add("old")
+    allocator.grow("old", 4)
+    allocator.add("empty")
+    allocator.reset_prefix_cache()
+    allocator.fork("old", "fork")
+    for seq in "old", "fork":
+        allocator.publish(seq, prompt)
+    assert allocator.add("before", prompt) == 0
+    allocator.grow("empty", 4)
+    allocator.publish("empty", prompt)
+    assert allocator.add("after", prompt) == 4 and allocator.pages("after") == allocator.pages("empty")
+
+
 def test_a_path_is_not_moved_within_pages_that_a_fork_reads():
     allocator = PageAllocator(3, 4)
     started(allocator, "a", [0] * 6)
