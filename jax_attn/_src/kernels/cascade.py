@@ -19,12 +19,18 @@ from jax_attn._src.scheduler.shared_prefixes import Groups
 type Attend = Callable[[Call], tuple[Array, Array | None, Cache]]
 
 
+def applies(call: Call) -> bool:
+    return call.share_prefixes and call.meta.batch > 1 and call.meta.key_range is None
+
+
 def attend(call: Call, kernel: Attend) -> tuple[Array, Array, Cache]:
     """Two calls of `kernel` and their merge, in float32."""
     meta, params, rows = call.meta, call.params, jnp.arange(len(call.q), dtype=jnp.int32)
     bounds, _ = meta.row_bounds(len(call.q))
     seqlens = meta.seqlen_info(meta.entries, jnp.diff(bounds), call.mask, call.cache)
-    groups = Groups.find(meta, call.cache, seqlens, _may_join(jnp.diff(bounds), params.slopes))
+    groups = Groups.find(
+        meta, call.cache, seqlens, _may_join(jnp.diff(bounds), seqlens.first_key, params.slopes)
+    )
     seq = jnp.minimum(owner(bounds, rows), meta.batch - 1)
     shared = groups.tokens[seq]
     query = QueryRow.of(
@@ -35,8 +41,9 @@ def attend(call: Call, kernel: Attend) -> tuple[Array, Array, Cache]:
     )
 
     own_out, own_lse, cache = kernel(dataclasses.replace(part, meta=_past(meta, shared)))
-    hides = call.mask.hides_earlier_keys or meta.key_range is not None
-    prefixes = _prefixes(meta, bounds, groups, jnp.stack([query.first, query.end], 1) if hides else None)
+    prefixes = _prefixes(
+        meta, bounds, groups, jnp.stack([query.first, query.end], 1) if call.mask.hides_earlier_keys else None
+    )
     out, lse, _ = kernel(
         dataclasses.replace(part, cache=cache, new=None, meta=prefixes, mask=Mask(), grouped=True)
     )
@@ -51,16 +58,17 @@ def attend(call: Call, kernel: Attend) -> tuple[Array, Array, Cache]:
     return out, lse, cache
 
 
-def _may_join(q_lens: Array, slopes: Array | None) -> Array:
-    both = (q_lens[1:] > 0) & (q_lens[:-1] > 0)
+def _may_join(q_lens: Array, first_keys: Array, slopes: Array | None) -> Array:
+    """Both must see the same keys of the prefix, or a NaN that one sees would reach the other."""
+    both = (q_lens[1:] > 0) & (q_lens[:-1] > 0) & (first_keys[1:] == first_keys[:-1])
     return both if slopes is None or len(slopes) == 1 else both & jnp.all(slopes[1:] == slopes[:-1], axis=1)
 
 
 def _past(meta: Metadata, first_keys: Array) -> Metadata:
     """Each query sees only the keys from its entry of `first_keys` on."""
-    first, end = (0, MAX_POSITION) if meta.key_range is None else meta.key_range.T
-    ends = jnp.broadcast_arrays(jnp.maximum(first_keys, first), jnp.int32(end))
-    return dataclasses.replace(meta, key_range=jnp.stack(ends, 1))
+    return dataclasses.replace(
+        meta, key_range=jnp.stack([first_keys, jnp.full_like(first_keys, MAX_POSITION)], 1)
+    )
 
 
 def _prefixes(meta: Metadata, bounds: Array, groups: Groups, key_range: Array | None) -> Metadata:

@@ -68,7 +68,7 @@ def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
     """The output, perhaps in float32; the LSE if it is wanted; and the cache after the append."""
     arch = architecture(target)
     kernel, tuned = _kernel(call, arch), arch.tuning(call.cache.head_dim)
-    if call.share_prefixes and kernel is decode and call.meta.batch > 1:  # Prefill's tiles are full already.
+    if cascade.applies(call) and kernel is decode:  # Prefill's tiles are full already.
         return cascade.attend(
             dataclasses.replace(call, share_prefixes=False), lambda part: attend(part, target)
         )

@@ -200,3 +200,12 @@ def test_fp8_converts_exactly_both_ways(gpu, dtype):
 def test_bfloat16_queries_outside_the_range_of_float16_on_an_fp8_pool(factor):
     case = padded([300], 2048, num_splits=1, traced_scale=True, scale=0.1 / factor, **FP8)
     emulator.check(dataclasses.replace(case, edits=(edits.times_q(factor),)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("q_lens", [None, (40,)], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    "sizes", [{"head_dim": 264}, {"head_dim": 72, "v_head_dim": 64, "latent": True}], ids=str
+)
+def test_fp8_rows_that_are_aligned_to_only_8_bytes(sizes, q_lens):
+    emulator.check(padded([100], 128, q_lens=q_lens, kv_dtype="float8_e4m3fn", **sizes))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -64,7 +65,7 @@ def test_eight_forks_read_their_prefix_once():
 # A system prompt of 4 pages, two groups, loners, and a sequence without keys.
 MIXED = Case(
     name="",
-    kv_lens=(400, 345, 330, 90, 0, 700, 650, 700, 120),
+    kv_lens=(400, 400, 330, 90, 0, 700, 700, 650, 120),
     q_heads=6,
     kv_heads=2,
     head_dim=64,
@@ -122,6 +123,22 @@ SPECULATIVE = {"q_lens": (3, 1, 4, 2, 0, 5, 5, 1, 0), "padded_rows": 3}
 )
 def test_groups_and_loners_with_every_option(gpu, options):
     assert pool_bytes(dataclasses.replace(MIXED, **options), gpu=gpu) > 0
+
+
+def only_the_shorter_sees_the_nan():
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal(x).astype(jnp.bfloat16) for x in [(2, 4, 64), *[(6, 64, 1, 64)] * 2])
+    v[2, 12] = np.nan  # Key 140. The windows start at 128 and at 171.
+    options = {"window_size": (128, 0), "share_prefixes": True, "implementation": jax_attn.Pallas(gpu="H100")}
+    attend = jax.jit(functools.partial(jax_attn.paged_attention, **options))
+    out = attend(q, k, v, np.int32([[0, 1, 2, 3, 4], [0, 1, 2, 3, 5]]), np.int32([257, 300]))
+    return np.isnan(np.asarray(out, np.float32)).any(axis=(1, 2)).tolist()
+
+
+@needs_linux
+@pytest.mark.full
+def test_a_nan_stays_with_the_sequence_that_sees_it():
+    assert emulator.call(only_the_shorter_sees_the_nan)[0] == [True, False]
 
 
 def find(table, kv_lens, mask=Mask(None, 0)):  # noqa: B008

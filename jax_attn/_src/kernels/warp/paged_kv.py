@@ -53,9 +53,11 @@ class TileLayout:
         first = tile + self.offset(8 * down + rem(lane, 8), across)
         return TileReader(self, [first ^ (2 * _CHUNK * i) for i in range(4)])
 
-    def copy_row(self, target: SmemAddress, source: Pointer, lane: Index, unseen: Predicate) -> None:
+    def copy_row(
+        self, target: SmemAddress, source: Pointer, lane: Index, unseen: Predicate, alignment: int = _CHUNK
+    ) -> None:
         """A lane's chunk of each line. What is unseen, or past the row's end, becomes 0: 0 * NaN is NaN."""
-        size = math.gcd(self.row_bytes, _CHUNK)
+        size = math.gcd(self.row_bytes, alignment, _CHUNK)
         for line in range(self.lines):
             for byte in range(0, _CHUNK, size):
                 left = self.row_bytes - line * LINE - byte
@@ -128,7 +130,9 @@ class PagedKV:
                 target = tile + layout.offset(self.first_row + div(self.lane, 8), chunk)
                 # Four rows down, the swizzle moves a chunk by four too.
                 target = (target ^ first % 8 * (LINE + _CHUNK)) + first // 8 * 8 * layout.lines * LINE
-                layout.copy_row(target, source, self.lane, unseen)
+                layout.copy_row(
+                    target, source, self.lane, unseen, math.gcd(pool.vector_stride, pool.byte_offset)
+                )
 
 
 def vector_pointer(pool: Pool, vector: Index, piece: Index, piece_bytes: int) -> Pointer:
