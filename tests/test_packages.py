@@ -16,10 +16,10 @@ LAYERS = [
     ["call"],
     ["xla", "batching", "kernels.jax_private", "kernels.tuning"],
     ["kernels.refs", "kernels.target"],
-    ["kernels.arch.generation"],
     ["kernels.arch.base"],
-    ["kernels.warp"],
+    ["kernels.arch.wgmma"],
     ["kernels.common"],
+    ["kernels.common.wgmma"],
     ["kernels.prefill", "kernels.decode", "kernels.append", "kernels.cascade"],
     ["kernels.arch.hopper", "kernels.arch.ampere", "kernels.arch.blackwell"],
     ["kernels.arch.select"],
@@ -50,8 +50,7 @@ def imports(package):
 
 def part_of(module):
     name = module.removeprefix("jax_attn._src.") + "."
-    (part,) = (part for part in [*ROW, *ON_THE_PUBLIC_FUNCTIONS] if name.startswith(part + "."))
-    return part
+    return max((part for part in [*ROW, *ON_THE_PUBLIC_FUNCTIONS] if name.startswith(part + ".")), key=len)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +80,7 @@ def test_the_library_imports_only_downwards():
         for module, imported in imports("jax_attn/_src")
         if imported.startswith("jax_attn._src.")
     }
-    assert ("kernels.prefill", "kernels.common") in edges
+    assert ("kernels.prefill", "kernels.common.wgmma") in edges
 
     def allowed(source, target):
         if source in ON_THE_PUBLIC_FUNCTIONS or target in ON_THE_PUBLIC_FUNCTIONS:

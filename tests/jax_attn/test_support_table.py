@@ -11,7 +11,7 @@ import jax_attn
 from jax_attn._src import dispatch
 from jax_attn._src.core.pool import FP8
 from jax_attn._src.kernels import entry
-from jax_attn._src.kernels.common.convert import needs_conversion
+from jax_attn._src.kernels.common.wgmma.convert import needs_conversion
 from parity._src import runner
 from parity._src.cases import options
 from tests.jax_attn.calls import DECODE, PREFILL

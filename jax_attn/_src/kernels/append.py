@@ -10,12 +10,12 @@ from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import kernel_refs
-from jax_attn._src.kernels.arch.generation import Generation
+from jax_attn._src.kernels.arch.base import Generation
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.append import NewTokens
+from jax_attn._src.kernels.common.epilogue import THREADS
+from jax_attn._src.kernels.common.sequences import Sequences
 from jax_attn._src.kernels.refs import Index
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.append import NewTokens
-from jax_attn._src.kernels.warp.epilogue import THREADS
-from jax_attn._src.kernels.warp.sequences import Sequences
 
 
 def append(cache: Cache, new: NewTokens, meta: Metadata, arch: Generation) -> Cache:

@@ -11,17 +11,17 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.kernels import cascade, tuning
 from jax_attn._src.kernels.append import append
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.arch.generation import Generation
+from jax_attn._src.kernels.arch.base import Generation
 from jax_attn._src.kernels.arch.select import architecture
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.append import NewTokens
 from jax_attn._src.kernels.decode import config as decode_config
 from jax_attn._src.kernels.decode import launch as decode
 from jax_attn._src.kernels.decode.plain import launch as plain_decode
 from jax_attn._src.kernels.jax_private import versions
-from jax_attn._src.kernels.prefill import launch as prefill
 from jax_attn._src.kernels.prefill.mma import launch as mma_prefill
+from jax_attn._src.kernels.prefill.wgmma import launch as prefill
 from jax_attn._src.kernels.target import Target
-from jax_attn._src.kernels.warp.append import NewTokens
 
 _MAX_HEAD_DIM, _MAX_V_HEAD_DIM = 576, 512
 _MAX_GROUP = 128

@@ -15,10 +15,10 @@ from jax_attn._src.core.metadata import Entry, Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.scores import ScoreParams
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.common.pack_gqa import PackGQA
+from jax_attn._src.kernels.common.wgmma.pack_gqa import PackGQA
 from jax_attn._src.kernels.decode.plain import lengths
 from jax_attn._src.kernels.decode.plain.tile_scheduler import TileScheduler as DecodeScheduler
-from jax_attn._src.kernels.prefill.planner import Planner
+from jax_attn._src.kernels.prefill.wgmma.planner import Planner
 from jax_attn._src.scheduler.costs import CostModel
 from jax_attn._src.scheduler.stream_k import UNSPLIT
 from jax_attn._src.scheduler.tiles import QueryTile

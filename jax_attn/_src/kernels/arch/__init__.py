@@ -1,1 +1,1 @@
-"""One folder for each generation of GPUs. `generation` says what it must provide, and `select` lists them."""
+"""One folder for each generation of GPUs. `base` says what it must provide, and `select` lists them."""

@@ -1,77 +1,87 @@
-"""What the warpgroup kernels need of a generation that takes them: how it copies and multiplies."""
+"""A generation of GPUs: which kernels it takes, which table tunes them, and how they are launched."""
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
-from jax_attn._src.kernels.arch.generation import Generation
-from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, SmemRef
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-if TYPE_CHECKING:
-    from jax_attn._src.kernels.prefill.mainloop import Mainloop
+from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.jax_private import interpreter, lowering, versions
+from jax_attn._src.kernels.target import Target
+from jax_attn._src.kernels.tuning import Tuning
 
 
 @dataclasses.dataclass(frozen=True)
-class Architecture(Generation):
-    """Inside a kernel, a whole warpgroup calls each method, on views of [rows, columns]."""
+class Generation(abc.ABC):
+    """All take the kernels that are built from `common/`. One that is an `Architecture` has more."""
 
-    prefill = "prefill"
-
-    @property
-    @abc.abstractmethod
-    def output_panels(self) -> int:
-        """The most that prefill's epilogue has room for."""
+    target: Target
+    prefill: ClassVar[Literal["prefill", "mma_prefill"]] = "mma_prefill"  # the table's entry for its default
+    has_plain_decode: ClassVar[bool] = False  # outside the interpreter
 
     @property
     @abc.abstractmethod
-    def prefill_mainloop(self) -> type["Mainloop"]: ...
+    def table(self) -> str:
+        """The name of the card's tuning table."""
 
     @property
-    def q_in_shared_memory(self) -> bool:
-        """Whether prefill's products read the queries from there, and not from registers."""
-        return False
+    def converts_fp8(self) -> bool:
+        """In one instruction."""
+        return self.target.capability >= (8, 9)
 
-    @abc.abstractmethod
-    def copy_in(self, source: GmemRef, target: SmemRef, barrier: Barrier) -> None:
-        """Starts a copy once all warps are here. Its end is one arrival at the barrier."""
+    def wait_for_previous_kernel(self) -> None:
+        """Before any access to global memory. From 9.0 on, a kernel that calls this is launched early."""
+        if self.target.capability >= (9, 0):
+            plgpu.griddepcontrol_wait()
 
-    @abc.abstractmethod
-    def copy_out(self, source: SmemRef, target: GmemRef, *, commit: bool = True) -> None:
-        """Starts a copy. Only one that is committed can be waited for."""
+    def _compiler_params(self, name: str, **settings: Any) -> plgpu.CompilerParams:
+        if self.target.interpret:
+            return plgpu.CompilerParams(**settings)
+        return lowering.ParamsForCard(**settings, capability=self.target.capability, kernel_name=name)
 
-    @abc.abstractmethod
-    def commit_copies_out(self) -> None: ...
+    def tuning(self, head_dim: int) -> Tuning:
+        return self.target.candidate or tuning.look_up(self.table, head_dim)
 
-    @abc.abstractmethod
-    def wait_for_copies_out(self, *, read_only: bool = False) -> None:
-        """Until this block can read their targets, or only until their sources may be overwritten."""
+    def launch(
+        self,
+        body: Callable[..., None],
+        *,
+        name: str,
+        blocks: int,
+        warpgroups: int,
+        out_type: object,
+        scratch: tuple[Any, ...],
+        cluster: int = 1,
+        sums_across_warps: bool = False,
+    ) -> Callable[..., Any]:
+        """`body(arch, block, *inputs, *outputs, scratch)` as a function of the inputs."""
 
-    @abc.abstractmethod
-    def fence(self) -> None:
-        """Orders the warpgroup's loads and stores in shared memory before its later copies and products."""
+        def kernel(*refs: Any) -> None:
+            block = lax.axis_index("block")
+            if cluster > 1:
+                block = block * cluster + lax.axis_index("cluster")
+            body(self, block, *refs)
 
-    @abc.abstractmethod
-    def multiply(
-        self, x: Fragment | SmemRef, smem: SmemRef, acc: Fragment, *, transposed: bool = False
-    ) -> Fragment:
-        """`acc + x @ smem`, complete when it returns."""
-
-    @abc.abstractmethod
-    def operand_columns(self, block_kv: int, columns: int) -> int:
-        """What the swizzled line of a tile of K or V must divide."""
-
-    def most_keys(self, head_dim: int) -> int | None:
-        """The longest tile for which prefill has room, if a tuning table may ask for more."""
-        return None
-
-    @abc.abstractmethod
-    def set_max_registers(self, *, producer: bool, converting: bool) -> None:
-        """At the start of each of prefill's warpgroups."""
-
-    def cluster_barrier(self) -> Barrier:
-        """Its declaration."""
-        raise NotImplementedError(f"the {self.target.name} has no clusters; its table needs cluster: 1")
-
-    def cluster_sync(self, barrier: Barrier) -> None:
-        """After it, each block may read what the others' finished copies wrote to global memory."""
-        raise NotImplementedError
+        clusters: dict[str, Any] = {"cluster": (cluster,), "cluster_names": ("cluster",)}
+        return versions.kernel(
+            kernel,
+            kernel_name=name,
+            grid=(blocks // cluster,),
+            grid_names=("block",),
+            num_threads=warpgroups,
+            thread_name="warpgroup",
+            out_type=out_type,
+            scratch_types=[scratch],
+            # The only sum across warps is of one int32 each. Its room is rounded up to a KiB.
+            compiler_params=self._compiler_params(
+                name,
+                approx_math=True,
+                lowering_semantics=versions.LOWERING,
+                reduction_scratch_bytes=128 * sums_across_warps,
+            ),
+            interpret=interpreter.parameters() if self.target.interpret else None,
+            **(clusters if cluster > 1 else {}),
+        )

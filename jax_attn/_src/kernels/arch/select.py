@@ -3,8 +3,8 @@
 import dataclasses
 
 from jax_attn._src.kernels.arch.ampere import Ampere
+from jax_attn._src.kernels.arch.base import Generation
 from jax_attn._src.kernels.arch.blackwell import Blackwell
-from jax_attn._src.kernels.arch.generation import Generation
 from jax_attn._src.kernels.arch.hopper import Hopper
 from jax_attn._src.kernels.target import CARDS, Target
 

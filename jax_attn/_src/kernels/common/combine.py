@@ -1,140 +1,160 @@
-"""The split-KV combine: from the partials of a work tile to its output, a few rows at a time."""
+"""The split-KV combine within the launch: the last block to finish a group of splits combines the group.
+
+The groups form a fixed tree, and each is added up in the order of its keys, so the bits do not depend on
+which block comes last. A group's result takes the place of its first member.
+"""
 
 import dataclasses
-import functools
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
-from jax_attn._src.core.integers import cdiv, div, rem
-from jax_attn._src.core.scores import with_sinks
-from jax_attn._src.core.softmax import SplitSoftmax
-from jax_attn._src.core.transforms import kernel_refs
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments, smem
-from jax_attn._src.kernels.common.partials import COMBINED_ROWS as _ROWS
-from jax_attn._src.kernels.common.partials import CombineInfo, CombineParams, Partials
-from jax_attn._src.kernels.common.records import Records
-from jax_attn._src.kernels.common.scores import RowHeads
-from jax_attn._src.kernels.jax_private import versions
-from jax_attn._src.kernels.refs import Fragment, GmemRef, Index, PerRow, SmemRef
+from jax_attn._src.core.integers import cdiv
+from jax_attn._src.kernels.common import convert, counter, ptx
+from jax_attn._src.kernels.common.convert import VECTOR
+from jax_attn._src.kernels.common.softmax import RowState
+from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.refs import GmemRef, Index, Predicate
 from jax_attn._src.scheduler.stream_k import partial_index
 
-_MAX_AT_ONCE = 8  # partials whose loads are in flight together
-_BLOCKS_PER_SM = 4
+_MIN_FAN_IN, _MAX_FAN_IN = 9, 27
+_AT_ONCE = 9  # partials whose loads are in flight together
+
+# Calls its argument with each row and first channel that falls to this thread.
+type EachVector = Callable[[Callable[[Index, Index], None]], None]
+type Store = Callable[[Index, Index, RowState], None]
 
 
-class CombineScratch(NamedTuple):
-    out: SmemRef  # [rows, head_dim]
-    lse: SmemRef  # [rows]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Partials:
+    """Scratch in global memory. Every thread of a row reads its statistics, so each level has its own."""
+
+    accs: GmemRef  # float32 [partials, rows, channels]
+    statistics: GmemRef  # float32 [levels, partials, rows, 2]: row_max and row_sum
+    counters: GmemRef  # [levels, partials] of 64 bits
+    fan_in: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def declare(cls, head_dim: int, dtype: DTypeLike) -> "CombineScratch":
-        out = smem.plain_buffer((_ROWS, head_dim), dtype, row_by_row=not versions.HAS_BULK_COPIES)
-        return cls(out, smem.buffer((_ROWS,), jnp.float32))
+    def declare(cls, count: int, max_splits: int, rows: int, channels: int) -> "Partials":
+        """As a kernel's output. Two levels serve up to 729 splits."""
+        fan_in = min(max(math.isqrt(max_splits - 1) + 1, _MIN_FAN_IN), _MAX_FAN_IN, max_splits)
+        levels = next(n for n in range(1, 32) if fan_in**n >= max_splits)
+        shapes = (count, rows, channels), (levels, count, rows, 2), (levels, count, 2)
+        accs, statistics, counters = (cast(GmemRef, jax.ShapeDtypeStruct(x, jnp.float32)) for x in shapes)
+        return cls(accs, statistics, counters, fan_in)
+
+    @property
+    def levels(self) -> int:
+        return self.counters.shape[0]
+
+    def counter(self, level: Index, partial: Index) -> Pointer:
+        return Pointer(self.counters).plus(level * len(self) + partial, counter.BYTES)
+
+    def load(self, level: Index, partial: Index, row: Index, channel: Index) -> RowState:
+        acc, statistics = self._pointers(level, partial, row, channel)
+        row_max, row_sum = ptx.load(statistics, 2, jnp.float32)
+        return RowState(row_max, row_sum, ptx.load(acc, VECTOR, jnp.float32))
+
+    def store(self, level: Index, partial: Index, row: Index, channel: Index, state: RowState) -> None:
+        acc, statistics = self._pointers(level, partial, row, channel)
+        convert.store_vectors(acc, state.acc, self.accs.dtype)
+        pl.when(channel == 0)(lambda: ptx.store(statistics, [state.row_max, state.row_sum]))
+
+    def __len__(self) -> int:
+        return self.accs.shape[0]
+
+    def _pointers(self, level: Index, partial: Index, row: Index, channel: Index) -> tuple[Pointer, Pointer]:
+        _, rows, channels = self.accs.shape
+        acc = Pointer(self.accs).plus(partial * rows + row, 4 * channels).plus(channel, 4)
+        return acc, Pointer(self.statistics).plus((level * len(self) + partial) * rows + row, 8)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SplitInfo:
+    """This block has split `index` of a work tile's `count`."""
+
+    index: Index
+    count: Index
+    first_block: Index
+    block_stride: Index | int  # between the blocks of consecutive splits
+    stream_k: bool = dataclasses.field(default=True, metadata={"static": True})  # A block may leave two.
+
+    def partial(self, split: Index) -> Index:
+        block = self.first_block + split * self.block_stride
+        return partial_index(block, split == 0) if self.stream_k else block
 
 
 @dataclasses.dataclass(frozen=True)
 class Combine:
-    arch: Architecture
+    """The whole block calls each method. On level n, a group's members are fan_in ** n splits apart."""
+
     partials: Partials
-    params: CombineParams
-    out_ref: GmemRef  # [total_q, q_heads, head_dim]
-    lse_ref: GmemRef | None  # [total_q, q_heads]
-    sinks_ref: GmemRef | None  # [q_heads]
-    scratch: CombineScratch
+    split: SplitInfo
+    thread: Index
 
-    @property
-    def head_dim(self) -> int:
-        return self.partials.outs.shape[-1]
+    def prepare(self) -> None:
+        """Readies the counters on this split's way to the root, a thread for each."""
+        apart = jnp.int32(1)
+        for level in range(1, self.partials.levels):
+            apart = jnp.where(self.thread == level, jnp.int32(self.partials.fan_in**level), apart)
 
-    def run(self, block: Index, info: CombineInfo, *, worker: Index, workers: int) -> None:
-        """Does one worker's share of the rows of the work tile whose first split `block` had."""
-        rows = jnp.where(info.splits > 0, self.params.heads * info.place.stride, jnp.int32(0))
-
-        @pl.loop(jnp.int32(0), cdiv(jnp.maximum(cdiv(rows, _ROWS) - worker, 0), workers))
-        def _(turn: Index) -> None:
-            top = (turn * workers + worker) * _ROWS
-            out, lse = self._combined(block, info.splits, top)
-            if (sinks_ref := self.sinks_ref) is not None:
-                out, lse = with_sinks(out, lse, self._heads(info, top).gather(lambda head: sinks_ref[head]))
-            self.scratch.lse[...] = lse
-            fragments.store(self.arch, self.scratch.out.at[:, : self.head_dim], out)
-            pl.loop(jnp.int32(0), jnp.minimum(rows - top, _ROWS))(functools.partial(self._send, info, top))
-            self.arch.commit_copies_out()
-            self.arch.wait_for_copies_out()
-
-    def _heads(self, info: CombineInfo, top: Index) -> RowHeads:
-        layout = fragments.few_rows((_ROWS, self.head_dim)).reduce(1)
-        row = plgpu.broadcasted_iota(jnp.int32, (_ROWS,), 0, layout=layout) + top
-        return RowHeads(info.first_head, self.params.heads, lambda: lax.div(row, info.place.stride))
-
-    def _combined(self, block: Index, splits: Index, top: Index) -> tuple[Fragment, PerRow]:
-        shape, at_once = (_ROWS, self.head_dim), min(max(self.params.usual_splits, 2), _MAX_AT_ONCE)
-        layout = fragments.few_rows(shape)
-
-        def load(split: Index) -> tuple[Fragment, PerRow]:
-            its_block = block + jnp.minimum(split, splits - 1) * self.params.block_stride
-            rows = partial_index(its_block, split == 0), pl.ds(top, _ROWS)
-            out = versions.load(self.partials.outs.at[rows], layout=layout, optimized=False)
-            lse = versions.load(self.partials.lses.at[rows], layout=layout.reduce(1), optimized=False)
-            return out, lse + jnp.where(split < splits, jnp.float32(0), jnp.float32(-jnp.inf))
-
-        def add(turn: Index, softmax: SplitSoftmax) -> SplitSoftmax:
-            return softmax.add([load(turn * at_once + split) for split in range(at_once)])
-
-        zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
-        empty = SplitSoftmax.empty(plgpu.layout_cast(jnp.zeros(_ROWS, jnp.float32), layout.reduce(1)), zeros)
-        return lax.fori_loop(jnp.int32(0), cdiv(splits, at_once), add, empty).finish()
-
-    def _send(self, info: CombineInfo, top: Index, row: Index) -> None:
-        head = info.first_head + lax.div(top + row, info.place.stride)
-        token = lax.rem(top + row, info.place.stride) - info.place.lead
-
-        @pl.when((token >= 0) & (token < info.tokens))
+        @pl.when((self.thread < self.partials.levels) & (apart < self.split.count))
         def _() -> None:
-            target = self.out_ref.at[info.first_row + token, pl.ds(head, 1), : self.head_dim]
-            self.arch.copy_out(self.scratch.out.at[pl.ds(row, 1), : self.head_dim], target, commit=False)
-            if self.lse_ref is not None:
-                self.lse_ref[info.first_row + token, head] = self.scratch.lse[row]
+            counter.prepare(self.partials.counter(self.thread, self.split.partial(self._group(apart)[0])))
 
+    def store_partial(self, row: Index, channel: Index, state: RowState) -> None:
+        self.partials.store(jnp.int32(0), self.split.partial(self.split.index), row, channel, state)
 
-def combine(
-    arch: Architecture,
-    out: Array,
-    lse: Array | None,
-    partials: Partials,
-    infos: Records[CombineInfo],
-    sinks: Array | None,
-    params: CombineParams,
-) -> tuple[Array, Array | None]:
-    """Fills in the rows of the work tiles that were split, in place, in a launch of its own."""
-    out_ref, lse_ref = kernel_refs((out, lse))
-    workers = min(pl.cdiv(params.rows, _ROWS), max(_BLOCKS_PER_SM * arch.target.num_sms // len(infos), 1))
+    def run(self, each_vector: EachVector, store_output: Store) -> None:
+        """After `store_partial`. Climbs the tree for as long as this block is the last of its group."""
 
-    def kernel(
-        arch: Architecture,
-        block: Index,
-        partials: Partials,
-        infos: Records[CombineInfo],
-        sinks_ref: GmemRef | None,
-        scratch: CombineScratch,
-    ) -> None:
-        first = div(block, workers)
-        combine = Combine(arch, partials, params, out_ref, lse_ref, sinks_ref, scratch)
-        combine.run(first, infos[first], worker=rem(block, workers), workers=workers)
+        def climb(state: tuple[Index, Index, Predicate]) -> tuple[Index, Index, Predicate]:
+            level, apart, _ = state
+            first, members = self._group(apart)
+            at_root = apart * self.partials.fan_in >= self.split.count
 
-    arch.launch(
-        kernel,
-        name="paged_combine",
-        blocks=len(infos) * workers,
-        warpgroups=1,
-        out_type=(),
-        scratch=CombineScratch.declare(partials.outs.shape[-1], out.dtype),
-    )(partials, infos, sinks)
-    return jax.tree.map(jax.freeze, (out_ref, lse_ref))
+            def combine(row: Index, channel: Index) -> None:
+                def load(member: Index) -> RowState:
+                    return self.partials.load(level, self.split.partial(first + member * apart), row, channel)
+
+                combined = self._combined(load, members)
+                lax.cond(
+                    at_root,
+                    lambda: store_output(row, channel, combined),
+                    lambda: self.partials.store(level + 1, self.split.partial(first), row, channel, combined),
+                )
+
+            last = self._arrive(self.partials.counter(level, self.split.partial(first)), members)
+            pl.when(last)(lambda: each_vector(combine))
+            return level + 1, apart * self.partials.fan_in, last & ~at_root
+
+        lax.while_loop(lambda state: state[2], climb, (jnp.int32(0), jnp.int32(1), self.split.count > 1))
+
+    def _group(self, apart: Index) -> tuple[Index, Index]:
+        """The first split of this block's group, and the number of its members."""
+        first = self.split.index - lax.rem(self.split.index, apart * self.partials.fan_in)
+        return first, jnp.minimum(lax.div(self.split.count - first + apart - 1, apart), self.partials.fan_in)
+
+    def _arrive(self, pointer: Pointer, members: Index) -> Predicate:
+        ptx.sync_block()  # One thread's release then covers the stores of all.
+        return ptx.any_thread(counter.arrive(pointer, members, self.thread == 0))
+
+    def _combined(self, load: Callable[[Index], RowState], members: Index) -> RowState:
+        at_once = min(self.partials.fan_in, _AT_ONCE)
+
+        def weightless_if_absent(member: Index) -> RowState:
+            state = load(jnp.minimum(member, members - 1))
+            row_max = jnp.where(member < members, state.row_max, jnp.float32(-jnp.inf))
+            return dataclasses.replace(state, row_max=row_max)
+
+        def add(turn: Index, state: RowState) -> RowState:
+            return state.combined(*(weightless_if_absent(turn * at_once + i) for i in range(at_once)))
+
+        return lax.fori_loop(jnp.int32(0), cdiv(members, at_once), add, RowState.empty(VECTOR))

@@ -1,94 +1,170 @@
-"""The paged loader: from a tile of keys, through the page table, to the places in the pool that hold it."""
+"""The paged loader on `cp.async`: gathers rows of the pool, from pages of any size, straight into place."""
 
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
-from jax_attn._src.core.integers import div, rem
+from jax_attn._src.call import Call
+from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache, Pool
-from jax_attn._src.kernels.refs import GmemRef, Index, Predicate, Subscript
+from jax_attn._src.kernels.common import ptx, row_masks
+from jax_attn._src.kernels.common.ptx import Packed, SmemAddress
+from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.refs import Index, Predicate
 from jax_attn._src.scheduler.tiles import QueryTile
 
-_MAX_BATCH = 4  # Table entries that are read together, so that their latencies overlap.
-
-
-def segment_rows(cache: Cache, block_kv: int) -> int:
-    """The rows that one copy moves. Only whole groups of 8 can go straight to where the tensor cores read."""
-    rows = math.gcd(cache.page_size, block_kv)
-    return rows if rows % 8 == 0 else 1
+LINE = 128  # bytes
+_CHUNK = 16
+_ROWS_AT_ONCE = ptx.LANES * _CHUNK // LINE
+_UNSEEN = -1
 
 
 @dataclasses.dataclass(frozen=True)
-class Segment:
-    """One KV head's rows in one page: what a single copy moves."""
+class TileLayout:
+    """Rows in shared memory, as [rows / 8, lines, 8, 128 bytes] under the 128-byte swizzle.
 
-    rows: Subscript  # of the tile
-    page: Index  # as the table has it, so perhaps outside the pool
-    slots: Subscript
-    head: Index
+    That is what `wgmma` reads, and `ldmatrix` meets no bank conflict in it.
+    """
 
-    def ref(self, pool: Pool) -> GmemRef:
-        # Page and head collapse into one TMA coordinate, so the hardware's bounds check cannot be relied on.
-        return pool.rows(jnp.clip(self.page, 0, pool.cache.num_pages - 1), self.slots, self.head)
+    rows: int
+    row_bytes: int
+
+    @property
+    def lines(self) -> int:
+        return -(-self.row_bytes // LINE)
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.lines * LINE
+
+    def offset(self, row: Index, chunk: Index) -> Index:
+        """Of one of the eight 16-byte chunks of a row's first line."""
+        return div(row, 8) * (self.lines * 8 * LINE) + rem(row, 8) * LINE + (chunk ^ rem(row, 8)) * _CHUNK
+
+    def reader(self, tile: SmemAddress, lane: Index, *, across_first: bool = False) -> "TileReader":
+        down, across = (
+            (div(lane, 16), div(lane, 8) & 1) if across_first else (div(lane, 8) & 1, div(lane, 16))
+        )
+        first = tile + self.offset(8 * down + rem(lane, 8), across)
+        return TileReader(self, [first ^ (2 * _CHUNK * i) for i in range(4)])
+
+    def copy_row(
+        self, target: SmemAddress, source: Pointer, lane: Index, unseen: Predicate, alignment: int = _CHUNK
+    ) -> None:
+        """A lane's chunk of each line. What is unseen, or past the row's end, becomes 0: 0 * NaN is NaN."""
+        size = math.gcd(self.row_bytes, alignment, _CHUNK)
+        for line in range(self.lines):
+            for byte in range(0, _CHUNK, size):
+                left = self.row_bytes - line * LINE - byte
+                zeros = unseen if left > LINE - _CHUNK else unseen | (rem(lane, 8) * _CHUNK >= left)
+                offsets = line * 8 * LINE + byte, line * LINE + byte
+                ptx.copy_async(target, source, zeros, size=size, offsets=offsets)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileReader:
+    layout: TileLayout
+    quarters: list[SmemAddress]  # of a line. The swizzle keeps them from being constant offsets.
+
+    def matrices(self, row: int, byte: int, *, transposed: bool = False) -> list[Packed]:
+        """16 rows of 32 bytes, as four 8 x 8 matrices: down and then across, unless `across_first`."""
+        offset = row * self.layout.lines * LINE + byte // LINE * 8 * LINE
+        return ptx.load_matrices(self.quarters[byte % LINE // 32], offset, transposed=transposed)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PageLookup:
+    """One key for each lane. Its table entry may still be on its way."""
+
+    page: Index
+    slot: Index
+    seen: Predicate
 
 
 @dataclasses.dataclass(frozen=True)
 class PagedKV:
-    """One KV head of a sequence that has keys."""
+    """One KV head of a sequence. This warp copies `rows` rows of each tile, from `first_row` on."""
 
     meta: Metadata
     cache: Cache
-    queries: QueryTile
+    table_start: Index
     head: Index
-    block_kv: int
+    first_key: Index  # No key outside these is read, and no table entry of theirs.
+    end_key: Index
+    first_row: Index
+    rows: int
+    lane: Index
+    in_a_gap: Callable[[Index], Predicate] | None = None  # whether a key between the two is unseen even so
 
-    @property
-    def rows(self) -> int:
-        return segment_rows(self.cache, self.block_kv)
+    def look_up(self, tile_key: Index) -> PageLookup:
+        """For the tile that starts at this key."""
+        key = tile_key + self.first_row + rem(self.lane, self.rows)
+        seen = (key >= self.first_key) & (key < self.end_key)
+        if self.in_a_gap:
+            seen &= ~self.in_a_gap(key)
+        column = div(key, self.cache.page_size)
+        page = lax.cond(seen, lambda: self.meta.page(self.table_start, column), lambda: jnp.int32(0))
+        return PageLookup(page, rem(key, self.cache.page_size), seen)
 
-    def of(self, tile: Index) -> "Segments":
-        """Starts to read a tile's table entries."""
-        count = self.block_kv // self.rows
-        batch = max(size for size in range(1, _MAX_BATCH + 1) if count % size == 0)
-        return Segments(self, tile, [self.segment(tile, index) for index in range(batch)])
+    def is_bad(self, lookup: PageLookup) -> Predicate:
+        """Whether this lane's page is outside the pool. Such a page is not read."""
+        return (lookup.page < 0) | (lookup.page >= self.cache.num_pages)
 
-    def segment(self, tile: Index, index: Index | int) -> Segment:
-        """A page that the sequence cannot see is replaced by the nearest that it can."""
-        size, rows, queries = self.cache.page_size, self.rows, self.queries
-        number = tile * (self.block_kv // rows) + index
-        column = jnp.clip(
-            div(number, size // rows), div(queries.first_key, size), div(queries.end_key - 1, size)
+    def copy(self, lookup: PageLookup, *tiles: tuple[Pool, TileLayout, SmemAddress]) -> None:
+        """Starts the copies of K's rows, V's, or both."""
+        vector = tiles[0][0].vector_index(lookup.page, lookup.slot, self.head)
+        vector = jnp.where(lookup.seen & self.cache.holds(lookup.page), vector, jnp.int32(_UNSEEN))
+        chunk = rem(self.lane, 8)
+        for first in range(0, self.rows, _ROWS_AT_ONCE):
+            row = first + div(self.lane, 8)
+            its_vector = ptx.shuffle(vector, row)
+            unseen, its_vector = its_vector < 0, jnp.maximum(its_vector, 0)
+            for pool, layout, tile in tiles:
+                source = vector_pointer(pool, its_vector, chunk, _CHUNK)
+                target = tile + layout.offset(self.first_row + div(self.lane, 8), chunk)
+                # Four rows down, the swizzle moves a chunk by four too.
+                target = (target ^ first % 8 * (LINE + _CHUNK)) + first // 8 * 8 * layout.lines * LINE
+                layout.copy_row(
+                    target, source, self.lane, unseen, math.gcd(pool.vector_stride, pool.byte_offset)
+                )
+
+
+def vector_pointer(pool: Pool, vector: Index, piece: Index, piece_bytes: int) -> Pointer:
+    """To a piece of one head's vector. The term that changes most often comes last."""
+    pointer = Pointer(pool.array).plus(jnp.int32(1), pool.byte_offset)
+    return pointer.plus(piece, piece_bytes).plus(vector, pool.vector_stride)
+
+
+def sees_bad_page(call: Call, queries: QueryTile, lane: Index) -> Predicate:
+    """Whether any page that the sequence of these queries sees is outside the pool."""
+    meta, size = call.meta, call.cache.page_size
+    first, end = div(queries.first_key, size), cdiv(queries.end_key, size)
+
+    def whole_sequence() -> QueryTile:
+        if meta.cu_q_lens is None:
+            return queries
+        first_row, end_row = meta.cu_q_lens[queries.seq], meta.cu_q_lens[queries.seq + 1]
+        position = queries.position - (queries.first_row - first_row)
+        return dataclasses.replace(
+            queries, first_row=first_row, tokens=end_row - first_row, position=position
         )
-        slots = pl.ds(rem(number, size // rows) * rows, rows) if size > rows else slice(None)
-        return Segment(
-            pl.ds(index * rows, rows), self.meta.page(queries.table_start, column), slots, self.head
-        )
 
+    def is_seen(column: Index) -> Predicate:
+        return row_masks.any_sees(meta, call.mask, whole_sequence(), column * size, (column + 1) * size)
 
-@dataclasses.dataclass(frozen=True)
-class Segments:
-    paged_kv: PagedKV
-    tile: Index
-    first_batch: list[Segment]
+    def check(turn: Index, found: Predicate) -> Predicate:
+        column = jnp.minimum(first + turn * ptx.LANES + lane, end - 1)
+        page = meta.page(queries.table_start, column)
+        bad = (page < 0) | (page >= call.cache.num_pages)
+        if meta.key_range is not None:
+            bad = lax.cond(bad, lambda: is_seen(column), lambda: jnp.bool_(False))
+        return found | bad
 
-    def each(self, copy: Callable[[Segment], None]) -> Predicate:
-        """Calls `copy` for all of the tile, and returns whether a page was outside the pool."""
-        kv, batch = self.paged_kv, len(self.first_batch)
-
-        def copy_all(segments: list[Segment]) -> Predicate:
-            for segment in segments:
-                copy(segment)
-            return ~functools.reduce(operator.and_, (kv.cache.holds(segment.page) for segment in segments))
-
-        def later_batch(turn: Index, bad: Predicate) -> Predicate:
-            return bad | copy_all([kv.segment(self.tile, turn * batch + index) for index in range(batch)])
-
-        bad, batches = copy_all(self.first_batch), kv.block_kv // kv.rows // batch
-        return lax.fori_loop(jnp.int32(1), jnp.int32(batches), later_batch, bad) if batches > 1 else bad
+    turns = jnp.where(queries.first_key < queries.end_key, cdiv(end - first, ptx.LANES), jnp.int32(0))
+    return ptx.any_lane(lax.fori_loop(jnp.int32(0), turns, check, jnp.bool_(False)))

@@ -9,10 +9,10 @@ from jax.experimental import pallas as pl
 from jax_attn._src.call import Call
 from jax_attn._src.core.pool import FP8
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.arch.generation import Generation
-from jax_attn._src.kernels.warp.convert import Fp8ToHalf
-from jax_attn._src.kernels.warp.epilogue import RowBuffer
-from jax_attn._src.kernels.warp.paged_kv import TileLayout
+from jax_attn._src.kernels.arch.base import Generation
+from jax_attn._src.kernels.common.convert import Fp8ToHalf
+from jax_attn._src.kernels.common.epilogue import RowBuffer
+from jax_attn._src.kernels.common.paged_kv import TileLayout
 
 WARPS = 4
 MMA_KEYS, MMA_QUERIES = 16, 8

@@ -12,22 +12,22 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
-from jax_attn._src.kernels.arch.generation import Generation
+from jax_attn._src.kernels.arch.base import Generation
+from jax_attn._src.kernels.common import ptx, row_masks
+from jax_attn._src.kernels.common.append import NewTokens
+from jax_attn._src.kernels.common.combine import Combine, Partials
+from jax_attn._src.kernels.common.epilogue import THREADS, Epilogue, Output
+from jax_attn._src.kernels.common.paged_kv import PagedKV, sees_bad_page
+from jax_attn._src.kernels.common.ptx import SmemAddress
+from jax_attn._src.kernels.common.scores import RowScores
+from jax_attn._src.kernels.common.softmax import RowState
+from jax_attn._src.kernels.common.work import WorkTile
 from jax_attn._src.kernels.decode.config import MMA_QUERIES, Config
 from jax_attn._src.kernels.decode.mainloop import ByRow, Mainloop
 from jax_attn._src.kernels.decode.pipeline import KVPipeline
 from jax_attn._src.kernels.decode.q_loader import QueryOperand
 from jax_attn._src.kernels.decode.tile_scheduler import TileScheduler
 from jax_attn._src.kernels.refs import GmemRef, Index, Predicate, SmemRef
-from jax_attn._src.kernels.warp import ptx, row_masks
-from jax_attn._src.kernels.warp.append import NewTokens
-from jax_attn._src.kernels.warp.combine import Combine, Partials
-from jax_attn._src.kernels.warp.epilogue import THREADS, Epilogue, Output
-from jax_attn._src.kernels.warp.paged_kv import PagedKV, sees_bad_page
-from jax_attn._src.kernels.warp.ptx import SmemAddress
-from jax_attn._src.kernels.warp.scores import RowScores
-from jax_attn._src.kernels.warp.softmax import RowState
-from jax_attn._src.kernels.warp.work import WorkTile
 from jax_attn._src.scheduler.tiles import QueryTile
 
 

@@ -9,12 +9,12 @@ from jax import Array
 from jax_attn._src.call import Call
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import kernel_refs
-from jax_attn._src.kernels.arch.generation import Generation
-from jax_attn._src.kernels.common import smem
+from jax_attn._src.kernels.arch.base import Generation
+from jax_attn._src.kernels.common.combine import Partials
+from jax_attn._src.kernels.common.wgmma import smem
 from jax_attn._src.kernels.decode.config import Config
 from jax_attn._src.kernels.decode.kernel import kernel
 from jax_attn._src.kernels.decode.tile_scheduler import TileScheduler
-from jax_attn._src.kernels.warp.combine import Partials
 
 
 def attend(call: Call, arch: Generation) -> tuple[Array, Array | None, Cache]:

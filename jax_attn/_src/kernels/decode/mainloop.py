@@ -13,15 +13,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import div, rem
+from jax_attn._src.kernels.common import convert, ptx
+from jax_attn._src.kernels.common.paged_kv import PageLookup, TileReader
+from jax_attn._src.kernels.common.ptx import Packed, Real, SmemAddress
+from jax_attn._src.kernels.common.scores import RowScores
+from jax_attn._src.kernels.common.softmax import RowState
 from jax_attn._src.kernels.decode.config import MMA_KEYS, Config
 from jax_attn._src.kernels.decode.pipeline import KVPipeline
 from jax_attn._src.kernels.decode.q_loader import QueryOperand
 from jax_attn._src.kernels.refs import Index, Predicate
-from jax_attn._src.kernels.warp import convert, ptx
-from jax_attn._src.kernels.warp.paged_kv import PageLookup, TileReader
-from jax_attn._src.kernels.warp.ptx import Packed, Real, SmemAddress
-from jax_attn._src.kernels.warp.scores import RowScores
-from jax_attn._src.kernels.warp.softmax import RowState
 
 _KEY_LANES = (4, 8, 16)  # the bits of a lane's number that are g's
 # With an FP8 pool the weights are float16, whatever q is. This takes their underflow down to 2^-38.

@@ -6,11 +6,11 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import rem
 from jax_attn._src.core.pool import Pool
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.paged_kv import PagedKV, PageLookup, TileReader
+from jax_attn._src.kernels.common.ptx import SmemAddress
 from jax_attn._src.kernels.decode.config import Config
 from jax_attn._src.kernels.refs import Index, Predicate
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.paged_kv import PagedKV, PageLookup, TileReader
-from jax_attn._src.kernels.warp.ptx import SmemAddress
 from jax_attn._src.scheduler.tiles import KVTiles
 
 

@@ -6,12 +6,12 @@ import functools
 import jax.numpy as jnp
 
 from jax_attn._src.core.integers import div, rem
+from jax_attn._src.kernels.common import convert, ptx
+from jax_attn._src.kernels.common.epilogue import PackedRows
+from jax_attn._src.kernels.common.ptx import Packed, Real, SmemAddress
 from jax_attn._src.kernels.decode.config import MMA_KEYS, PARKED_PRODUCT_BYTES, Config
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.refs import GmemRef, Index
-from jax_attn._src.kernels.warp import convert, ptx
-from jax_attn._src.kernels.warp.epilogue import PackedRows
-from jax_attn._src.kernels.warp.ptx import Packed, Real, SmemAddress
 
 _DEPTH = MMA_KEYS  # channels in one product
 _HALF_EXPONENT = 14  # of a row's largest channel, once it is in float16

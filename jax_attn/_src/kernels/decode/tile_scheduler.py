@@ -14,13 +14,13 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
+from jax_attn._src.kernels.common import row_masks
+from jax_attn._src.kernels.common.combine import SplitInfo
+from jax_attn._src.kernels.common.epilogue import PackedRows
+from jax_attn._src.kernels.common.sequences import Sequences
+from jax_attn._src.kernels.common.work import Search, WorkTile
 from jax_attn._src.kernels.decode.config import Config
 from jax_attn._src.kernels.refs import Index
-from jax_attn._src.kernels.warp import row_masks
-from jax_attn._src.kernels.warp.combine import SplitInfo
-from jax_attn._src.kernels.warp.epilogue import PackedRows
-from jax_attn._src.kernels.warp.sequences import Sequences
-from jax_attn._src.kernels.warp.work import Search, WorkTile
 from jax_attn._src.scheduler.stream_k import MAX_TILES, Quota
 from jax_attn._src.scheduler.tiles import QueryTile, max_kv_tiles, max_query_tiles
 

@@ -1,1 +1,1 @@
-"""The prefill kernel, for any mix of query lengths. Start at `kernel.py`."""
+"""The prefill kernels, for any mix of query lengths: `wgmma` is Hopper's, and `mma` serves every card."""

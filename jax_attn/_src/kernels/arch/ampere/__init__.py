@@ -1,6 +1,6 @@
 """Compute capability 8.x, Ampere and Ada: the kernels on `cp.async` and `mma`."""
 
-from jax_attn._src.kernels.arch.generation import Generation
+from jax_attn._src.kernels.arch.base import Generation
 from jax_attn._src.kernels.target import CARDS
 
 

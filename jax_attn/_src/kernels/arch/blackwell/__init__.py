@@ -1,6 +1,6 @@
 """Compute capability 10.x to 12.x: the kernels on `cp.async` and `mma`. Nothing here uses `tcgen05`."""
 
-from jax_attn._src.kernels.arch.generation import Generation
+from jax_attn._src.kernels.arch.base import Generation
 from jax_attn._src.kernels.target import CARDS
 
 

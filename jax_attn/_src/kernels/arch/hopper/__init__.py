@@ -7,8 +7,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import llvm
 
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.arch.hopper.mainloop import OverlappedMainloop
+from jax_attn._src.kernels.arch.wgmma import Architecture
 from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, SmemRef
 
@@ -23,7 +22,6 @@ class Hopper(Architecture):
     output_panels = 2
     # In registers they spill from ptxas 13.3 on, and before 13.1 may be overwritten by the weights.
     q_in_shared_memory = True
-    prefill_mainloop = OverlappedMainloop
 
     @property
     def table(self) -> str:

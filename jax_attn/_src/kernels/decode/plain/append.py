@@ -9,8 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache, Pool
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import smem
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import smem
 from jax_attn._src.kernels.refs import Barrier, GmemRef, Index, SmemRef
 from jax_attn._src.scheduler.tiles import QueryTile
 

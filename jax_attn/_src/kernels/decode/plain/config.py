@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from jax_attn._src.call import Call
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments, smem
-from jax_attn._src.kernels.common.combine import CombineScratch
-from jax_attn._src.kernels.common.convert import needs_conversion
-from jax_attn._src.kernels.common.pack_gqa import GroupSlices
-from jax_attn._src.kernels.common.partials import CombineParams
-from jax_attn._src.kernels.common.pipeline import PipelineScratch
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import fragments, smem
+from jax_attn._src.kernels.common.wgmma.combine import CombineScratch
+from jax_attn._src.kernels.common.wgmma.convert import needs_conversion
+from jax_attn._src.kernels.common.wgmma.pack_gqa import GroupSlices
+from jax_attn._src.kernels.common.wgmma.partials import CombineParams
+from jax_attn._src.kernels.common.wgmma.pipeline import PipelineScratch
 from jax_attn._src.kernels.decode.plain.append import AppendScratch
 from jax_attn._src.kernels.decode.plain.epilogue import RowsScratch
 from jax_attn._src.kernels.decode.plain.tile_scheduler import SplitKV, TileScheduler

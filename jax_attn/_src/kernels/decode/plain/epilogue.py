@@ -8,9 +8,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments, smem
-from jax_attn._src.kernels.common.partials import Partials
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import fragments, smem
+from jax_attn._src.kernels.common.wgmma.partials import Partials
 from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, Index, PerRow, SmemRef
 from jax_attn._src.scheduler.stream_k import UNSPLIT
 

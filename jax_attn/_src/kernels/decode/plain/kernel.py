@@ -10,15 +10,15 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import rem
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments
-from jax_attn._src.kernels.common.combine import Combine
-from jax_attn._src.kernels.common.pack_gqa import Placement
-from jax_attn._src.kernels.common.paged_kv import PagedKV
-from jax_attn._src.kernels.common.partials import CombineInfo, Partials
-from jax_attn._src.kernels.common.pipeline import KVPipeline
-from jax_attn._src.kernels.common.records import Records
-from jax_attn._src.kernels.common.scores import RowHeads, TileOptions
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import fragments
+from jax_attn._src.kernels.common.wgmma.combine import Combine
+from jax_attn._src.kernels.common.wgmma.pack_gqa import Placement
+from jax_attn._src.kernels.common.wgmma.paged_kv import PagedKV
+from jax_attn._src.kernels.common.wgmma.partials import CombineInfo, Partials
+from jax_attn._src.kernels.common.wgmma.pipeline import KVPipeline
+from jax_attn._src.kernels.common.wgmma.records import Records
+from jax_attn._src.kernels.common.wgmma.scores import RowHeads, TileOptions
 from jax_attn._src.kernels.decode.plain.append import FusedAppend
 from jax_attn._src.kernels.decode.plain.config import Config, Scratch
 from jax_attn._src.kernels.decode.plain.epilogue import Epilogue, QLoader

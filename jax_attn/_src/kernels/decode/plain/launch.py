@@ -9,11 +9,11 @@ from jax import Array
 from jax_attn._src.call import Call
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import kernel_refs
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import smem
-from jax_attn._src.kernels.common.combine import combine
-from jax_attn._src.kernels.common.partials import CombineInfo, Partials
-from jax_attn._src.kernels.common.records import Records
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import smem
+from jax_attn._src.kernels.common.wgmma.combine import combine
+from jax_attn._src.kernels.common.wgmma.partials import CombineInfo, Partials
+from jax_attn._src.kernels.common.wgmma.records import Records
 from jax_attn._src.kernels.decode.plain.config import Config
 from jax_attn._src.kernels.decode.plain.kernel import kernel
 from jax_attn._src.kernels.decode.plain.tile_scheduler import SplitKV

@@ -8,12 +8,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.core.softmax import Softmax, by_row
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments
-from jax_attn._src.kernels.common.convert import SeenRows
-from jax_attn._src.kernels.common.paged_kv import PagedKV, Segments
-from jax_attn._src.kernels.common.pipeline import KVPipeline
-from jax_attn._src.kernels.common.scores import QueryRows
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import fragments
+from jax_attn._src.kernels.common.wgmma.convert import SeenRows
+from jax_attn._src.kernels.common.wgmma.paged_kv import PagedKV, Segments
+from jax_attn._src.kernels.common.wgmma.pipeline import KVPipeline
+from jax_attn._src.kernels.common.wgmma.scores import QueryRows
 from jax_attn._src.kernels.refs import Fragment, Index, Predicate, SmemRef
 from jax_attn._src.scheduler.tiles import KVTiles
 

@@ -1,1 +1,1 @@
-"""Prefill on `cp.async` and `mma`, which every card has. It is built from `warp/`."""
+"""Prefill on `cp.async` and `mma`, which every card has. It is built from `common/`."""

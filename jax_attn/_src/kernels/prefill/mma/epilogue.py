@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import rem
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.combine import Combine
+from jax_attn._src.kernels.common.convert import VECTOR, VECTORS_APART
+from jax_attn._src.kernels.common.epilogue import Output
+from jax_attn._src.kernels.common.ptx import Real
+from jax_attn._src.kernels.common.softmax import RowState
 from jax_attn._src.kernels.refs import Index
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.combine import Combine
-from jax_attn._src.kernels.warp.convert import VECTOR, VECTORS_APART
-from jax_attn._src.kernels.warp.epilogue import Output
-from jax_attn._src.kernels.warp.ptx import Real
-from jax_attn._src.kernels.warp.softmax import RowState
 
 
 def store_row(output: Output, combine: Combine | None, row: Index, left: int, state: RowState) -> None:

@@ -11,7 +11,15 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
-from jax_attn._src.kernels.arch.generation import Generation
+from jax_attn._src.kernels.arch.base import Generation
+from jax_attn._src.kernels.common import ptx, row_masks
+from jax_attn._src.kernels.common.combine import Combine, Partials
+from jax_attn._src.kernels.common.epilogue import Output
+from jax_attn._src.kernels.common.paged_kv import LINE, PagedKV, PageLookup, sees_bad_page
+from jax_attn._src.kernels.common.ptx import Real, SmemAddress
+from jax_attn._src.kernels.common.scores import RowScores
+from jax_attn._src.kernels.common.softmax import RowState
+from jax_attn._src.kernels.common.work import WorkTile
 from jax_attn._src.kernels.prefill.mma import epilogue, loaders
 from jax_attn._src.kernels.prefill.mma.config import WARPS, Config
 from jax_attn._src.kernels.prefill.mma.loaders import KVBuffer
@@ -19,14 +27,6 @@ from jax_attn._src.kernels.prefill.mma.mainloop import ByRow, Mainloop, Operands
 from jax_attn._src.kernels.prefill.mma.parking import Parked
 from jax_attn._src.kernels.prefill.mma.tile_scheduler import TileScheduler
 from jax_attn._src.kernels.refs import GmemRef, Index, SmemRef
-from jax_attn._src.kernels.warp import ptx, row_masks
-from jax_attn._src.kernels.warp.combine import Combine, Partials
-from jax_attn._src.kernels.warp.epilogue import Output
-from jax_attn._src.kernels.warp.paged_kv import LINE, PagedKV, PageLookup, sees_bad_page
-from jax_attn._src.kernels.warp.ptx import Real, SmemAddress
-from jax_attn._src.kernels.warp.scores import RowScores
-from jax_attn._src.kernels.warp.softmax import RowState
-from jax_attn._src.kernels.warp.work import WorkTile
 from jax_attn._src.scheduler.tiles import QueryTile
 
 

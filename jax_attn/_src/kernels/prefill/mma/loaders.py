@@ -8,13 +8,13 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.pool import Pool
+from jax_attn._src.kernels.common import convert, ptx
+from jax_attn._src.kernels.common.epilogue import THREADS, PackedRows
+from jax_attn._src.kernels.common.paged_kv import LINE, PagedKV, PageLookup, TileLayout
+from jax_attn._src.kernels.common.ptx import SmemAddress
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.prefill.mma.config import WARPS, Config
 from jax_attn._src.kernels.refs import GmemRef, Index
-from jax_attn._src.kernels.warp import convert, ptx
-from jax_attn._src.kernels.warp.epilogue import THREADS, PackedRows
-from jax_attn._src.kernels.warp.paged_kv import LINE, PagedKV, PageLookup, TileLayout
-from jax_attn._src.kernels.warp.ptx import SmemAddress
 
 _CHUNK = 16  # bytes
 _SIGNS = -0x7FFF8000  # of two 16-bit numbers

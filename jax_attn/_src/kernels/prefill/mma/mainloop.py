@@ -9,14 +9,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import rem
+from jax_attn._src.kernels.common import convert, ptx
+from jax_attn._src.kernels.common.paged_kv import PageLookup, TileReader
+from jax_attn._src.kernels.common.ptx import Real
+from jax_attn._src.kernels.common.scores import RowScores
+from jax_attn._src.kernels.common.softmax import RowState
 from jax_attn._src.kernels.prefill.mma.config import MMA_DEPTH, MMA_ROWS, Config
 from jax_attn._src.kernels.prefill.mma.loaders import KVBuffer
 from jax_attn._src.kernels.refs import Index
-from jax_attn._src.kernels.warp import convert, ptx
-from jax_attn._src.kernels.warp.paged_kv import PageLookup, TileReader
-from jax_attn._src.kernels.warp.ptx import Real
-from jax_attn._src.kernels.warp.scores import RowScores
-from jax_attn._src.kernels.warp.softmax import RowState
 from jax_attn._src.scheduler.tiles import KVTiles
 
 _KEY_LANES = (1, 2)  # the bits of a lane's number that are t's

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.ptx import SmemAddress
 from jax_attn._src.kernels.prefill.mma.config import PARKING_BYTES
 from jax_attn._src.kernels.refs import Index
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.ptx import SmemAddress
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,14 +14,14 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div
+from jax_attn._src.kernels.common import ptx, row_masks
+from jax_attn._src.kernels.common.combine import SplitInfo
+from jax_attn._src.kernels.common.epilogue import PackedRows
+from jax_attn._src.kernels.common.ptx import Real
+from jax_attn._src.kernels.common.sequences import Sequences
+from jax_attn._src.kernels.common.work import Search, WorkTile, sum_of_run
 from jax_attn._src.kernels.prefill.mma.config import Config
 from jax_attn._src.kernels.refs import Index
-from jax_attn._src.kernels.warp import ptx, row_masks
-from jax_attn._src.kernels.warp.combine import SplitInfo
-from jax_attn._src.kernels.warp.epilogue import PackedRows
-from jax_attn._src.kernels.warp.ptx import Real
-from jax_attn._src.kernels.warp.sequences import Sequences
-from jax_attn._src.kernels.warp.work import Search, WorkTile, sum_of_run
 from jax_attn._src.scheduler.tiles import max_kv_tiles, max_query_tiles
 
 # The sequences go in three rounds: those that are split, the other long ones, and the short ones.

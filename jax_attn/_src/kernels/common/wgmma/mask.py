@@ -5,7 +5,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.softmax import by_row
-from jax_attn._src.kernels.common import fragments
+from jax_attn._src.kernels.common.wgmma import fragments
 from jax_attn._src.kernels.refs import Fragment, Index, PerRow
 
 

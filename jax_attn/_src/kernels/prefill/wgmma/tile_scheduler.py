@@ -11,13 +11,13 @@ from jax.experimental import pallas as pl
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.mask import Mask
-from jax_attn._src.kernels.common.records import Records
-from jax_attn._src.kernels.prefill.block_team import SharedTable
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.paged_kv import sees_bad_page
+from jax_attn._src.kernels.common.sequences import Sequences
+from jax_attn._src.kernels.common.wgmma.records import Records
+from jax_attn._src.kernels.common.work import Search
+from jax_attn._src.kernels.prefill.wgmma.block_team import SharedTable
 from jax_attn._src.kernels.refs import GmemRef, Index, SmemRef
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.paged_kv import sees_bad_page
-from jax_attn._src.kernels.warp.sequences import Sequences
-from jax_attn._src.kernels.warp.work import Search
 from jax_attn._src.scheduler.hybrid import BlockSchedule
 from jax_attn._src.scheduler.stream_k import UNSPLIT
 from jax_attn._src.scheduler.tiles import KVTiles, QueryTile

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._src.core.softmax import MAX_FLOOR
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.ptx import Real
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.ptx import Real
 
 LOG2_E = math.log2(math.e)
 _WEIGHTS_AT_ONCE = 4  # a lane's, of a row, in one product with V

@@ -10,13 +10,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import smem
-from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerPipeline
-from jax_attn._src.kernels.prefill.tile_scheduler import WorkTile
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.paged_kv import LINE, PagedKV, TileLayout
+from jax_attn._src.kernels.common.wgmma import smem
+from jax_attn._src.kernels.prefill.wgmma.pipeline import ProducerConsumerPipeline
+from jax_attn._src.kernels.prefill.wgmma.tile_scheduler import WorkTile
 from jax_attn._src.kernels.refs import Index, Predicate
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.paged_kv import LINE, PagedKV, TileLayout
 
 _WARPS = 4
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.combine import SplitInfo
+from jax_attn._src.kernels.common.epilogue import PackedRows
 from jax_attn._src.kernels.refs import Index, Predicate
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.combine import SplitInfo
-from jax_attn._src.kernels.warp.epilogue import PackedRows
 from jax_attn._src.scheduler.tiles import KVTiles
 
 

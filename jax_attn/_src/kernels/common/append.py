@@ -11,11 +11,11 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.core.pool import FP8, Cache
 from jax_attn._src.core.scores import ScoreParams, of_head
+from jax_attn._src.kernels.common import convert, ptx
+from jax_attn._src.kernels.common.convert import VECTOR
+from jax_attn._src.kernels.common.paged_kv import vector_pointer
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.refs import GmemRef, Index
-from jax_attn._src.kernels.warp import convert, ptx
-from jax_attn._src.kernels.warp.convert import VECTOR
-from jax_attn._src.kernels.warp.paged_kv import vector_pointer
 
 
 @jax.tree_util.register_dataclass

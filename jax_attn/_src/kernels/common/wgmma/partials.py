@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jax_attn._src.kernels.common import fragments
-from jax_attn._src.kernels.common.pack_gqa import Placement
+from jax_attn._src.kernels.common.wgmma import fragments
+from jax_attn._src.kernels.common.wgmma.pack_gqa import Placement
 from jax_attn._src.kernels.refs import GmemRef, Index
 
 COMBINED_ROWS = 8  # at a time: two a warp

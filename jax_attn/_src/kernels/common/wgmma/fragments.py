@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
 
 from jax_attn._src.core.softmax import Softmax
-from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.wgmma import Architecture
 from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.refs import Fragment, GmemRef, Index, PerRow, SmemRef
 

@@ -12,19 +12,19 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.softmax import Softmax
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments
-from jax_attn._src.kernels.common.paged_kv import PagedKV
-from jax_attn._src.kernels.common.partials import Partials
-from jax_attn._src.kernels.common.scores import RowHeads, TileOptions
-from jax_attn._src.kernels.prefill.config import CONSUMERS, Config, Scratch
-from jax_attn._src.kernels.prefill.epilogue import Epilogue
-from jax_attn._src.kernels.prefill.gather import Gather
-from jax_attn._src.kernels.prefill.mainloop import Mainloop
-from jax_attn._src.kernels.prefill.ping_pong import PingPongBarrier
-from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerPipeline
-from jax_attn._src.kernels.prefill.q_loader import QLoader
-from jax_attn._src.kernels.prefill.tile_scheduler import OneWave, OwnTile, TileScheduler, WorkTile
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import fragments
+from jax_attn._src.kernels.common.wgmma.paged_kv import PagedKV
+from jax_attn._src.kernels.common.wgmma.partials import Partials
+from jax_attn._src.kernels.common.wgmma.scores import RowHeads, TileOptions
+from jax_attn._src.kernels.prefill.wgmma.config import CONSUMERS, Config, Scratch
+from jax_attn._src.kernels.prefill.wgmma.epilogue import Epilogue
+from jax_attn._src.kernels.prefill.wgmma.gather import Gather
+from jax_attn._src.kernels.prefill.wgmma.mainloop import Mainloop
+from jax_attn._src.kernels.prefill.wgmma.ping_pong import PingPongBarrier
+from jax_attn._src.kernels.prefill.wgmma.pipeline import ProducerConsumerPipeline
+from jax_attn._src.kernels.prefill.wgmma.q_loader import QLoader
+from jax_attn._src.kernels.prefill.wgmma.tile_scheduler import OneWave, OwnTile, TileScheduler, WorkTile
 from jax_attn._src.kernels.refs import Fragment, GmemRef, Index, PerRow
 from jax_attn._src.scheduler.tiles import QueryTile
 
@@ -92,9 +92,7 @@ class _Warpgroup:
 
     def _mainloop(self, work: WorkTile, first_step: Index) -> Mainloop:
         overlap = self.config.tuned.overlap
-        return self.arch.prefill_mainloop(
-            self.arch, work.tiles, first_step, self.k, self.v, self.ping_pong, overlap
-        )
+        return Mainloop(self.arch, work.tiles, first_step, self.k, self.v, self.ping_pong, overlap)
 
     def _attend(self, work: WorkTile, mainloop: Mainloop) -> tuple[Softmax, Fragment]:
         def attend() -> tuple[Softmax, Fragment]:

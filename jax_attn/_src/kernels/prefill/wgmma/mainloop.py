@@ -4,6 +4,7 @@ Within a warpgroup, a tile's softmax overlaps the previous tile's product with V
 warpgroups, one issues its products while the other is in its softmax.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import cast
@@ -15,20 +16,52 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.softmax import Softmax, by_row
-from jax_attn._src.kernels.arch.hopper.mask import masked
-from jax_attn._src.kernels.common import fragments
-from jax_attn._src.kernels.common.scores import QueryRows
-from jax_attn._src.kernels.prefill.mainloop import Mainloop
-from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerPipeline
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import fragments
+from jax_attn._src.kernels.common.wgmma.scores import QueryRows
+from jax_attn._src.kernels.prefill.wgmma.bit_mask import masked
+from jax_attn._src.kernels.prefill.wgmma.ping_pong import PingPongBarrier
+from jax_attn._src.kernels.prefill.wgmma.pipeline import ProducerConsumerPipeline
 from jax_attn._src.kernels.refs import AccRef, Fragment, Index, PerRow, SmemRef
+from jax_attn._src.scheduler.tiles import KVTiles
 
 # The softmax so far, the weighted values before the latest tile, and that tile's weights.
 type Carry = tuple[Softmax, Fragment, Fragment]
 
 
-class OverlappedMainloop(Mainloop):
+@dataclasses.dataclass(frozen=True)
+class Mainloop:
+    """A consumer's pass over at least one KV tile. It counts in the pipelines' steps."""
+
+    arch: Architecture
+    tiles: KVTiles
+    first_step: Index  # for the first of `tiles`
+    k: ProducerConsumerPipeline
+    v: ProducerConsumerPipeline
+    ping_pong: PingPongBarrier
+    overlap: bool
+
+    @property
+    def last_step(self) -> Index:
+        return self.first_step + self.tiles.count - 1
+
+    def first_key(self, step: Index) -> Index:
+        return (self.tiles.start + (step - self.first_step)) * self.k.block_kv
+
     def run(self, rows: QueryRows) -> tuple[Softmax, Fragment]:
         return pl.run_scoped(functools.partial(self._run, rows), self._accumulator())
+
+    def skip(self) -> None:
+        """Keeps the pipelines and the ping-pong going, for a consumer that has no rows."""
+
+        @pl.loop(self.first_step, self.last_step + 1)
+        def _(step: Index) -> None:
+            self.ping_pong.take()
+            self.ping_pong.give()
+            self.k.skip(step)
+            pl.when(step > self.first_step)(lambda: self.v.skip(step - 1))
+
+        self.v.skip(self.last_step)
 
     def _accumulator(self) -> plgpu.ACC:
         return plgpu.ACC((fragments.ROWS, self.v.width))

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._src.call import Call
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import smem
-from jax_attn._src.kernels.common.combine import combine
-from jax_attn._src.kernels.common.partials import CombineParams, Partials
-from jax_attn._src.kernels.prefill.config import BLOCK_Q, CONSUMERS, Config, padded
-from jax_attn._src.kernels.prefill.kernel import kernel
-from jax_attn._src.kernels.prefill.planner import Planner
-from jax_attn._src.kernels.prefill.tile_scheduler import TileScheduler
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import smem
+from jax_attn._src.kernels.common.wgmma.combine import combine
+from jax_attn._src.kernels.common.wgmma.partials import CombineParams, Partials
+from jax_attn._src.kernels.prefill.wgmma.config import BLOCK_Q, CONSUMERS, Config, padded
+from jax_attn._src.kernels.prefill.wgmma.kernel import kernel
+from jax_attn._src.kernels.prefill.wgmma.planner import Planner
+from jax_attn._src.kernels.prefill.wgmma.tile_scheduler import TileScheduler
 
 
 def attend(call: Call, arch: Architecture) -> tuple[Array, Array | None]:

@@ -7,9 +7,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.core.integers import rem
 from jax_attn._src.core.pool import Cache, Pool
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import smem
-from jax_attn._src.kernels.common.paged_kv import Segment, Segments, segment_rows
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import smem
+from jax_attn._src.kernels.common.wgmma.paged_kv import Segment, Segments, segment_rows
 from jax_attn._src.kernels.refs import Barrier, Index, Predicate, SmemRef
 
 

@@ -10,12 +10,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import cdiv, rem
-from jax_attn._src.kernels.common.records import Records
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.ptx import SmemAddress
+from jax_attn._src.kernels.common.wgmma.records import Records
+from jax_attn._src.kernels.common.work import sum_of_run
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.refs import Index, SmemRef
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.ptx import SmemAddress
-from jax_attn._src.kernels.warp.work import sum_of_run
 
 WARPGROUPS = 4
 THREADS = WARPGROUPS * 128

@@ -1,7 +1,8 @@
 """The mask as a bit for each of a thread's scores, which halves its instructions.
 
 ptxas turns seven bits into predicates with one `R2P`, but only if each bit's test is followed by its use, and
-a row's bits come in order. LLVM keeps neither, so this is inline PTX. `common/mask.py` is its plain twin.
+a row's bits come in order. LLVM keeps neither, so this is inline PTX.
+`common/wgmma/mask.py` is its plain twin.
 """
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxlib.mlir.dialects import llvm
 
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.softmax import by_row
-from jax_attn._src.kernels.common import fragments
+from jax_attn._src.kernels.common.wgmma import fragments
 from jax_attn._src.kernels.refs import Fragment, Index, PerRow
 
 _GROUP = 8  # keys, of which each thread of a row holds 2

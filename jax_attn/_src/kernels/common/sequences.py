@@ -9,8 +9,8 @@ from jax_attn._src.core.integers import cdiv
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
+from jax_attn._src.kernels.common import ptx
 from jax_attn._src.kernels.refs import Index, Predicate
-from jax_attn._src.kernels.warp import ptx
 from jax_attn._src.scheduler.tiles import QueryTile
 
 

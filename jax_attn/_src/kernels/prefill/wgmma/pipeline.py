@@ -10,11 +10,11 @@ from jax.typing import DTypeLike
 
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.pool import Cache, Pool
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import smem
-from jax_attn._src.kernels.common.convert import SeenRows, needs_conversion
-from jax_attn._src.kernels.common.paged_kv import PagedKV
-from jax_attn._src.kernels.common.pipeline import KVPipeline, PipelineScratch
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import smem
+from jax_attn._src.kernels.common.wgmma.convert import SeenRows, needs_conversion
+from jax_attn._src.kernels.common.wgmma.paged_kv import PagedKV
+from jax_attn._src.kernels.common.wgmma.pipeline import KVPipeline, PipelineScratch
 from jax_attn._src.kernels.jax_private.barriers import wait_for_phase
 from jax_attn._src.kernels.refs import Barrier, Index, SmemRef
 from jax_attn._src.scheduler.tiles import KVTiles

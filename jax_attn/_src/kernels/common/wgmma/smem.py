@@ -1,7 +1,6 @@
 """Declarations of buffers and barriers in shared memory."""
 
 import math
-from collections.abc import Sequence
 from typing import cast
 
 import jax
@@ -9,11 +8,10 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jax_attn._src.kernels.arch.base import Architecture
+from jax_attn._src.kernels.arch.wgmma import Architecture
 from jax_attn._src.kernels.refs import Barrier, SmemRef
 
 COPY_ALIGNMENT = 128  # bytes, of a TMA's address in shared memory
-_NO_SWIZZLE = 16  # bytes
 _BUFFER_ALIGNMENT = 1024
 
 type Shape = tuple[int, ...]
@@ -79,10 +77,6 @@ def swizzle(tile: tuple[int, int], dtype: DTypeLike) -> tuple[plgpu.Transform, .
 def line_elements(columns: int, dtype: DTypeLike) -> int:
     """The width of the widest swizzle that divides a row."""
     return math.gcd(columns, 128 // np.dtype(dtype).itemsize)
-
-
-def swizzle_bytes(transforms: Sequence[plgpu.Transform]) -> int:
-    return getattr(transforms[-1], "swizzle", _NO_SWIZZLE)
 
 
 def size(declarations: object) -> int:

@@ -10,13 +10,13 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
+from jax_attn._src.kernels.common import convert, ptx
+from jax_attn._src.kernels.common.combine import Combine
+from jax_attn._src.kernels.common.convert import VECTOR
+from jax_attn._src.kernels.common.ptx import SmemAddress
+from jax_attn._src.kernels.common.softmax import RowState
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.refs import GmemRef, Index, Predicate
-from jax_attn._src.kernels.warp import convert, ptx
-from jax_attn._src.kernels.warp.combine import Combine
-from jax_attn._src.kernels.warp.convert import VECTOR
-from jax_attn._src.kernels.warp.ptx import SmemAddress
-from jax_attn._src.kernels.warp.softmax import RowState
 from jax_attn._src.scheduler.tiles import QueryTile
 
 THREADS = 128  # of a block

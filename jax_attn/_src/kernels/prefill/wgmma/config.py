@@ -7,14 +7,14 @@ import jax.numpy as jnp
 
 from jax_attn._src.call import Call
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments, smem
-from jax_attn._src.kernels.common.convert import needs_conversion
-from jax_attn._src.kernels.common.pack_gqa import PackGQA
-from jax_attn._src.kernels.prefill.epilogue import EpilogueScratch
-from jax_attn._src.kernels.prefill.gather import gathers
-from jax_attn._src.kernels.prefill.pipeline import ProducerConsumerScratch
-from jax_attn._src.kernels.prefill.q_loader import QScratch
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import fragments, smem
+from jax_attn._src.kernels.common.wgmma.convert import needs_conversion
+from jax_attn._src.kernels.common.wgmma.pack_gqa import PackGQA
+from jax_attn._src.kernels.prefill.wgmma.epilogue import EpilogueScratch
+from jax_attn._src.kernels.prefill.wgmma.gather import gathers
+from jax_attn._src.kernels.prefill.wgmma.pipeline import ProducerConsumerScratch
+from jax_attn._src.kernels.prefill.wgmma.q_loader import QScratch
 from jax_attn._src.kernels.refs import Barrier, SmemRef
 
 CONSUMERS = 2  # warpgroups

@@ -18,18 +18,18 @@ from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.arch.generation import Generation
-from jax_attn._src.kernels.common import fragments, smem
-from jax_attn._src.kernels.common.pack_gqa import PackGQA
-from jax_attn._src.kernels.common.partials import CombineInfo
-from jax_attn._src.kernels.common.records import Records
+from jax_attn._src.kernels.arch.base import Generation
+from jax_attn._src.kernels.common import ptx
+from jax_attn._src.kernels.common.paged_kv import sees_bad_page
+from jax_attn._src.kernels.common.sequences import Sequences
+from jax_attn._src.kernels.common.wgmma import fragments, smem
+from jax_attn._src.kernels.common.wgmma.pack_gqa import PackGQA
+from jax_attn._src.kernels.common.wgmma.partials import CombineInfo
+from jax_attn._src.kernels.common.wgmma.records import Records
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
-from jax_attn._src.kernels.prefill.block_team import THREADS, WARPGROUPS, BlockTeam
-from jax_attn._src.kernels.prefill.tile_scheduler import OneWave, TileScheduler
+from jax_attn._src.kernels.prefill.wgmma.block_team import THREADS, WARPGROUPS, BlockTeam
+from jax_attn._src.kernels.prefill.wgmma.tile_scheduler import OneWave, TileScheduler
 from jax_attn._src.kernels.refs import GmemRef, Index, SmemRef
-from jax_attn._src.kernels.warp import ptx
-from jax_attn._src.kernels.warp.paged_kv import sees_bad_page
-from jax_attn._src.kernels.warp.sequences import Sequences
 from jax_attn._src.scheduler.costs import CostModel
 from jax_attn._src.scheduler.hybrid import BlockSchedule, Hybrid, Work, fits_int32
 from jax_attn._src.scheduler.stream_k import SplitPoint, WorkRange

@@ -10,13 +10,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jax_attn._src.kernels.arch.base import Architecture
-from jax_attn._src.kernels.common import fragments, smem
-from jax_attn._src.kernels.common.pack_gqa import PackGQA
-from jax_attn._src.kernels.common.partials import Partials
-from jax_attn._src.kernels.common.smem import Panels
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import fragments, smem
+from jax_attn._src.kernels.common.wgmma.pack_gqa import PackGQA
+from jax_attn._src.kernels.common.wgmma.partials import Partials
+from jax_attn._src.kernels.common.wgmma.smem import Panels
 from jax_attn._src.kernels.jax_private import versions
-from jax_attn._src.kernels.prefill.tile_scheduler import WorkTile
+from jax_attn._src.kernels.prefill.wgmma.tile_scheduler import WorkTile
 from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, Index, PerRow, Predicate, SmemRef
 from jax_attn._src.scheduler.stream_k import UNSPLIT
 

@@ -1,0 +1,1 @@
+"""Hopper's prefill kernel, on TMA and `wgmma`. Start at `kernel.py`."""
