@@ -1,5 +1,6 @@
 """The public functions under `shard_map`, with each device on its own heads."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,13 +12,16 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 import jax_attn
+from jax_attn._src.compat.arguments import int32
 
 # Where the heads are, counted from the last axis.
 _POOL_HEADS = {"NHD": -2, "HND": -3, "HPND": -4, "NH2D": -3}
+_POOL_PAGES = {"NHD": -4, "HND": -4, "HPND": -3, "NH2D": -5}
 _TOKENS = ("q", "k_new", "v_new")
 _POOLS = ("k_cache", "v_cache")
 _BY_HEAD = ("alibi_slopes", "sinks", "k_scale", "v_scale")
-_BY_KV_HEAD = (*_POOLS, "k_new", "v_new")
+_BY_KV_HEAD = (*_POOLS, "k_new", "v_new", "k_scale", "v_scale")
+_METADATA = ("page_table", "kv_lens", "cu_q_lens", "page_starts", "q_offsets", "key_range", "tree_mask")
 _STATIC = (
     "causal",
     "attention_chunk",
@@ -30,12 +34,20 @@ _STATIC = (
 )
 
 
-def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable[..., Any]:
+def shard_heads(
+    function: Callable[..., Any], mesh: Mesh, axis: str, *, data_axis: str | None = None
+) -> Callable[..., Any]:
     """Wraps `paged_attention`, `append_kv` or `append_and_attend` for heads that are sharded over `axis`.
 
     The result takes the same arguments, whole, and is meant to be called under `jit`. Each device attends
     with its own heads, and nothing passes between devices. Whatever has no heads is replicated, and so is a
-    pool with one KV head, such as a latent pool.
+    pool with fewer KV heads than devices. A pool may instead repeat its heads until each device has one;
+    the new tokens and the scales are then repeated to match.
+
+    With `data_axis`, the rows, the pages and the metadata are those of independent batches, end to end, one
+    for each index along that axis. Each numbers its own pages, and its own `cu_q_lens`, from 0.
+
+    A pool that is sharded in any other way would be gathered, so the call raises an error.
     """
     if function not in (jax_attn.paged_attention, jax_attn.append_kv, jax_attn.append_and_attend):
         raise TypeError(
@@ -43,6 +55,8 @@ def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable
         )
     if axis not in mesh.axis_names:
         raise ValueError(f"axis is {axis!r}; the mesh has {', '.join(map(repr, mesh.axis_names))}")
+    if data_axis is not None and (data_axis == axis or data_axis not in mesh.axis_names):
+        raise ValueError(f"data_axis is {data_axis!r}; it must be an axis of the mesh other than {axis!r}")
 
     @functools.wraps(function)
     def sharded(*args: Any, **keywords: Any) -> Any:
@@ -51,24 +65,151 @@ def shard_heads(function: Callable[..., Any], mesh: Mesh, axis: str) -> Callable
         given |= {
             name: jnp.asarray(given[name]) for name in _BY_HEAD if isinstance(given.get(name), list | tuple)
         }
-        # Metadata on the host stays there, where it is checked.
+        if data_axis is not None:
+            given |= {name: _as_array(name, given[name]) for name in _METADATA if given.get(name) is not None}
+        # Other metadata on the host stays there, where it is checked.
         arrays = {name: x for name, x in given.items() if _on_device(name, x) or _has_heads(name, x)}
         if isinstance(sides := arrays.get("window_size"), list | tuple):
             arrays["window_size"] = jnp.asarray([-1 if side is None else side for side in sides])
+        plan = _Plan(mesh, axis, data_axis, given.get("layout", "NHD"))
+        unrepeated, kv_heads = plan.unrepeated(arrays), plan.kv_heads(arrays)
 
         def call(arrays: dict[str, Any]) -> Any:
             return function(**given | arrays)
 
-        whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+        # A wrong argument is named with the heads that the caller gave.
         results = jax.eval_shape(
-            call, whole
-        )  # A wrong argument is named with the sizes that the caller gave.
-        specs = {name: _spec(name, x, given.get("layout", "NHD"), mesh, axis) for name, x in arrays.items()}
+            call, {name: plan.one_batch(name, x, unrepeated.get(name)) for name, x in arrays.items()}
+        )
+        specs = {name: plan.spec(name, x) for name, x in arrays.items()}
+        for name in specs.keys() & _POOLS:
+            plan.refuse_gathering(name, arrays[name], specs[name])
         placed = {name: _placed(x, mesh, specs[name]) for name, x in arrays.items()}
-        out_specs = _out_specs(results, specs, axis)
-        return jax.shard_map(call, mesh=mesh, in_specs=(specs,), out_specs=out_specs)(placed)
+
+        def on_a_device(own: dict[str, Any]) -> Any:
+            if 1 < kv_heads < plan.devices and "q" in own:
+                return _on_a_whole_pool(call, plan, kv_heads, own)
+            heads = {
+                name: jax.lax.dynamic_slice_in_dim(own[name], plan.own_head(own[name].shape[at]), 1, at)
+                for name, at in unrepeated.items()
+            }
+            return call(own | heads)
+
+        out_specs = _out_specs(results, specs, jax.P(data_axis, axis))
+        return jax.shard_map(on_a_device, mesh=mesh, in_specs=(specs,), out_specs=out_specs)(placed)
 
     return sharded
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """Which axis of each argument lies along which axis of the mesh."""
+
+    mesh: Mesh
+    axis: str
+    data_axis: str | None
+    layout: str
+
+    def __post_init__(self) -> None:
+        if self.layout not in _POOL_HEADS:
+            raise ValueError(f"layout is {self.layout!r}; it must be one of {', '.join(_POOL_HEADS)}")
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.shape[self.axis]
+
+    def heads_at(self, name: str, x: Any) -> int | None:
+        place = _POOL_HEADS[self.layout] if name in _POOLS else -2 if name in _TOKENS else -1
+        return place if _has_heads(name, x) and x.ndim >= -place else None
+
+    def data_at(self, name: str, x: Any) -> int | None:
+        if self.data_axis is None:
+            return None
+        if name in _POOLS:
+            return _POOL_PAGES[self.layout] if x.ndim >= -_POOL_PAGES[self.layout] else None
+        by_row = name in (*_TOKENS, *_METADATA) or (name == "alibi_slopes" and x.ndim == 2)
+        return 0 if by_row and x.ndim else None
+
+    def kv_heads(self, arrays: dict[str, Any]) -> int:
+        """The pool's, or 0 if it is no pool."""
+        place = self.heads_at("k_cache", arrays.get("k_cache"))
+        return 0 if place is None else arrays["k_cache"].shape[place]
+
+    def unrepeated(self, arrays: dict[str, Any]) -> dict[str, int]:
+        """Where the heads are in those arguments that have fewer than a pool with one for each device."""
+        if self.kv_heads(arrays) != self.devices:
+            return {}
+        return {
+            name: place
+            for name, x in arrays.items()
+            if name in _BY_KV_HEAD and name not in _POOLS and (place := self.heads_at(name, x)) is not None
+            if 0 < x.shape[place] < self.devices and self.devices % x.shape[place] == 0
+        }
+
+    def own_head(self, heads: int) -> jax.Array:
+        """Of fewer heads than devices, the one that this device serves."""
+        return jax.lax.axis_index(self.axis) // (self.devices // heads)
+
+    def one_batch(self, name: str, x: Any, repeat_at: int | None) -> jax.ShapeDtypeStruct:
+        shape = list(x.shape)
+        if repeat_at is not None:
+            shape[repeat_at] = self.devices
+        if (place := self.data_at(name, x)) is not None:
+            shape[place], rest = divmod(shape[place], batches := self.mesh.shape[self.data_axis])
+            if rest:
+                raise ValueError(
+                    f"{name} has shape {x.shape}; it must hold {batches} parts of one size, "
+                    f"one for each batch along {self.data_axis!r}"
+                )
+        return jax.ShapeDtypeStruct(shape, x.dtype)
+
+    def spec(self, name: str, x: Any) -> PartitionSpec:
+        axes: list[str | None] = [None] * x.ndim
+        if (place := self.data_at(name, x)) is not None:
+            axes[place] = self.data_axis
+        if (place := self.heads_at(name, x)) is not None:
+            heads = x.shape[place]
+            if heads % self.devices == 0:
+                axes[place] = self.axis
+            elif name not in _BY_KV_HEAD or self.devices % heads:
+                raise ValueError(
+                    f"{name} has {heads} heads; that must be a multiple of the {self.devices} devices "
+                    f"along {self.axis!r}" + ", or divide them" * (name in _BY_KV_HEAD)
+                )
+        return jax.P(*axes)
+
+    def refuse_gathering(self, name: str, pool: Any, spec: PartitionSpec) -> None:
+        shape = pool.shape
+        needed = jax.NamedSharding(self.mesh, spec).shard_shape(shape)
+
+        def check(held: jax.sharding.Sharding) -> None:
+            if isinstance(held, jax.NamedSharding):
+                gathered = any(
+                    held.mesh.shape[along] > 1 and along != wanted
+                    for entry, wanted in zip(held.spec, spec, strict=False)
+                    for along in jax.tree.leaves(entry)
+                )
+            else:
+                gathered = any(np.less(held.shard_shape(shape), needed))
+            if gathered:
+                raise ValueError(
+                    f"{name} is sharded as {getattr(held, 'spec', held)}, and would be gathered on every "
+                    f"call. Shard it as {spec}, or give the axis of its pages as data_axis"
+                )
+
+        if isinstance(pool, jax.core.Tracer):
+            check(jax.typeof(pool).sharding)
+            # Only the compiler knows what lies along an automatic axis. Asking it leaves a callback in the
+            # program, so a mesh that has no axis to spare is not asked about.
+            spare = set(self.mesh.auto_axes) - {self.axis, self.data_axis}
+            if any(self.mesh.shape[along] > 1 for along in spare):
+                jax.debug.inspect_array_sharding(pool, callback=check)
+        elif isinstance(pool, jax.Array):
+            check(pool.sharding)
+
+
+def _as_array(name: str, x: Any) -> jax.Array:
+    return jnp.asarray(x if name == "tree_mask" else int32(name, x))
 
 
 def _on_device(name: str, x: Any) -> bool:
@@ -83,18 +224,23 @@ def _has_heads(name: str, x: Any) -> bool:
     return name in (*_TOKENS, *_POOLS) or (name in _BY_HEAD and x.size != 1)
 
 
-def _spec(name: str, x: Any, layout: str, mesh: Mesh, axis: str) -> PartitionSpec:
-    if not _has_heads(name, x):
-        return jax.P()
-    place = _POOL_HEADS[layout] if name in _POOLS else -2 if name in _TOKENS else -1
-    if name in _BY_KV_HEAD and x.shape[place] == 1:
-        return jax.P()
-    if x.shape[place] % mesh.shape[axis]:
-        raise ValueError(
-            f"{name} has {x.shape[place]} heads; that must be a multiple of the "
-            f"{mesh.shape[axis]} devices along {axis!r}"
-        )
-    return jax.P(*[None] * (x.ndim + place), axis)
+def _on_a_whole_pool(call: Callable[..., Any], plan: _Plan, kv_heads: int, arrays: dict[str, Any]) -> Any:
+    """Taking a head out of the pool would copy it, so the queries attend to each and one is kept."""
+    tiled = {
+        name: jnp.concatenate([x] * kv_heads, -2 if name == "q" else -1)
+        for name, x in arrays.items()
+        if name in ("q", "alibi_slopes", "sinks")
+    }
+    results, heads = call(arrays | tiled), arrays["q"].shape[1]
+    first = plan.own_head(kv_heads) * heads
+
+    def own(rows: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(rows, first, heads, axis=1)
+
+    if not isinstance(results, tuple):
+        return own(results)
+    rows = len(results) - 2 * ("k_new" in arrays)
+    return *map(own, results[:rows]), *results[rows:]
 
 
 def _placed(x: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
@@ -109,9 +255,8 @@ def _placed(x: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
     )
 
 
-def _out_specs(results: Any, specs: dict[str, PartitionSpec], axis: str) -> Any:
+def _out_specs(results: Any, specs: dict[str, PartitionSpec], rows: PartitionSpec) -> Any:
     """Rows of heads come first, and then the pools if there was an append."""
-    rows = jax.P(None, axis)
     if not isinstance(results, tuple):
         return rows
     pools = tuple(specs.get(name) for name in _POOLS) if "k_new" in specs else ()

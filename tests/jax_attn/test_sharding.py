@@ -1,8 +1,11 @@
-"""Attention on two CPU devices: by heads, by sequences, and one sequence in parts."""
+"""Attention on CPU devices: by heads, by sequences, and one sequence in parts."""
 
 import dataclasses
 import functools
 import re
+import socket
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -124,6 +127,37 @@ def test_refusals():
         attend(**arrays(dataclasses.replace(DECODE, q_heads=6, kv_heads=3)))
     with pytest.raises(ValueError, match="layout"):
         attend(**arrays(DECODE), layout="NDH")
+    with pytest.raises(ValueError, match="data_axis is 'x'"):
+        shard_heads(jax_attn.paged_attention, mesh_of(), "x", data_axis="x")
+
+
+def test_a_pool_that_would_be_gathered_is_refused():
+    given, by_slot = arrays(DECODE), jax.NamedSharding(mesh_of(), P(None, "x"))
+    given["k_cache"] = jax.device_put(given["k_cache"], by_slot)
+    attend = shard_heads(jax_attn.paged_attention, mesh_of(), "x")
+    for call in attend, jax.jit(attend):
+        with pytest.raises(ValueError, match=r"k_cache is sharded as .* would be gathered"):
+            call(**given)
+
+
+MESHES = [sys.executable, "-m", "tests.jax_attn.meshes"]
+
+
+@pytest.mark.full
+def test_fewer_kv_heads_than_devices_and_a_data_axis():
+    subprocess.run(MESHES, check=True, timeout=500)
+
+
+@pytest.mark.full
+def test_two_processes():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    with subprocess.Popen([*MESHES, port, "1"]) as second:
+        try:
+            subprocess.run([*MESHES, port, "0"], check=True, timeout=400)
+            assert second.wait(60) == 0
+        finally:
+            second.kill()
 
 
 @on_both
