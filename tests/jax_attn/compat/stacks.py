@@ -1,4 +1,4 @@
-"""A step's inputs as each JAX serving stack lays them out. docs/porting.md names the sources."""
+"""A step's inputs as each JAX serving stack lays them out. docs/stacks.md names the sources."""
 
 import dataclasses
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.jax_attn.compat.sequences import Sequences, offsets
 
-LEVANTER_INVALID = 2_000_000
+JUNK = -2_000_000
 
 
 @dataclasses.dataclass
@@ -16,7 +16,6 @@ class Step:
     pools: tuple[np.ndarray, ...]
     metadata: tuple[Any, ...]
     pools_after: tuple[np.ndarray, ...]
-    page_axis: int = 0
 
 
 def _step(batch: Sequences, page_size, lay_out, metadata, **fields):
@@ -39,11 +38,18 @@ def _packed(kv):
     return padded.reshape(*kv.shape[:2], -1, packing, padded.shape[3])
 
 
+def _with_spare_slots(values):
+    return np.pad(values, (0, 2), constant_values=JUNK)
+
+
+def _distribution(batch):
+    return np.array([0, 0, len(batch.q_lens)], np.int32)
+
+
 def sglang_jax(batch, page_size):
     pages = batch.pages(page_size)
-    page_indices = np.pad(np.concatenate(pages), (0, 3))
-    cu_q_lens = None if set(batch.q_lens) == {1} else offsets(batch.q_lens)
-    metadata = batch.kv_lens, page_indices, cu_q_lens, offsets(map(len, pages)) * page_size
+    lists = batch.kv_lens, np.concatenate(pages), offsets(batch.q_lens), offsets(map(len, pages)) * page_size
+    metadata = *map(_with_spare_slots, lists), _distribution(batch), None
     return _step(batch, page_size, lambda k, v: (_packed(_interleaved(k, v)),), metadata)
 
 
@@ -51,25 +57,9 @@ def tpu_inference(batch, page_size):
     def lay_out(k, v):
         return (_packed(np.concatenate([k, v], axis=-1) if k.shape[-1] == 64 else _interleaved(k, v)),)
 
-    metadata = batch.kv_lens, batch.table(page_size, fill=0).ravel(), offsets(batch.q_lens)
-    return _step(batch, page_size, lay_out, metadata)
-
-
-def levanter(batch, page_size):
-    """The pool has two layers, of which the step uses the second."""
-
-    def lay_out(k, v):
-        kv = _interleaved(k, v)
-        return (np.stack([np.ones_like(kv), kv]),)
-
-    num_seqs = np.count_nonzero(batch.kv_lens)
-    cu_q_lens = offsets(batch.q_lens)
-    cu_q_lens[num_seqs + 1 :] = len(batch.q)
-    seq_lens = np.where(batch.kv_lens > 0, batch.kv_lens, LEVANTER_INVALID)
-    metadata = seq_lens, batch.table(page_size, fill=LEVANTER_INVALID), cu_q_lens, num_seqs
-    k, v = batch.newest()
-    q = batch.q.reshape(*k.shape[:2], -1, k.shape[2])
-    return _step(batch, page_size, lay_out, metadata, tokens=(q, k, v), page_axis=1)
+    table = np.pad(batch.table(page_size), ((0, 2), (0, 0)), constant_values=JUNK).ravel()
+    kv_lens, cu_q_lens = map(_with_spare_slots, (batch.kv_lens, offsets(batch.q_lens)))
+    return _step(batch, page_size, lay_out, (kv_lens, table, cu_q_lens, _distribution(batch)))
 
 
 def axlearn(batch, page_size):
@@ -79,4 +69,4 @@ def axlearn(batch, page_size):
     page_indices = batch.table(page_size, fill=0)
     metadata = page_indices, np.maximum(batch.kv_lens - 1, 0)[:, None], page_indices[:, 0] != 0
     tokens = tuple(x[:, None] for x in (batch.q, *batch.newest()))
-    return _step(batch, page_size, lay_out, metadata, tokens=tokens, page_axis=1)
+    return _step(batch, page_size, lay_out, metadata, tokens=tokens)

@@ -23,6 +23,7 @@ _MAX_Q_IN_REGISTERS = 448  # channels. The rest waits in shared memory.
 
 # With `cu_q_lens`, shapes bound only the mean number of queries a sequence. A prompt that hides behind such a
 # mean has its keys read again for every few queries. Steps that hold prompts seldom have so few rows.
+# A step with no more rows than sequences is decode at any size.
 _MAX_MEAN_QUERIES = 8
 _MAX_TOTAL_QUERIES = 512
 
@@ -35,7 +36,7 @@ def fits(call: Call) -> bool:
         return tokens <= _MAX_MEAN_QUERIES
     few = (
         tokens <= _MAX_MEAN_QUERIES
-        and total_q <= _MAX_TOTAL_QUERIES
+        and total_q <= max(_MAX_TOTAL_QUERIES, batch)
         and tokens * call.group <= _max_rows(call)
     )
     return call.meta.cu_q_lens is None or few

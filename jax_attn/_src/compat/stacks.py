@@ -1,0 +1,157 @@
+"""Puts this library in the place of a serving stack's own attention."""
+
+import copy
+import functools
+import importlib
+import importlib.metadata
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jax_attn
+from jax_attn._src.compat.arguments import Implementation
+from jax_attn._src.compat.ragged import ragged_paged_attention, sglang_jax_ragged_paged_attention
+
+# What to put in the place of `module:attribute`, given what is there.
+type Patches = dict[str, Callable[[Any], Any]]
+
+
+def patch(stack: Literal["sglang-jax", "levanter"], *, implementation: Implementation = None) -> None:
+    """Makes an installed stack use this library for paged attention. Call it before you make the engine.
+
+    Warns if the stack's version is not one that this library was tested with.
+
+    Raises:
+        ImportError: If the stack is not installed, or lacks what would be replaced. Nothing is then changed.
+    """
+    if stack not in _STACKS:
+        raise ValueError(f"stack is {stack!r}; it must be {' or '.join(map(repr, _STACKS))}")
+    package, tested, patches = _STACKS[stack]
+    version = importlib.metadata.version(package)
+    unknown = f"jax_attn was tested with {package} {tested}, and does not know the installed {version}"
+    found = []
+    for place, replace in patches(implementation).items():
+        module, _, path = place.partition(":")
+        *parents, name = path.split(".")
+        try:
+            owner = functools.reduce(getattr, parents, importlib.import_module(module))
+            found.append((owner, name, replace, getattr(owner, name)))
+        except (ImportError, AttributeError) as error:
+            cause = f"cannot replace {place}: {error}"
+            raise ImportError(cause if version == tested else f"{unknown}; {cause}") from error
+    if version != tested:
+        warnings.warn(f"{unknown}; compare its tokens with and without this call", stacklevel=2)
+    for owner, name, replace, own in found:
+        setattr(owner, name, replace(own))
+
+
+def _sglang_jax(implementation: Implementation) -> Patches:
+    attend = functools.partial(sglang_jax_ragged_paged_attention, implementation=implementation)
+    return {
+        "sgl_jax.srt.layers.attention.flashattention_backend:ragged_paged_attention_v3": lambda _: attend,
+        "sgl_jax.srt.model_executor.model_runner:ModelRunner._get_attention_backend": _on_a_cpu_too,
+        "sgl_jax.srt.entrypoints.engine:run_scheduler_process": lambda _: functools.partial(
+            _run_scheduler, implementation
+        ),
+    }
+
+
+def _on_a_cpu_too(choose_backend: Any) -> Any:
+    """On a CPU, sglang-jax passes over the backend that calls the kernel."""
+    choose_backend = inspect.unwrap(choose_backend)
+
+    @functools.wraps(choose_backend)
+    def choose(runner: Any) -> Any:
+        given = runner.server_args
+        if given.device != "cpu" or (runner.use_mla_backend and given.attention_backend == "fa"):
+            return choose_backend(runner)
+        runner.server_args = copy.copy(given)
+        runner.server_args.device = "gpu"
+        try:
+            return choose_backend(runner)
+        finally:
+            runner.server_args = given
+
+    return choose
+
+
+def _run_scheduler(implementation: Implementation, *args: Any) -> None:
+    """The model runs in a spawned process, which inherits no patch."""
+    patch("sglang-jax", implementation=implementation)
+    importlib.import_module("sgl_jax.srt.managers.scheduler").run_scheduler_process(*args)
+
+
+def _levanter(implementation: Implementation) -> Patches:
+    attend = functools.partial(_levanter_attend, implementation=implementation)
+    return {
+        "levanter.layers.attention:ragged_paged_attention": lambda _: attend,
+        "levanter.layers.kv_cache:kv_update_unified_prefix": lambda _: _levanter_append,
+    }
+
+
+def _levanter_attend(
+    q: Any,
+    kv_pages: Any,
+    kv_lens: Any,
+    page_indices: Any,
+    cu_q_lens: Any,
+    num_seqs: Array,
+    sm_scale: float = 1.0,
+    soft_cap: float | None = None,
+    *,
+    implementation: Implementation,
+) -> Any:
+    """All but `num_seqs` are Haliax's named arrays."""
+
+    def attend(pool: Array, tokens: tuple[Array], metadata: tuple[Array, ...]) -> Array:
+        (q,) = tokens
+        dtype = q.dtype if pool.dtype.itemsize == 1 else pool.dtype
+        flat = q.reshape(len(q), -1, q.shape[-1]).astype(dtype)
+        *lists, scale = metadata
+        out = ragged_paged_attention(
+            flat, pool, *lists, sm_scale=scale, soft_cap=soft_cap, implementation=implementation
+        )
+        return out.reshape(q.shape).astype(q.dtype)
+
+    q = q.rearrange(("position", "kv_head", "q_heads_per_group", "head_size"))
+    lists = kv_lens.array, page_indices.array, cu_q_lens.array, jnp.maximum(num_seqs, 0)
+    out = _by_kv_head(attend, out_axis=1)(kv_pages.array, (q.array,), (*lists, jnp.float32(sm_scale)))
+    return type(q)(out, q.axes)
+
+
+def _levanter_append(kv_pages: Array, pages: Array, slots: Array, k: Array, v: Array, count: Array) -> Array:
+    """Levanter's own loops over the tokens, and a GPU would wait for the host once for each."""
+
+    def append(pool: Array, tokens: tuple[Array, Array], metadata: tuple[Array, Array]) -> Array:
+        pairs = pool.reshape(*pool.shape[:2], -1, 2, pool.shape[-1])
+        return jax_attn.append_kv(pairs, None, *tokens, *metadata, layout="NH2D")[0].reshape(pool.shape)
+
+    # Each token is the last of a sequence of one page.
+    lengths = jnp.where(jnp.arange(len(k)) < count, slots + 1, 0)
+    return _by_kv_head(append, out_axis=2)(kv_pages, (k, v), (pages[:, None], lengths))
+
+
+def _by_kv_head(function: Callable[..., Array], out_axis: int) -> Callable[..., Array]:
+    """`function(pool, tokens, metadata)` on each device of Levanter's mesh, if there is one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return function
+    partitioning = importlib.import_module("haliax.partitioning")
+    pool = partitioning.pspec_for_axis(("page", "slot", "kv_head", "head_size"))
+    page, slot, heads, channel = pool
+    if page or slot or channel:
+        raise ValueError(f"the axis mapping shards the pool as {pool}, and it would be gathered; map kv_head")
+    specs = pool, jax.P(None, heads), jax.P()
+    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=jax.P(*[None] * out_axis, heads))
+
+
+# The package, the version that tests/stacks runs, and what is replaced.
+_STACKS = {
+    "sglang-jax": ("sglang-jax", "0.1.0rc0", _sglang_jax),
+    "levanter": ("marin-levanter", "0.2.227.dev40316220070", _levanter),
+}

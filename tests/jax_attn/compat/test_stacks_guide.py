@@ -1,0 +1,72 @@
+"""docs/stacks.md, as far as it needs no stack. `make test-stacks` runs the rest."""
+
+import importlib.metadata
+import pathlib
+import re
+import sys
+import types
+
+import jax
+import numpy as np
+import pytest
+
+from jax_attn import compat
+from tests.jax_attn.compat.sequences import Sequences, assert_same, memory
+
+PAGE = pathlib.Path(__file__).parents[3] / "docs/stacks.md"
+
+
+@pytest.fixture
+def levanter(monkeypatch):
+    modules = {
+        "levanter.layers.attention": types.SimpleNamespace(ragged_paged_attention="own"),
+        "levanter.layers.kv_cache": types.SimpleNamespace(kv_update_unified_prefix="own"),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(importlib.metadata, "version", {"marin-levanter": "9.9"}.get)
+    return modules.values()
+
+
+def test_an_unknown_version_is_patched_with_a_warning(levanter):
+    with pytest.warns(UserWarning, match=r"tested with marin-levanter 0\.2.* not know the installed 9\.9"):
+        compat.patch("levanter")
+    assert all(callable(value) for module in levanter for value in vars(module).values())
+
+
+def test_a_stack_that_has_changed_is_left_alone(levanter):
+    attention, kv_cache = levanter
+    del kv_cache.kv_update_unified_prefix
+    with pytest.raises(ImportError, match=r"installed 9\.9; cannot replace .*kv_update_unified_prefix"):
+        compat.patch("levanter")
+    assert attention.ragged_paged_attention == "own"
+
+
+def test_a_stack_that_is_absent_or_unknown():
+    with pytest.raises(ImportError, match="sglang-jax"):
+        compat.patch("sglang-jax")
+    with pytest.raises(ValueError, match="must be 'sglang-jax' or 'levanter'"):
+        compat.patch("vllm")
+
+
+@pytest.mark.parametrize("new", [1, 6], ids=["decode", "prefill"])
+def test_the_left_padded_recipe(new):
+    names = {}
+    exec(
+        re.search(r"```python\n([^`]*def left_padded_attention.*?)```", PAGE.read_text(), re.DOTALL)[1], names
+    )
+    batch, padding = Sequences.random((new, new), (9, 4)), np.array([0, 5], np.int32)
+    after = np.full((2, 2, 16, 2, 64), np.nan, batch.q.dtype)
+    for row, first in enumerate(padding):
+        after[:, row, first:9] = batch.keys[row], batch.values[row]
+    before = after.copy()
+    before[:, :, 9 - new :] = np.nan
+    tokens = batch.q.reshape(2, new, 4, 64), *after[:, :, 9 - new : 9]
+    call = jax.jit(names["left_padded_attention"], donate_argnums=(3, 4))
+    out, *caches = call(*tokens, *map(jax.device_put, before), 9 - new, padding)
+    batch.assert_passes(out.reshape(batch.q.shape))
+    assert_same(np.stack(caches), after)
+
+    large = jax.ShapeDtypeStruct((2, 2**16, 2, 64), batch.q.dtype)
+    analysis = memory(call, *tokens, large, large, 3, padding, donate_argnums=(3, 4))
+    assert analysis.alias_size_in_bytes == 4 * large.size > 20 * analysis.temp_size_in_bytes
