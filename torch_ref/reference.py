@@ -246,8 +246,8 @@ def blocks(call: Call, dtype: torch.dtype, only: Tensor | None = None) -> Iterat
 
         step = max(1, MAX_SCORES // (q.shape[1] * len(key)))
         for some in rows.split(step):
-            mask = call.mask(some, some - span.start, first, key)
-            yield Block(some, q[some].to(dtype), k, v, *mask, *scoring)
+            visible, ahead = call.mask(some, some - span.start, first, key)
+            yield Block(some, q[some].to(dtype), k, v, visible, ahead, *scoring)
 
 
 def query_rows(cu_q_lens: Tensor | None, total_q: int) -> list[range] | None:

@@ -257,7 +257,7 @@ def _attend(
         **_scales(k_scale, v_scale, cache),
     )
     if new is not None:
-        new = arrays.new_tokens(*new, cache, rows=total_q)
+        new = arrays.new_tokens(new[0], new[1], cache, rows=total_q)
         # The check below may then pass over the pages that are appended to.
         if q_offsets is not None or key_range is not None or mask.traced:
             arrays.metadata(arrays.given_metadata(*metadata, page_starts), cache, Mask(0, 0), "q", total_q)

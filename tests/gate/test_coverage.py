@@ -48,7 +48,10 @@ NEEDS = {
         *each("layout", "NHD", "HND", "HPND", "NH2D"),
         *({name: True} for name in ("layer", "page_starts", "q_offsets")),
     ],
-    "`out_dtype`, `num_splits`, `batch_invariant`": [{"out_dtype": "float32"}, {"num_splits": 2}],
+    "`out_dtype`, `num_splits`, `batch_invariant`, `share_prefixes`": [
+        {"out_dtype": "float32"},
+        {"num_splits": 2},
+    ],
 }
 
 

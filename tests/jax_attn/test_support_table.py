@@ -57,7 +57,7 @@ EXAMPLES = {
         *each("layout", "HND", "HPND", "NH2D"),
         {"layers": 2, "flat_table": True, "kv_lens": (70, 33), "q_offsets": (0, 99)},
     ],
-    "`out_dtype`, `num_splits`, `batch_invariant`": [
+    "`out_dtype`, `num_splits`, `batch_invariant`, `share_prefixes`": [
         {"out_dtype": "float32", "num_splits": 2, "batch_invariant": True}
     ],
 }

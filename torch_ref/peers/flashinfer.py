@@ -39,7 +39,11 @@ def prepare(problem: Problem, *, backend: str, tensor_cores: bool = True) -> Pre
     paged = problem.repaged(page_size)  # A pool of its own to append to.
     pages = indptr, indices, last_page_len = page_lists(paged)
     sizes = q_heads, kv_heads, head_dim, page_size
-    options = {"sm_scale": problem.scale, "window_left": left, "q_data_type": problem.q.dtype}
+    options: dict[str, object] = {
+        "sm_scale": problem.scale,
+        "window_left": left,
+        "q_data_type": problem.q.dtype,
+    }
     options |= {"kv_data_type": problem.k_cache.dtype, "logits_soft_cap": problem.softcap}
     scales = {name: scale.item() for name, scale in problem.arrays.items() if name.endswith("_scale")}
     scratch = workspace(problem.q.device)

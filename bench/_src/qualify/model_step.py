@@ -17,7 +17,7 @@ from bench._src.process import interim
 from bench._src.process.finding import Finding, Result
 from bench._src.qualify.record import ModelStep
 from bench._src.timing import clock, framework
-from jax_attn._tools import Config, Decoder, Implementation
+from jax_attn._tools import AnyStep, Config, Decoder, Implementation
 from jax_attn.cache import PageAllocator, PagedKVCache, Step, StepBuilder
 from parity._tools import bridge
 
@@ -50,8 +50,15 @@ TINY = Stack("a tiny Qwen3", _sizes(2, 64, 128, 5, 1, 256), (130, 70))
 @dataclasses.dataclass(frozen=True)
 class GatheredCache(PagedKVCache):
     def attend(
-        self, q: Array, k_new: Array, v_new: Array, step: Step, layer: int | Array, **options: Any
+        self,
+        q: Array,
+        k_new: Array | None,
+        v_new: Array | None,
+        step: AnyStep,
+        layer: int | Array,
+        **options: Any,
     ) -> tuple[Array, "GatheredCache"]:
+        assert k_new is not None
         metadata = step.page_table, step.kv_lens
         k, v = jax_attn.append_kv(self.k, self.v, k_new, v_new, *metadata, layer=layer)
         # The layers are viewed as one long pool, so that only this one's live pages are gathered.

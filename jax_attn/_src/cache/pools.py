@@ -146,9 +146,9 @@ def _within_its_group(groups: LayerGroups, tables: Any, layer: Any) -> tuple[Any
             raise ValueError(f"layer is {layer!r}; it must be an int from 0 to {len(windows) - 1}")
         group, place, window = places[int(layer)].tolist()
         return tables[group], place, window
-    group, place, window = jnp.asarray(places).at[layer.reshape(())].get(mode="clip")
-    place = jnp.where((layer >= 0) & (layer < len(windows)), place, -1)  # The output is then NaN.
-    return jnp.asarray(tables)[group], place, window if len(set(windows)) > 1 else windows[0]
+    row = jnp.asarray(places).at[layer.reshape(())].get(mode="clip")
+    its_place = jnp.where((layer >= 0) & (layer < len(windows)), row[1], -1)  # The output is then NaN.
+    return jnp.asarray(tables)[row[0]], its_place, row[2] if len(set(windows)) > 1 else windows[0]
 
 
 def _shards(kv_heads: int, mesh: Mesh | None, axis: str | None) -> int:

@@ -41,9 +41,9 @@ def check(
     _check_entries(entries, page_table.shape[-1], page_size)
     row_masks = (None, None) if key_range is None else (key_range, tree_mask)
     if page_size and _on_host(page_table, mask, row_masks):
-        seq, first, end = _seen_keys(entries, q_lens, mask, *row_masks)
+        owners, first, end = _seen_keys(entries, q_lens, mask, *row_masks)
         columns = first // page_size, np.where(first < end, -(-end // page_size), 0)
-        _check_pages(page_table, entries.page_start, seq, *columns, num_pages)
+        _check_pages(page_table, entries.page_start, owners, *columns, num_pages)
 
 
 def _on_host(*trees: Any) -> bool:

@@ -20,7 +20,8 @@ class CostModel:
     @classmethod
     def counted(cls, block_kv: int) -> "CostModel":
         """In units of 128 warp instructions, as the emulator counts them at head_dim 128."""
-        return cls(*(-(-cost * block_kv // 128) for cost in (37, 22, 6)), ends=32)
+        tile, narrow_tile, mask = (-(-cost * block_kv // 128) for cost in (37, 22, 6))
+        return cls(tile, narrow_tile, mask, ends=32)
 
     def of(self, tiles: KVTiles, narrow: Array) -> Array:
         """At least 1. The first and the last KV tile always take the mask."""

@@ -28,6 +28,7 @@ def instructions(q_lens, kv_lens, **fields):
     return emulator.check(case, kernel="prefill", num_sms=1)[-1].instructions
 
 
+# At head_dim 256 the queries leave room for only 32 keys a tile. With 64, the aim would be 4,500.
 @pytest.mark.parametrize(
     ("pool", "limit"), [({}, 2600), ({"page_size": 1}, 3700), full({"head_dim": 256}, 6700)], ids=str
 )

@@ -1,4 +1,4 @@
-"""The online softmax in one thread's registers, in base 2, which the hardware's exponential uses."""
+"""The online softmax in one thread's registers. XLA and the `wgmma` kernels use `core/softmax.py`."""
 
 import dataclasses
 import functools
