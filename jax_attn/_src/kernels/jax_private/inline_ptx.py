@@ -80,15 +80,10 @@ def _primitive() -> Primitive:
             constraints.append(_CONSTRAINTS[aval.dtype.name] if terms is None else "l")
         types = [mgpu.utils.dtype_to_ir_type(dtype) for dtype in results]
         packed = llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None
-        clobbers = [] if pure else ["~{memory}"]
-        out = llvm.inline_asm(
-            packed,
-            values,
-            text,
-            ",".join(constraints + clobbers),
-            has_side_effects=not pure,
-            **({} if pure else versions.CONVERGENT),
-        )
+        if pure:
+            out = llvm.inline_asm(packed, values, text, ",".join(constraints))
+        else:
+            out = versions.convergent_asm(packed, values, text, ",".join([*constraints, "~{memory}"]))
         if len(types) > 1:
             return [llvm.extractvalue(kind, out, [i]) for i, kind in enumerate(types)]
         return [out] * len(types)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,8 @@ from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, nvvm
 
 from jax_attn._src.kernels.jax_private.ref_types import Ref
 
@@ -26,8 +28,7 @@ HAS_BULK_COPIES = _VERSION >= (0, 11)
 LOWERS_FOR_AMPERE = _VERSION >= (0, 11)
 # Before 0.11, the default is the other one.
 LOWERING = plgpu.LoweringSemantics.Warpgroup
-# Tells LLVM that inline code may be a collective, which it must not copy into the arms of a branch.
-CONVERGENT = {"convergent": True} if "convergent" in inspect.signature(llvm.inline_asm).parameters else {}
+_HAS_CONVERGENT = "convergent" in inspect.signature(llvm.inline_asm).parameters
 
 
 def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
@@ -92,3 +93,15 @@ def keeping_the_name(params: dict[str, Any], name: str) -> dict[str, Any]:
         return params
     jaxpr = params["jaxpr"]
     return params | {"jaxpr": jaxpr.replace(debug_info=jaxpr.debug_info.replace_func_name(name))}
+
+
+def convergent_asm(result: ir.Type | None, operands: list[ir.Value], text: str, constraints: str) -> Any:
+    """Inline code with side effects that may be a collective, which LLVM must not copy into a branch's arms.
+
+    Before 0.11 it cannot be marked so. But LLVM copies whole basic blocks, and none that holds one of its own
+    barriers. `mma` and `ldmatrix` need none: their blocks are far too long to be copied.
+    """
+    marks: dict[str, Any] = {"convergent": True} if _HAS_CONVERGENT else {}
+    if not marks and re.search(r"\b(shfl|vote|bar)\.", text):
+        nvvm.bar_warp_sync(mgpu.c(-1, ir.IntegerType.get_signless(32)))
+    return llvm.inline_asm(result, operands, text, constraints, has_side_effects=True, **marks)
