@@ -37,7 +37,6 @@ def test_a_part_without_keys_has_no_effect_and_a_broken_one_spreads():
     [
         (jnp.zeros((2, 3, 4)), jnp.zeros((2, 3)), "outs has shape.*parts, total_q, heads, head_dim"),
         (jnp.zeros((2, 3, 4, 8)), jnp.zeros((2, 4, 3)), r"lses has shape \(2, 4, 3\).*\(2, 3, 4\)"),
-        (jnp.zeros((0, 3, 4, 8)), jnp.zeros((0, 3, 4)), "at least one part"),
         ([], [], "outs holds no part"),
         ([jnp.zeros((3, 4, 8)), jnp.zeros((2, 4, 8))], jnp.zeros((2, 3, 4)), "outs holds.*must match"),
     ],

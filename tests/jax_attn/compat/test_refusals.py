@@ -131,12 +131,28 @@ def test_bad_input(name, change, error, message):
         jax.eval_shape(lambda: getattr(compat, name)(**SOUND[name] | change))
 
 
-@pytest.mark.parametrize("name", compat.__all__)
-def test_implementation_reaches_the_library(name):
-    def trace(implementation):
-        return jax.eval_shape(lambda: getattr(compat, name)(**SOUND[name], implementation=implementation))
+TABLE, LENGTHS = np.int32([[0, 1], [2, 3]]), np.int32([9, 20])
+BY_POSITION = {
+    "flash_mla_with_kvcache": (zeros(2, 1, 4, 32), zeros(4, 16, 1, 32), TABLE, LENGTHS, 32, None, None),
+    "ragged_paged_attention": (
+        zeros(5, 4, 32),
+        zeros(4, 16, 4, 32),
+        LENGTHS,
+        TABLE,
+        np.int32([0, 2, 5]),
+        np.int32([2]),
+    ),
+}
 
-    assert jax.tree.leaves(trace("xla"))[0].shape == SOUND[name]["q"].shape
+
+@pytest.mark.parametrize("name", [*SOUND, *BY_POSITION])
+def test_implementation_reaches_the_library(name):
+    args, keywords = BY_POSITION.get(name, ()), SOUND.get(name, {})
+
+    def trace(implementation):
+        return jax.eval_shape(lambda: getattr(compat, name)(*args, **keywords, implementation=implementation))
+
+    assert jax.tree.leaves(trace("xla"))[0].shape == (args[0] if args else keywords["q"]).shape
     with pytest.raises(ValueError, match="implementation is 'triton'"):
         trace("triton")
 

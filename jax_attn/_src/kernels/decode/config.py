@@ -93,6 +93,8 @@ class Config:
                 fp8,
                 dtype,
             )
+            if config.stages > 2 and config.shared_bytes > arch.target.shared_bytes:
+                config = dataclasses.replace(config, stages=config.stages - 1)
             has_registers = config.query_tiles * MMA_QUERIES * WARPS <= _max_rows(call)
             if has_registers and config.shared_bytes <= arch.target.shared_bytes:
                 break
