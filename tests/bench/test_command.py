@@ -96,6 +96,7 @@ runpy.run_module("bench", run_name="__main__")
     assert missing in child.stderr and "[all]" in child.stderr
 
 
+@pytest.mark.full
 def test_a_run_survives_ctrl_c_and_is_continued_and_redrawn(in_process, attn_bench, tmp_path):
     arguments = "run", "--suite=kvcache-steps", "--length=12", *TINY, f"--out={tmp_path}"
     command = [sys.executable, "-m", "bench", *arguments]

@@ -29,7 +29,7 @@ def assert_sound_on_hopper(jax, call, assembler):
 @pytest.mark.parametrize(
     ("jax", "assembler"),
     [
-        sampled(jax, assembler, quick=jax == NEWEST_JAX or assembler == "13.0.88")
+        sampled(jax, assembler, quick=jax == NEWEST_JAX)
         for jax, assembler in itertools.product(JAX_VERSIONS, ASSEMBLERS)
     ],
 )
@@ -49,24 +49,16 @@ def test_the_gate_sees_a_lost_overlap():
     assert [overlapped_exponentials(loop) for loop in prefill.matmul_loops] == [0, 0]
 
 
-def shares(index):
-    """Each call meets every JAX and every assembler. Lowering is the dearest stage, so not every pair."""
-    for place, jax in enumerate(JAX_VERSIONS):
-        yield jax, ASSEMBLERS[(place + index // 2) % len(JAX_VERSIONS) :: len(JAX_VERSIONS)]
-
-
 @pytest.mark.parametrize(
-    ("jax", "call", "assemblers"),
+    ("jax", "call"),
     [
-        sampled(
-            jax, call, assemblers, quick=index in (0, 1, 10, 11) and jax == JAX_VERSIONS[-1 - index // 10]
-        )
+        sampled(JAX_VERSIONS[-1 - index // 2 % len(JAX_VERSIONS)], call, quick=index in (1, 11))
         for index, call in enumerate(ON_HOPPER)
-        for jax, assemblers in shares(index)
     ],
 )
-def test_every_option_and_size(jax, call, assemblers):
-    for assembler in assemblers:
+def test_every_option_and_size(jax, call):
+    """Each call meets every assembler. Lowering is the dearest stage, so the versions of JAX take turns."""
+    for assembler in ASSEMBLERS:
         assert_sound_on_hopper(jax, call, assembler)
 
 

@@ -7,6 +7,9 @@ from parity._src import bridge, rule
 from parity._src.cases.case import Case
 
 on_both = pytest.mark.parametrize("implementation", ["xla", "interpret"])
+on_both_in_full = pytest.mark.parametrize(
+    "implementation", ["xla", pytest.param("interpret", marks=pytest.mark.full)]
+)
 
 DECODE = Case(name="decode", kv_lens=(70, 5, 33), q_heads=4, kv_heads=2, head_dim=64, page_size=16)
 PREFILL = Case(

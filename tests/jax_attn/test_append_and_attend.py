@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 import jax_attn
-from tests.jax_attn.calls import DECODE, METADATA, arrays, assert_same_bits, either_kernel, on_both
+from tests.jax_attn.calls import (
+    DECODE,
+    METADATA,
+    arrays,
+    assert_same_bits,
+    either_kernel,
+    on_both,
+    on_both_in_full,
+)
 
 
 def step(case):
@@ -15,7 +23,7 @@ def step(case):
     )
 
 
-@on_both
+@on_both_in_full
 @either_kernel
 def test_gives_the_bits_of_append_and_then_attention(case, implementation):
     arguments = step(case)

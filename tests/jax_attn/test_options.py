@@ -10,12 +10,20 @@ import pytest
 
 import jax_attn
 from parity._src.cases.case import Case
-from tests.jax_attn.calls import DECODE, METADATA, arrays, assert_same_bits, either_kernel, on_both
+from tests.jax_attn.calls import (
+    DECODE,
+    METADATA,
+    arrays,
+    assert_same_bits,
+    either_kernel,
+    on_both,
+    on_both_in_full,
+)
 
 LONG = Case(name="long", kv_lens=(1100, 40, 300), q_lens=(1, 30, 3), q_heads=3, kv_heads=1, head_dim=64)
 
 
-@on_both
+@on_both_in_full
 def test_batch_invariant_bits_depend_on_neither_batch_nor_table_nor_pages(implementation):
     attend = functools.partial(
         jax_attn.paged_attention, batch_invariant=True, return_lse=True, implementation=implementation

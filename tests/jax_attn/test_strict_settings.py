@@ -76,6 +76,7 @@ def test_the_kernels_lower(case, gpu, fields):
 
 @pytest.mark.parametrize("name", compat_calls(0))
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.full
 def test_compat_traces(name, dtype):
     given = {
         n: np.asarray(x, dtype if "int" in str(np.asarray(x).dtype) else None)
@@ -85,6 +86,7 @@ def test_compat_traces(name, dtype):
     assert (out.shape, out.dtype) == (given["q"].shape, np.float16)
 
 
+@pytest.mark.full
 def test_the_cache_merge_states_and_vmap_trace():
     def step(q, lengths):
         cache = PagedKVCache.create(num_layers=2, kv_heads=2, head_dim=8, num_pages=2).copy_pages([(0, 1)])

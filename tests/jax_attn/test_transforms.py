@@ -19,6 +19,7 @@ from tests.jax_attn.calls import (
     assert_same_bits,
     either_kernel,
     on_both,
+    on_both_in_full,
 )
 
 
@@ -66,7 +67,7 @@ def test_scan_carries_the_caches(implementation):
     assert [np.unique(np.float32(out)).tolist() for out in outs] == [[0], [0.5], [1]]
 
 
-@on_both
+@on_both_in_full
 @either_kernel
 def test_shard_map_over_heads_with_default_checks(case, implementation):
     case = dataclasses.replace(case, append=True)
@@ -130,7 +131,7 @@ def test_xla_exports_for_any_number_of_pages_and_the_kernels_refuse():
         )
 
 
-@on_both
+@on_both_in_full
 def test_the_same_inputs_give_the_same_bits(implementation):
     attend = functools.partial(jax_attn.paged_attention, **arrays(PREFILL), implementation=implementation)
     assert_same_bits(attend(), attend())

@@ -1,5 +1,7 @@
 """Where the oldest JAX gets other code than the newest."""
 
+import pytest
+
 from parity._src.cases.case import Case
 from tests.emulator import cases
 from tests.gate.environments import JAX_VERSIONS, needs_linux
@@ -7,6 +9,7 @@ from tests.gate.environments import JAX_VERSIONS, needs_linux
 pytestmark = needs_linux
 
 
+@pytest.mark.full
 def test_prefill_pads_and_combines_rows_that_are_no_whole_lines():
     """It has no `concatenate` for the epilogue, and no bulk copy for the combine."""
     case = Case(

@@ -92,6 +92,7 @@ command.run()
 """
 
 
+@pytest.mark.full
 def test_check_fails_a_wrong_kernel_with_one_line_and_no_torch(qwen3):
     """In a process of its own, because JAX would repeat the error at exit."""
     child = subprocess.run(
