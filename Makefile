@@ -10,7 +10,7 @@ GATE_PTXAS := 12.8.61 12.9.86 13.0.48 13.0.88 13.5.37
 GATES := $(patsubst %,.venv-gate/%/installed,$(GATE_JAX) $(GATE_PTXAS:%=assemblers/%) disassembler)
 WORKERS ?= 2
 
-.PHONY: compare setup gate test test-full lint hardware pack-fa4
+.PHONY: compare setup gate test test-full test-stacks lint hardware pack-fa4
 
 # The report is written even if parity fails, because it shows where.
 compare: setup
@@ -25,6 +25,10 @@ test: lint gate
 
 test-full: lint gate
 	$(BIN)/pytest -n $(WORKERS)
+
+# These files are not named test_*, so the two targets above pass over them.
+test-stacks: gate .venv-stacks/sglang-jax/installed .venv-stacks/levanter/installed
+	$(BIN)/pytest tests/stacks/engines.py tests/stacks/h100.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -64,4 +68,10 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 
 .venv-gate/disassembler/installed: | $(BIN)/pip
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) nvidia-cuda-nvdisasm==13.5.76
+	touch $@
+
+# Each stack pins its own JAX.
+.venv-stacks/%/installed: tests/stacks/%.txt | $(BIN)/pip
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --requirement $<
 	touch $@

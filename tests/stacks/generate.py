@@ -1,0 +1,117 @@
+"""Greedy tokens from a stack's own engine. Runs in that stack's environment.
+
+python tests/stacks/generate.py STACK CHECKPOINT OUT [--patch] [--devices N]
+"""
+
+import argparse
+import json
+import os
+import pathlib
+import sys
+
+import jax
+
+import jax_attn
+
+PROMPTS = [[5, 17, 42, 9, 88, 3, 61, 20, 7, 33, 101], [64, 2, 19], [11, 70, 23, 23, 90, 4]]
+NEW_TOKENS = 12
+
+
+@sys.addaudithook
+def _stay_on_this_host(event, args):
+    """The stacks' dependencies hold code that asks a cloud for its region."""
+    if event == "socket.getaddrinfo" and args[0] not in (None, "127.0.0.1", "localhost"):
+        raise OSError(f"a test may not reach {args[0]}")
+
+
+def _announced(function):
+    def call(*args, **options):
+        print("jax_attn attends", flush=True)
+        return function(*args, **options)
+
+    return call
+
+
+# Not under the guard below, so that this holds in a process that the engine spawns too.
+jax_attn.paged_attention = _announced(jax_attn.paged_attention)
+jax_attn.append_and_attend = _announced(jax_attn.append_and_attend)
+
+
+def sglang_jax(checkpoint, devices):
+    from sgl_jax.srt.entrypoints.engine import Engine
+
+    engine = Engine(
+        model_path=checkpoint,
+        device="cpu",
+        tp_size=devices,
+        dtype="float32",
+        skip_tokenizer_init=True,
+        disable_precompile=True,
+        max_total_tokens=512,
+        max_running_requests=4,
+        context_length=64,
+        chunked_prefill_size=64,
+        precompile_bs_paddings=[4],
+        precompile_token_paddings=[64],
+    )
+    sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+    try:
+        return [each["output_ids"] for each in engine.generate(input_ids=PROMPTS, sampling_params=sampling)]
+    finally:
+        engine.shutdown()
+
+
+def levanter(checkpoint, devices):
+    import dataclasses
+
+    import haliax
+    import jax.numpy as jnp
+    import transformers
+    from haliax.state_dict import from_torch_compatible_state_dict
+    from levanter.inference.engine import InferenceEngine, InferenceEngineConfig, Request
+    from levanter.inference.jit_scheduler import SeqDecodingParams
+    from levanter.models.llama import LlamaConfig, LlamaLMHeadModel
+    from safetensors.numpy import load_file
+
+    described = transformers.AutoConfig.from_pretrained(checkpoint)
+    vocab, config = haliax.Axis("vocab", described.vocab_size), LlamaConfig.from_hf_config(described)
+    weights = jax.tree.map(jnp.asarray, load_file(f"{checkpoint}/model.safetensors"))
+    model = LlamaLMHeadModel.init(vocab, config, key=jax.random.key(0))
+    model = from_torch_compatible_state_dict(model, weights)
+    sizes = InferenceEngineConfig(
+        max_seq_len=32,
+        page_size=8,
+        max_seqs=4,
+        max_seqs_in_prefill=4,
+        max_pages=16,
+        compute_dtype=jnp.float32,
+    )
+
+    def request(index, prompt):
+        limit = jnp.int32(len(prompt) + NEW_TOKENS)
+        return Request(
+            prompt, index, dataclasses.replace(SeqDecodingParams.default(), max_num_tokens=limit), 1
+        )
+
+    mesh = jax.sharding.Mesh(jax.devices()[:devices], ("model",))
+    mapping = {"kv_head": "model"}
+    with haliax.partitioning.set_mesh(mesh), haliax.axis_mapping(mapping):
+        engine = InferenceEngine.from_model_with_config(model, None, sizes, axis_resources=mapping)
+        return engine.generate([request(*each) for each in enumerate(PROMPTS)]).tokens
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stack", choices=["sglang-jax", "levanter"])
+    parser.add_argument("checkpoint")
+    parser.add_argument("out", type=pathlib.Path)
+    parser.add_argument("--patch", action="store_true")
+    parser.add_argument("--devices", type=int, default=1)
+    given = parser.parse_args()
+    # sglang-jax takes every device, in a process that it spawns.
+    os.environ["JAX_NUM_CPU_DEVICES"] = str(given.devices)
+    jax.config.update("jax_num_cpu_devices", given.devices)
+    if given.patch:
+        jax_attn.compat.patch(given.stack)
+    generate = sglang_jax if given.stack == "sglang-jax" else levanter
+    given.out.write_text(json.dumps(generate(given.checkpoint, given.devices)))
