@@ -283,5 +283,9 @@ def kernel_of(case: Case | Shape) -> str:
     else:
         packed, rows = not case.decode, sum(case.q_lens)
     tokens, group = math.ceil(rows / len(case.kv_lens)), case.q_heads // case.kv_heads
-    few = tokens <= 8 and rows <= 512 and tokens * group <= (64 if case.head_dim <= 192 else 32)
+    few = (
+        tokens <= 8
+        and (rows <= 512 or tokens == 1)
+        and tokens * group <= (64 if case.head_dim <= 192 else 32)
+    )
     return "paged_prefill" if packed and not few else "paged_decode"
