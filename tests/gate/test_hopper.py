@@ -17,7 +17,10 @@ NEWEST_JAX, NEWEST_PTXAS = JAX_VERSIONS[-1], ASSEMBLERS[-1]
 
 def assert_sound_on_hopper(jax, call, assembler):
     kernels = assert_sound(jax, call, assembler)
-    if call.is_prefill:
+    converted = call.head_dim % 64 or call.page_size % 8 or call.cache_dtype
+    if call.is_prefill and jax.startswith("0.10.") and converted:
+        assert "wgmma" not in kernels["paged_prefill"].ptx
+    elif call.is_prefill:
         # With any other count, the warpgroups' trade of registers would hang.
         assert kernels["paged_prefill"].registers == 168
         assert program.lowering(jax, call).transfers  # or else their phases went unchecked

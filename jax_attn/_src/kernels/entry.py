@@ -15,6 +15,7 @@ from jax_attn._src.kernels.arch.base import Generation
 from jax_attn._src.kernels.arch.select import architecture
 from jax_attn._src.kernels.arch.wgmma import Architecture
 from jax_attn._src.kernels.common.append import NewTokens
+from jax_attn._src.kernels.common.wgmma.convert import needs_conversion
 from jax_attn._src.kernels.decode import config as decode_config
 from jax_attn._src.kernels.decode import launch as decode
 from jax_attn._src.kernels.decode.plain import launch as plain_decode
@@ -101,6 +102,8 @@ def _kernel(call: Call, arch: Generation) -> ModuleType:
 def _suits_wgmma(call: Call) -> bool:
     """Hopper gives any other call to the `mma` kernels."""
     cache = call.cache
+    if not versions.PADS_AND_CONVERTS and (cache.head_dim % 64 or needs_conversion(cache, call.q.dtype)):
+        return False
     plain_pool = cache.latent is None and cache.head_dim == cache.v_head_dim
     return plain_pool and cache.head_dim in tuning.HEAD_DIMS and not call.meta.has_row_masks
 

@@ -10,10 +10,18 @@ pytestmark = needs_linux
 
 
 @pytest.mark.full
-def test_prefill_pads_and_combines_rows_that_are_no_whole_lines():
-    """It has no `concatenate` for the epilogue, and no bulk copy for the combine."""
+@pytest.mark.parametrize(
+    ("head_dim", "names"), [(80, ["paged_prefill"]), (64, ["paged_plan", "paged_prefill", "paged_combine"])]
+)
+def test_prefill_of_rows_that_are_no_whole_lines_takes_mma(head_dim, names):
     case = Case(
-        name="rows", kv_lens=(1900, 131), q_lens=(20, 130), q_heads=3, kv_heads=1, head_dim=80, page_size=8
+        name="rows",
+        kv_lens=(1900, 131),
+        q_lens=(20, 130),
+        q_heads=3,
+        kv_heads=1,
+        head_dim=head_dim,
+        page_size=8,
     )
     launches = cases.check(case, jax=JAX_VERSIONS[0], num_sms=4)
-    assert [launch.name for launch in launches] == ["paged_plan", "paged_prefill", "paged_combine"]
+    assert [launch.name for launch in launches] == names

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -21,9 +19,8 @@ from jax_attn._src.kernels.jax_private.ref_types import Ref
 _VERSION = jax.__version_info__
 
 HAS_INTERPRETER = _VERSION >= (0, 12, 1)
-HAS_CONCATENATE = _VERSION >= (0, 11)  # of arrays in registers
-# Earlier ones copy even adjacent bytes as a tensor, which must start at a multiple of 128 in shared memory.
-HAS_BULK_COPIES = _VERSION >= (0, 11)
+# Earlier ones cannot concatenate registers, and swizzle a buffer that asks for no swizzle.
+PADS_AND_CONVERTS = _VERSION >= (0, 11)
 # Earlier ones put two instructions of Hopper's into every kernel.
 LOWERS_FOR_AMPERE = _VERSION >= (0, 11)
 # Before 0.11, the default is the other one.
@@ -54,22 +51,6 @@ def _allow_refs_inside_custom_vmap() -> None:
 
 def load(ref: Ref, **options: Any) -> Array:
     return plgpu.load(ref, *[()] * (_VERSION < (0, 11)), **options)
-
-
-def side_by_side(left: Array, right: Array) -> Array:
-    """Joins the columns of two float arrays of 64 rows in the accumulators' layout."""
-    if HAS_CONCATENATE:
-        return jnp.concatenate([left, right], axis=1)
-    layout, shape = plgpu.Layout.WGMMA, (left.shape[0], left.shape[1] + right.shape[1])
-
-    @plgpu.inline_mgpu(
-        arg_types=(layout, layout), return_type=plgpu.ShapeDtypeStruct(shape, left.dtype, layout=layout)
-    )
-    def join(_: object, *parts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        registers = np.concatenate([part.registers for part in parts], axis=1)
-        return mgpu.FragmentedArray(_registers=registers, _layout=parts[0].layout, _is_signed=None)
-
-    return join(left, right)
 
 
 def lowering_rule() -> tuple[Any, str]:

@@ -18,7 +18,7 @@ _CONVERTING_PRODUCER_REGISTERS = 56
 
 
 class Hopper(Architecture):
-    has_plain_decode = versions.HAS_CONCATENATE
+    has_plain_decode = versions.PADS_AND_CONVERTS
     output_panels = 2
     # In registers they spill from ptxas 13.3 on, and before 13.1 may be overwritten by the weights.
     q_in_shared_memory = True

@@ -35,7 +35,7 @@ class CombineScratch(NamedTuple):
 
     @classmethod
     def declare(cls, head_dim: int, dtype: DTypeLike) -> "CombineScratch":
-        out = smem.plain_buffer((_ROWS, head_dim), dtype, row_by_row=not versions.HAS_BULK_COPIES)
+        out = smem.plain_buffer((_ROWS, head_dim), dtype, row_by_row=False)
         return cls(out, smem.buffer((_ROWS,), jnp.float32))
 
 

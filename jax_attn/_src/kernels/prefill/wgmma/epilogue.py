@@ -15,7 +15,6 @@ from jax_attn._src.kernels.common.wgmma import fragments, smem
 from jax_attn._src.kernels.common.wgmma.pack_gqa import PackGQA
 from jax_attn._src.kernels.common.wgmma.partials import Partials
 from jax_attn._src.kernels.common.wgmma.smem import Panels
-from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.prefill.wgmma.tile_scheduler import WorkTile
 from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, Index, PerRow, Predicate, SmemRef
 from jax_attn._src.scheduler.stream_k import UNSPLIT
@@ -93,7 +92,7 @@ class Epilogue:
 
     def _pass_through(self, warpgroup: Index, out: Fragment, work: WorkTile) -> None:
         if padding := -out.shape[1] % self.scratch.out.shape[-1]:
-            out = versions.side_by_side(out, fragments.zeros(padding))
+            out = jnp.concatenate([out, fragments.zeros(padding)], axis=1)
         for number, panels in enumerate(smem.passes(self.scratch.out, out.shape[1])):
             if number:
                 self._free(warpgroup)
