@@ -355,11 +355,11 @@ def test_adapter_poses_the_same_problem_or_refuses_it(kernels, peer, lengths, op
 @pytest.mark.parametrize(
     ("fields", "takers"),
     [
-        ({"v_head_dim": 6, "latent": True}, {"flash-attn-3", "flashinfer"}),
-        ({"v_head_dim": 6}, {"flash-attn-3", "flash-attn-4"}),
-        ({"attention_chunk": 50}, {"flash-attn-3"}),
-        ({"key_range": "blocks", "causal": False}, {"flashinfer"}),
-        ({"tree_columns": 40, "window_size": (3, 0)}, {"flashinfer"}),
+        ({"v_head_dim": 6, "latent": True}, ["flash-attn-3", "flashinfer"]),
+        ({"v_head_dim": 6}, ["flash-attn-3", "flash-attn-4"]),
+        ({"attention_chunk": 50}, ["flash-attn-3"]),
+        ({"key_range": "blocks", "causal": False}, ["flashinfer"]),
+        ({"tree_columns": 40, "window_size": (3, 0)}, ["flashinfer"]),
     ],
     ids=str,
 )
@@ -380,7 +380,7 @@ def test_a_mask_or_a_width_is_passed_on_or_refused(kernels, fields, takers, leng
                 prepared.plan()
             torch.testing.assert_close(prepared.output(prepared.call()), expected)
             took.add(peer.name)
-    assert took == takers
+    assert took == set(takers)
 
 
 def test_flash_attn_2_is_right_only_if_it_appends(kernels):
