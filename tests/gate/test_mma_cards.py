@@ -95,3 +95,9 @@ def test_they_also_assemble_for_an_h100(jax, assembler, call):
 )
 def test_every_option_and_size(jax, call):
     assert_sound_with_mma(jax, call)
+
+
+@pytest.mark.full
+def test_pages_of_one_token_leave_enough_registers():
+    """With tiles of 64 keys, ptxas 12.8 spills 256 bytes."""
+    assert_sound_with_mma(JAX_VERSIONS[-1], Call(gpu="A100", page_size=1, max_pages=4096))

@@ -108,7 +108,8 @@ def _needs_registers(call: Call) -> bool:
     """Each of these makes ptxas spill the largest tiles."""
     params = call.params
     traced = any(each is not None for each in (params.scale, params.k_scale, params.slopes))
-    return traced or call.softcap is not None or call.cache.dtype in FP8 or call.meta.has_row_masks
+    unusual_pool = call.cache.dtype in FP8 or call.cache.page_size % 8 != 0
+    return traced or unusual_pool or call.softcap is not None or call.meta.has_row_masks
 
 
 def _passes(columns: int) -> tuple[slice, ...]:
