@@ -39,9 +39,9 @@ def test_another_process_finds_the_same_hash_of_the_real_kernels():
 
 def test_the_assembler_is_the_one_that_the_log_says_was_used():
     log = """
-I1227 11:02:57.195403    9700 subprocess_compilation.cc:182] Looking for ./cuda_sdk_lib/bin/ptxas
-I1227 11:02:57.201138    9700 subprocess_compilation.cc:201] Using /opt/my cuda/ptxas with version 13.0.88
-I1227 11:02:57.204923    9700 subprocess_compilation.cc:201] Using /opt/my cuda/nvlink with version 13.0.88
+I0101 00:00:00.000000       1 subprocess_compilation.cc:182] Looking for ./cuda_sdk_lib/bin/ptxas
+I0101 00:00:00.000000       1 subprocess_compilation.cc:201] Using /example/a b/ptxas with version 13.0.88
+I0101 00:00:00.000000       1 subprocess_compilation.cc:201] Using /example/a b/nvlink with version 13.0.88
 """
-    assert assembler.from_log(2 * log).value == [assembler.Assembler("/opt/my cuda/ptxas", "13.0.88")]
+    assert assembler.from_log(2 * log).value == [assembler.Assembler("/example/a b/ptxas", "13.0.88")]
     assert assembler.from_log(log.replace("Using", "Found")).result == Result.NOT_RUN
