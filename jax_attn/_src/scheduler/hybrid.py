@@ -88,7 +88,7 @@ class Hybrid:
         total = last(team.bounds(len(work), lambda index: work[index].cost)) * self.heads
         if self.least_quota is not None:
             return Quota.balanced(total, self.blocks, self.least_quota * self.model.tile)
-        return Quota.exact(total, used * self.heads * (self.splits or 1))
+        return Quota.exact(total, jnp.minimum(used * self.heads * (self.splits or 1), self.blocks))
 
     def _limit(self, quota: Quota) -> Array:
         """Up to this load, another whole work tile costs less than a split's ends and its partials."""

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax_attn._src.core.integers import cdiv, div
 
 MAX_TILES = 2**30  # so that places in the tile space fit int32
+MAX_SHARES = 1024  # of a prefill under `num_splits`. Each has partials of a whole query tile.
 UNSPLIT = -1  # In place of a partial's index: the result goes straight to the output.
 
 

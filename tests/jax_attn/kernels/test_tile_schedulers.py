@@ -57,8 +57,9 @@ def assert_balanced(walk):
         Setting(kv_heads=2, group=1, mask=Mask(None, None), capacity=1024, num_sms=114),
         Setting(kv_heads=4, group=7, mask=Mask(700, 90), capacity=2048, num_splits=3),
         Setting(kv_heads=2, capacity=4096, num_splits=1),
+        Setting(kv_heads=8, capacity=8192, num_splits=50),  # more than prefill has blocks for
     ],
-    ids=["long", "few-sms", "window", "short-table", "three-splits", "one-split"],
+    ids=["long", "few-sms", "window", "short-table", "three-splits", "one-split", "many-splits"],
 )
 def test_random_batches_are_covered_exactly_once(setting):
     rng = np.random.default_rng(0)

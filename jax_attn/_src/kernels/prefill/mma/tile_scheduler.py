@@ -22,6 +22,7 @@ from jax_attn._src.kernels.common.sequences import Sequences
 from jax_attn._src.kernels.common.work import Search, WorkTile, sum_of_run
 from jax_attn._src.kernels.prefill.mma.config import Config
 from jax_attn._src.kernels.refs import Index
+from jax_attn._src.scheduler.stream_k import MAX_SHARES
 from jax_attn._src.scheduler.tiles import max_kv_tiles, max_query_tiles
 
 # The sequences go in three rounds: those that are split, the other long ones, and the short ones.
@@ -46,7 +47,8 @@ class TileScheduler:
         max_cost = max_kv_tiles(call.mask, config.tokens, call.meta.capacity(call.cache), config.block_kv)
         shares, min_quota = resident_blocks, config.tuned.min_tiles_per_split
         if call.num_splits is not None:
-            shares, min_quota = call.meta.batch * head_tiles * min(call.num_splits, max_cost), 1
+            shares = min(call.meta.batch * head_tiles * min(call.num_splits, max_cost), MAX_SHARES)
+            min_quota = 1
         max_splits = min((max_cost + min_quota // 2) // min_quota, pl.cdiv(shares, head_tiles))
         max_splits = 1 if call.batch_invariant or call.num_splits == 1 else max(max_splits, 1)
         return cls(config, head_tiles, work_tiles, resident_blocks, shares, min_quota, max_splits)

@@ -32,7 +32,7 @@ from jax_attn._src.kernels.prefill.wgmma.tile_scheduler import OneWave, TileSche
 from jax_attn._src.kernels.refs import GmemRef, Index, SmemRef
 from jax_attn._src.scheduler.costs import CostModel
 from jax_attn._src.scheduler.hybrid import BlockSchedule, Hybrid, Work, fits_int32
-from jax_attn._src.scheduler.stream_k import SplitPoint, WorkRange
+from jax_attn._src.scheduler.stream_k import MAX_SHARES, SplitPoint, WorkRange
 from jax_attn._src.scheduler.team import Columns, Team, XLATeam, last, last_where
 from jax_attn._src.scheduler.tiles import QueryTile, max_kv_tiles, max_query_tiles, query_tiles
 
@@ -69,7 +69,7 @@ class Planner:
             blocks = min(work_tiles * pl.cdiv(longest, least), num_sms)
             hybrid = Hybrid(heads, blocks, model, coarseness, least_quota=least)
         else:
-            hybrid = Hybrid(heads, work_tiles * splits, model, coarseness, splits=splits)
+            hybrid = Hybrid(heads, min(work_tiles * splits, MAX_SHARES), model, coarseness, splits=splits)
         return cls(pack, block_kv, tiles, hybrid)
 
     def plan(self, call: Call, arch: Generation) -> Plan:
