@@ -23,9 +23,11 @@ def each(name, *values):
 # What some sample must have. An option that is an array is among `features` by its name.
 NEEDS = {
     "bfloat16 or float16 queries": each("dtype", "bfloat16", "float16"),
-    "FP8 pool, e4m3fn or e5m2": each("cache_dtype", "float8_e4m3fn", "float8_e5m2"),
-    "head_dim 32, 64, 80, 96, 128 or 192": each("head_dim", 32, 64, 80, 96, 128, 192),
-    "head_dim 256": each("head_dim", 256),
+    "FP8 pool, e4m3fn or e5m2": [
+        *each("cache_dtype", "float8_e4m3fn", "float8_e5m2"),
+        *({"head_dim": size, "fp8": True} for size in (192, 256)),
+    ],
+    "head_dim 32, 64, 80, 96, 128, 192 or 256": each("head_dim", 32, 64, 80, 96, 128, 192, 256),
     "Any other multiple of 8 up to 512": each("head_dim", 72),
     "V of another width than K, such as 192/128": each("own_v_width", True),
     "`v_head_dim` up to 512, of up to 576 channels": [{"head_dim": 576, "v_head_dim": 512, "latent": True}],
@@ -33,11 +35,10 @@ NEEDS = {
     "`key_range`, `tree_mask`": [{"key_range": True}, {"tree_mask": True}],
     "Up to 128 query heads a KV head": each("wide_group", True),
     "Page size a multiple of 8": each("odd_pages", False),
-    "Any other page size, 1 included": each("page_size", 1, 12),
-    "head_dim 192 with such a page size": [{"head_dim": 192, "odd_pages": True}],
-    "head_dim 256 with such a page size": [{"head_dim": 256, "odd_pages": True}],
-    "head_dim 192 with FP8": [{"head_dim": 192, "fp8": True}],
-    "head_dim 256 with FP8": [{"head_dim": 256, "fp8": True}],
+    "Any other page size, 1 included": [
+        *each("page_size", 1, 12),
+        *({"head_dim": size, "odd_pages": True} for size in (192, 256)),
+    ],
     "`softcap` up to 1,000": each("capped", True),
     "`causal`, `window_size`, `alibi_slopes`, `sinks`": [
         *each("causal", True, False),

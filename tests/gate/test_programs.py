@@ -23,16 +23,23 @@ def test_the_layers_of_a_step_share_one_work_list(jax):
     ("call", "kernels"),
     [
         (Call(total_q=291, batch=1, max_pages=5, return_lse=True), ["prefill"]),
+        (Call(total_q=291, batch=1, max_pages=5, head_dim=80), ["prefill"]),
         (Call(total_q=16384, batch=1, q_heads=32, kv_heads=8, max_pages=256), ["plan", "prefill", "combine"]),
         (
             Call(total_q=2048, batch=256, q_heads=32, kv_heads=8, max_pages=2048, append=True),
             ["append", "plan", "prefill", "combine"],
         ),
     ],
-    ids=["short-prompt", "long-prompt", "mixed-step"],
+    ids=["short-prompt", "head-dim-80", "long-prompt", "mixed-step"],
 )
 def test_prefill_launches_nothing_but_its_kernels(jax, call, kernels):
     assert sorted(program.executable(jax, call).launches) == sorted(f"paged_{name}" for name in kernels)
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+def test_num_splits_cannot_ask_for_gigabytes(jax, gpu):
+    call = Call(gpu=gpu, total_q=4096, batch=256, q_heads=32, kv_heads=8, max_pages=2048, num_splits=64)
+    assert 0 < program.executable(jax, call).temporary_bytes < 160 * 2**20
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -11,7 +11,8 @@ import jax_attn
 from jax_attn._src import dispatch
 from jax_attn._src.core.pool import FP8
 from jax_attn._src.kernels import entry
-from jax_attn._src.kernels.common.wgmma.convert import needs_conversion
+from jax_attn._src.kernels.arch.select import architecture
+from jax_attn._src.kernels.prefill.wgmma.config import Config
 from parity._src import runner
 from parity._src.cases import options
 from tests.jax_attn.calls import DECODE, PREFILL
@@ -30,13 +31,11 @@ def each(field, *values):
 EXAMPLES = {
     "bfloat16 or float16 queries": each("dtype", "bfloat16", "float16"),
     "float32 queries": each("dtype", "float32"),
-    "FP8 pool, e4m3fn or e5m2": each("kv_dtype", "float8_e4m3fn", "float8_e5m2"),
-    "head_dim 32, 64, 80, 96, 128 or 192": each("head_dim", 32, 64, 80, 96, 128, 192),
-    "head_dim 256": each("head_dim", 256),
-    "head_dim 192 with such a page size": [{"head_dim": 192, "page_size": 12}],
-    "head_dim 256 with such a page size": [{"head_dim": 256, "page_size": 12}],
-    "head_dim 192 with FP8": [{"head_dim": 192, "kv_dtype": "float8_e4m3fn"}],
-    "head_dim 256 with FP8": [{"head_dim": 256, "kv_dtype": "float8_e4m3fn"}],
+    "FP8 pool, e4m3fn or e5m2": [
+        *each("kv_dtype", "float8_e4m3fn", "float8_e5m2"),
+        *({"head_dim": size, "kv_dtype": "float8_e4m3fn"} for size in (192, 256)),
+    ],
+    "head_dim 32, 64, 80, 96, 128, 192 or 256": each("head_dim", 32, 64, 80, 96, 128, 192, 256),
     "Any other multiple of 8 up to 512": each("head_dim", 8, 112, 512),
     "V of another width than K, such as 192/128": [{"head_dim": 192, "v_head_dim": 128}, {"v_head_dim": 96}],
     "`v_head_dim` up to 512, of up to 576 channels": [options.MLA | {"q_heads": 128}],
@@ -46,7 +45,10 @@ EXAMPLES = {
     "Up to 128 query heads a KV head": each("q_heads", 2, 256),
     "More query heads a KV head": each("q_heads", 258),
     "Page size a multiple of 8": each("page_size", 8, 48, 1000),
-    "Any other page size, 1 included": each("page_size", 1, 12, 100),
+    "Any other page size, 1 included": [
+        *each("page_size", 1, 12, 100),
+        *({"head_dim": size, "page_size": 12} for size in (32, 80, 96, 192, 256)),
+    ],
     "`softcap` up to 1,000": each("softcap", 1.0, 1000.0),
     "A larger `softcap`": each("softcap", 1001.0),
     "`causal`, `window_size`, `alibi_slopes`, `sinks`": [
@@ -87,7 +89,7 @@ def test_every_row_has_examples_and_every_option_a_row():
 def test_the_row_is_true(row, monkeypatch):
     def stop(call, *, target, check):
         on_wgmma = target and target.capability == (9, 0) and entry._suits_wgmma(call)
-        staged = on_wgmma and needs_conversion(call.cache, call.q.dtype)
+        staged = on_wgmma and Config.of(call, architecture(target)).scratch.k.raw is not None
         raise Dispatched("converted" if staged or (target and call.cache.dtype in FP8) else "yes")
 
     monkeypatch.setattr(dispatch, "_attend", stop)

@@ -46,13 +46,14 @@ class ScoreMod:
     gain: float | Array
     softcap: float | None
     slopes: Array | None  # one a row
-    tanh: Callable[[Array], Array] = jnp.tanh
+    # Of a product, so that a kernel can fold its own constant into the factor.
+    tanh: Callable[[Array, float | Array], Array] = lambda x, factor: jnp.tanh(x * factor)
 
     def apply(self, products: Array, distance: Callable[[], Array]) -> tuple[Array, float | Array]:
         """The scores, but for a factor that is returned beside them: the softmax applies it for free."""
         scores, factor = products, self.gain
         if self.softcap is not None:
-            scores, factor = self.tanh(scores * (factor / self.softcap)), self.softcap
+            scores, factor = self.tanh(scores, factor / self.softcap), self.softcap
         if self.slopes is not None:
             scores, factor = scores * factor - by_row(self.slopes, scores) * jnp.abs(distance()), 1.0
         return scores, factor

@@ -28,9 +28,8 @@ def instructions(q_lens, kv_lens, **fields):
     return emulator.check(case, kernel="prefill", num_sms=1)[-1].instructions
 
 
-# At head_dim 256 the queries leave room for only 32 keys a tile. With 64, the aim would be 4,500.
 @pytest.mark.parametrize(
-    ("pool", "limit"), [({}, 2600), ({"page_size": 1}, 3700), full({"head_dim": 256}, 6700)], ids=str
+    ("pool", "limit"), [({}, 2600), ({"page_size": 1}, 3700), full({"head_dim": 256}, 4500)], ids=str
 )
 def test_warp_instructions_for_64_more_keys(pool, limit):
     each = (instructions((32,), (1024,), **pool) - instructions((32,), (512,), **pool)) / 8
@@ -109,6 +108,9 @@ def test_a_bad_page_spoils_its_whole_sequence_and_no_other(num_sms):
         {"page_size": 1, "flat_table": True, "layout": "NH2D", "layers": 3, "layer": 1},
         {"page_size": 12, "head_dim": 64, "window_size": (300, 0), "layout": "HND"},
         {"page_size": 3, "head_dim": 192},
+        {"page_size": 1, "head_dim": 80, "traced_scale": True, "scale": -0.1},
+        {"page_size": 5, "head_dim": 96, "out_dtype": "float32", "layout": "HPND"},
+        {"page_size": 2, "head_dim": 256, "scale": -0.05, "softcap": 3.0},
     ],
     ids=str,
 )
@@ -119,3 +121,15 @@ def test_gathered_pages_in_every_order(fields):
     for seed in range(4):
         launches = emulator.check(case, kernel="prefill", num_sms=3, seed=seed)
     assert any(name.startswith("cp.async.cg") for name in launches[1].by_opcode)
+
+
+@pytest.mark.parametrize("head_dim", [full(32), 80, full(96), full(256)])
+def test_rows_that_tma_cannot_move_follow_one_another_in_one_block(head_dim):
+    """A consumer meets wide, narrow, empty and split tiles in turn, and the last rows of q."""
+    case = padded(
+        (40, 0, 1500, 9, 300, 2), 1536, q_lens=(27, 2, 1, 9, 13, 2), q_heads=10, kv_heads=2, head_dim=head_dim
+    )
+    for seed in range(3):
+        launches = emulator.check(case, kernel="prefill", num_sms=3, seed=seed)
+    rows = [name for name in launches[1].arguments if f"[54, 10, {head_dim}]" in name]
+    assert len(rows) == 2  # q and the output, neither padded

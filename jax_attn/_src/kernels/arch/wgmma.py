@@ -18,11 +18,6 @@ class Architecture(Generation):
     def output_panels(self) -> int:
         """The most that prefill's epilogue has room for."""
 
-    @property
-    def q_in_shared_memory(self) -> bool:
-        """Whether prefill's products read the queries from there, and not from registers."""
-        return False
-
     @abc.abstractmethod
     def copy_in(self, source: GmemRef, target: SmemRef, barrier: Barrier) -> None:
         """Starts a copy once all warps are here. Its end is one arrival at the barrier."""
@@ -51,10 +46,6 @@ class Architecture(Generation):
     @abc.abstractmethod
     def operand_columns(self, block_kv: int, columns: int) -> int:
         """What the swizzled line of a tile of K or V must divide."""
-
-    def most_keys(self, head_dim: int) -> int | None:
-        """The longest tile for which prefill has room, if a tuning table may ask for more."""
-        return None
 
     @abc.abstractmethod
     def set_max_registers(self, *, producer: bool, converting: bool) -> None:

@@ -8,11 +8,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_attn._src.kernels.common import ptx
-from jax_attn._src.kernels.common.ptx import Packed, Real
+from jax_attn._src.kernels.common.ptx import Packed, Real, SmemAddress
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer, asm
 
 VECTOR = 4  # channels that a thread loads or stores at once
 VECTORS_APART = 4 * VECTOR  # where it has several of a row, which four lanes share
+_SIGNS = -0x7FFF8000  # of two 16-bit numbers
 
 
 def pack(low: Real, high: Real, dtype: DTypeLike) -> Packed:
@@ -31,6 +32,11 @@ def short_half_to_bfloat16(pair: Packed) -> Packed:
     """For values that were FP8, whose digits fit."""
     low, high = map(ptx.as_bits, unpack(pair, jnp.float16))
     return asm("prmt.b32 $0, $1, $2, 0x7632;", low, high, results=[jnp.int32], pure=True)[0]
+
+
+def negate_chunk(address: SmemAddress) -> None:
+    """Eight 16-bit numbers, in place."""
+    ptx.store(address, [pair ^ _SIGNS for pair in ptx.load(address, 4, jnp.int32)])
 
 
 def load_vector(source: Pointer, dtype: np.dtype) -> list[Real]:

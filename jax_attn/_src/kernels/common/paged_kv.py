@@ -19,50 +19,61 @@ from jax_attn._src.kernels.refs import Index, Predicate
 from jax_attn._src.scheduler.tiles import QueryTile
 
 LINE = 128  # bytes
-_CHUNK = 16
-_ROWS_AT_ONCE = ptx.LANES * _CHUNK // LINE
+CHUNK = 16
 _UNSEEN = -1
 
 
 @dataclasses.dataclass(frozen=True)
 class TileLayout:
-    """Rows in shared memory, as [rows / 8, lines, 8, 128 bytes] under the 128-byte swizzle.
+    """Rows in shared memory, as [rows / 8, lines, 8, `line` bytes] under the swizzle of that width.
 
     That is what `wgmma` reads, and `ldmatrix` meets no bank conflict in it.
     """
 
     rows: int
     row_bytes: int
+    line: int = LINE  # or 64 or 32, which `reader` does not serve
 
     @property
     def lines(self) -> int:
-        return -(-self.row_bytes // LINE)
+        return -(-self.row_bytes // self.line)
+
+    @property
+    def chunks(self) -> int:
+        """Of a line."""
+        return self.line // CHUNK
+
+    @property
+    def line_stride(self) -> int:
+        return 8 * self.line
 
     @property
     def size(self) -> int:
-        return self.rows * self.lines * LINE
+        return self.rows * self.lines * self.line
 
     def offset(self, row: Index, chunk: Index) -> Index:
-        """Of one of the eight 16-byte chunks of a row's first line."""
-        return div(row, 8) * (self.lines * 8 * LINE) + rem(row, 8) * LINE + (chunk ^ rem(row, 8)) * _CHUNK
+        """Of a chunk of a row's first line. The swizzle changes every 128 bytes."""
+        start = div(row, 8) * (self.lines * self.line_stride) + rem(row, 8) * self.line
+        return start + (chunk ^ div(rem(row, 8), LINE // self.line)) * CHUNK
 
     def reader(self, tile: SmemAddress, lane: Index, *, across_first: bool = False) -> "TileReader":
         down, across = (
             (div(lane, 16), div(lane, 8) & 1) if across_first else (div(lane, 8) & 1, div(lane, 16))
         )
         first = tile + self.offset(8 * down + rem(lane, 8), across)
-        return TileReader(self, [first ^ (2 * _CHUNK * i) for i in range(4)])
+        return TileReader(self, [first ^ (2 * CHUNK * i) for i in range(4)])
 
     def copy_row(
-        self, target: SmemAddress, source: Pointer, lane: Index, unseen: Predicate, alignment: int = _CHUNK
+        self, target: SmemAddress, source: Pointer, lane: Index, unseen: Predicate, alignment: int = CHUNK
     ) -> None:
         """A lane's chunk of each line. What is unseen, or past the row's end, becomes 0: 0 * NaN is NaN."""
-        size = math.gcd(self.row_bytes, alignment, _CHUNK)
+        size = math.gcd(self.row_bytes, alignment, CHUNK)
         for line in range(self.lines):
-            for byte in range(0, _CHUNK, size):
-                left = self.row_bytes - line * LINE - byte
-                zeros = unseen if left > LINE - _CHUNK else unseen | (rem(lane, 8) * _CHUNK >= left)
-                offsets = line * 8 * LINE + byte, line * LINE + byte
+            for byte in range(0, CHUNK, size):
+                left = self.row_bytes - line * self.line - byte
+                inside = left > self.line - CHUNK
+                zeros = unseen if inside else unseen | (rem(lane, self.chunks) * CHUNK >= left)
+                offsets = line * self.line_stride + byte, line * self.line + byte
                 ptx.copy_async(target, source, zeros, size=size, offsets=offsets)
 
 
@@ -117,19 +128,22 @@ class PagedKV:
         return (lookup.page < 0) | (lookup.page >= self.cache.num_pages)
 
     def copy(self, lookup: PageLookup, *tiles: tuple[Pool, TileLayout, SmemAddress]) -> None:
-        """Starts the copies of K's rows, V's, or both."""
+        """Starts the copies of K's rows, V's, or both, in lines of one width."""
         vector = tiles[0][0].vector_index(lookup.page, lookup.slot, self.head)
         vector = jnp.where(lookup.seen & self.cache.holds(lookup.page), vector, jnp.int32(_UNSEEN))
-        chunk = rem(self.lane, 8)
-        for first in range(0, self.rows, _ROWS_AT_ONCE):
-            row = first + div(self.lane, 8)
+        chunks = tiles[0][1].chunks
+        chunk = rem(self.lane, chunks)
+        for first in range(0, self.rows, ptx.LANES // chunks):
+            row = first + div(self.lane, chunks)
             its_vector = ptx.shuffle(vector, row)
             unseen, its_vector = its_vector < 0, jnp.maximum(its_vector, 0)
             for pool, layout, tile in tiles:
-                source = vector_pointer(pool, its_vector, chunk, _CHUNK)
-                target = tile + layout.offset(self.first_row + div(self.lane, 8), chunk)
+                source = vector_pointer(pool, its_vector, chunk, CHUNK)
+                target = tile + layout.offset(self.first_row + div(self.lane, chunks), chunk)
                 # Four rows down, the swizzle moves a chunk by four too.
-                target = (target ^ first % 8 * (LINE + _CHUNK)) + first // 8 * 8 * layout.lines * LINE
+                target = (
+                    target ^ first % 8 * (LINE + CHUNK)
+                ) + first // 8 * layout.lines * layout.line_stride
                 layout.copy_row(
                     target, source, self.lane, unseen, math.gcd(pool.vector_stride, pool.byte_offset)
                 )

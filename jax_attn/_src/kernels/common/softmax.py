@@ -81,6 +81,6 @@ class RowState:
         return [x * gain for x in self.acc], (self.row_max + ptx.log2(self.row_sum)) * math.log(2)
 
 
-def tanh(x: Real) -> Real:
+def tanh(x: Real, factor: float | Real) -> Real:
     """The hardware's own has a relative error of 2^-11, which a cap of 50 turns into 2% of a weight."""
-    return 1 - 2 * ptx.reciprocal(1 + ptx.exp2(x * (2 * LOG2_E)))
+    return 1 - 2 * ptx.reciprocal(1 + ptx.exp2(x * (factor * (2 * LOG2_E))))

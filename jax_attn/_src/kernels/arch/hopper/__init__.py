@@ -20,8 +20,6 @@ _CONVERTING_PRODUCER_REGISTERS = 56
 class Hopper(Architecture):
     has_plain_decode = versions.PADS_AND_CONVERTS
     output_panels = 2
-    # In registers they spill from ptxas 13.3 on, and before 13.1 may be overwritten by the weights.
-    q_in_shared_memory = True
 
     @property
     def table(self) -> str:
@@ -51,9 +49,6 @@ class Hopper(Architecture):
     def operand_columns(self, block_kv: int, columns: int) -> int:
         """Mosaic GPU issues `wgmma`s in groups as deep as the swizzle is wide, and V's depth is its keys."""
         return math.gcd(block_kv, columns)
-
-    def most_keys(self, head_dim: int) -> int | None:
-        return 32 if head_dim == 256 else None  # The queries take 128 KiB.
 
     def set_max_registers(self, *, producer: bool, converting: bool) -> None:
         kept = _CONVERTING_PRODUCER_REGISTERS if converting else _PRODUCER_REGISTERS

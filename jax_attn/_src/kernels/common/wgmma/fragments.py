@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -81,6 +82,26 @@ def scatter(target: GmemRef, index: PerRow, values: PerRow) -> None:
             llvm.inline_asm(None, [base, *operands], text, "l,r,f,~{memory}", has_side_effects=True)
 
     emit(target, index, values)
+
+
+def reciprocal(arch: Architecture, x: Fragment) -> Fragment:
+    """In one instruction each. A division takes four more, for divisors at the ends of the range."""
+    if arch.target.interpret:
+        return 1 / x
+
+    @plgpu.inline_mgpu(
+        arg_types=(MATRIX,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=MATRIX)
+    )
+    def emit(_: object, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        pairs = array.registers.copy()
+        for *place, half in np.ndindex(*pairs.shape, 2):
+            lane = mgpu.c(half, ir.IntegerType.get_signless(32))
+            value = llvm.extractelement(pairs[*place], lane)
+            value = llvm.inline_asm(value.type, [value], "rcp.approx.ftz.f32 $0, $1;", "=f,f")
+            pairs[*place] = llvm.insertelement(pairs[*place], value, lane)
+        return mgpu.FragmentedArray(_registers=pairs, _layout=array.layout, _is_signed=None)
+
+    return emit(x)
 
 
 def rows_of(smem: SmemRef, warpgroup: Index) -> SmemRef:

@@ -45,6 +45,13 @@ class PackGQA:
         place = self.place(queries)
         return lax.rem(row, place.stride) + (queries.position - place.lead)
 
+    def vector_index(self, queries: QueryTile, kv_head: Array, row: Array, q_heads: int) -> Array:
+        """Of each `row` among the [total_q, q_heads] of q and of the output, or -1 if it holds no query."""
+        place = self.place(queries)
+        head, token = lax.div(row, place.stride), lax.rem(row, place.stride) - place.lead
+        index = (token + queries.first_row) * q_heads + (head + kv_head * self.group)
+        return jnp.where((head < self.group) & (token >= 0) & (token < queries.tokens), index, jnp.int32(-1))
+
     def unpack(self, packed: Array, tiles: QueryTile) -> Array:
         """One value a row, from [tiles, kv_heads, rows] to [total_q, q_heads]."""
         place = jax.tree.map(lambda field: field[:, None, None], self.place(tiles))

@@ -11,6 +11,8 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.scores import ScoreMod, with_sinks
 from jax_attn._src.core.softmax import Softmax
+from jax_attn._src.kernels.arch.wgmma import Architecture
+from jax_attn._src.kernels.common.wgmma import fragments
 from jax_attn._src.kernels.common.wgmma.mask import distance, masked
 from jax_attn._src.kernels.refs import Fragment, Index, PerRow, Predicate, SmemRef
 from jax_attn._src.scheduler.stream_k import UNSPLIT
@@ -59,20 +61,32 @@ class QueryRows:
 class TileOptions:
     """For one tile of queries on one KV head. An option that is off emits no instruction."""
 
+    arch: Architecture
     call: Call
     queries: QueryTile
     kv_head: Index
     heads: RowHeads
 
-    def rows(self, q: Fragment, positions: PerRow) -> QueryRows:
+    @property
+    def negates(self) -> Predicate | bool:
+        """The softmax needs a positive gain, so a negative one's sign goes into the queries."""
+        return self.call.params.gain(self.call.scale, self.kv_head) < 0
+
+    def signed(self, q: Fragment) -> Fragment:
+        negates = self.negates
+        return (
+            q if negates is False else q * jnp.where(negates, jnp.float32(-1), jnp.float32(1)).astype(q.dtype)
+        )
+
+    def rows(self, q: Fragment | SmemRef, positions: PerRow) -> QueryRows:
+        """Of queries that have the gain's sign."""
         gain = self.call.params.gain(self.call.scale, self.kv_head)
-        if not isinstance(gain, float) or gain < _LEAST_GAIN:  # The softmax needs it positive.
-            q = q * jnp.where(jnp.float32(gain) < 0, jnp.float32(-1), jnp.float32(1)).astype(q.dtype)
+        if not isinstance(gain, float) or gain < _LEAST_GAIN:
             gain = jnp.maximum(jnp.abs(jnp.float32(gain)), _LEAST_GAIN)
         slopes = None
         if self.call.params.slopes is not None:
             slopes = self.heads.gather(lambda head: self.call.params.slope(self.queries.seq, head))
-        score_mod = ScoreMod(gain, self.call.softcap, slopes, _tanh)
+        score_mod = ScoreMod(gain, self.call.softcap, slopes, self._tanh)
         return QueryRows(q, positions, self.queries.end_key, self.call.mask, score_mod)
 
     def finish(
@@ -88,7 +102,6 @@ class TileOptions:
             out, lse, self.heads.gather(lambda head: self.call.params.sinks[head] + left_to_the_combine)
         )
 
-
-def _tanh(x: Array) -> Array:
-    """The hardware's own has a relative error of 2^-11, which a cap of 50 turns into 2% of a weight."""
-    return 1 - 2 / (1 + jnp.exp2(x * (2 * math.log2(math.e))))
+    def _tanh(self, x: Fragment, factor: float | Array) -> Fragment:
+        """The hardware's own has a relative error of 2^-11, which a cap of 50 turns into 2% of a weight."""
+        return 1 - 2 * fragments.reciprocal(self.arch, 1 + jnp.exp2(x * (factor * (2 * math.log2(math.e)))))

@@ -65,8 +65,8 @@ def kernel(
         paged_kv = PagedKV(call.meta, call.cache, query, head, block_kv)
         mainloop = Mainloop(arch, paged_kv, tiles, first_step, k, v, scratch.operand, scratch.q_operand)
         invalid = mainloop.prologue()
-        options = TileOptions(call, query, head, heads)
-        softmax, acc, invalid = mainloop.run(options.rows(q.wait(), query.position), invalid)
+        options = TileOptions(arch, call, query, head, heads)
+        softmax, acc, invalid = mainloop.run(options.rows(options.signed(q.wait()), query.position), invalid)
         epilogue.store(*options.finish(softmax, acc, invalid, split.partial), seq, heads.first, split.partial)
         return first_step + tiles.count
 

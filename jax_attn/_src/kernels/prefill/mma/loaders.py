@@ -10,23 +10,20 @@ from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.pool import Pool
 from jax_attn._src.kernels.common import convert, ptx
 from jax_attn._src.kernels.common.epilogue import THREADS, PackedRows
-from jax_attn._src.kernels.common.paged_kv import LINE, PagedKV, PageLookup, TileLayout
+from jax_attn._src.kernels.common.paged_kv import CHUNK, LINE, PagedKV, PageLookup, TileLayout
 from jax_attn._src.kernels.common.ptx import SmemAddress
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.prefill.mma.config import WARPS, Config
 from jax_attn._src.kernels.refs import GmemRef, Index
 
-_CHUNK = 16  # bytes
-_SIGNS = -0x7FFF8000  # of two 16-bit numbers
-
 
 def start_q(config: Config, q_ref: GmemRef, rows: PackedRows, tile: SmemAddress, thread: Index) -> None:
-    at_once, chunk = THREADS * _CHUNK // LINE, rem(thread, 8)
+    at_once, chunk = THREADS * CHUNK // LINE, rem(thread, 8)
 
     @pl.loop(0, config.block_q // at_once)
     def _(turn: Index) -> None:
         row = turn * at_once + div(thread, 8)
-        source = Pointer(q_ref).plus(chunk, _CHUNK)
+        source = Pointer(q_ref).plus(chunk, CHUNK)
         source = source.plus(rows.vector_index(row, q_ref.shape[1]), config.q.row_bytes)
         config.q.copy_row(tile + config.q.offset(row, chunk), source, thread, jnp.bool_(False))
 
@@ -37,10 +34,9 @@ def negate_q(config: Config, tile: SmemAddress, thread: Index) -> None:
     ptx.wait_for_copies(in_flight=0)
     ptx.sync_block()
 
-    @pl.loop(0, config.q.size // (THREADS * _CHUNK))
+    @pl.loop(0, config.q.size // (THREADS * CHUNK))
     def _(turn: Index) -> None:
-        address = tile + (turn * THREADS + thread) * _CHUNK
-        ptx.store(address, [x ^ _SIGNS for x in ptx.load(address, 4, jnp.int32)])
+        convert.negate_chunk(tile + (turn * THREADS + thread) * CHUNK)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +74,7 @@ class KVBuffer:
     def _convert(self) -> None:
         """The rows that this warp copied. At the products, each warp would convert them all."""
         rows, lane = self.config.block_kv // WARPS, self.paged_kv.lane
-        down, chunks = min(rows, 8), pl.cdiv(self.pool.width, _CHUNK)
+        down, chunks = min(rows, 8), pl.cdiv(self.pool.width, CHUNK)
         across = ptx.LANES // down
         for top in range(0, rows, down):
             for left in range(0, chunks, across):

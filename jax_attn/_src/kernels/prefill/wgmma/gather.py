@@ -12,7 +12,7 @@ from jax_attn._src.core.integers import div, rem
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.arch.wgmma import Architecture
 from jax_attn._src.kernels.common import ptx
-from jax_attn._src.kernels.common.paged_kv import LINE, PagedKV, TileLayout
+from jax_attn._src.kernels.common.paged_kv import CHUNK, PagedKV, TileLayout
 from jax_attn._src.kernels.common.wgmma import smem
 from jax_attn._src.kernels.prefill.wgmma.pipeline import ProducerConsumerPipeline
 from jax_attn._src.kernels.prefill.wgmma.tile_scheduler import WorkTile
@@ -22,11 +22,11 @@ _WARPS = 4
 
 
 def gathers(call: Call, arch: Architecture, tuned: tuning.Prefill) -> bool:
-    """The operand's lines must be `TileLayout`'s, and a warp has a lane for each of its rows."""
-    cache, tile = call.cache, (tuned.block_kv, call.cache.head_dim)
+    """A warp has a lane for each of its rows, and enough rows for all its lanes to copy."""
+    cache, rows = call.cache, tuned.block_kv // _WARPS
     wanted = cache.page_size % 8 != 0 and cache.dtype == call.q.dtype and not arch.target.interpret
-    whole_lines = smem.operand_line(arch, tile, call.q.dtype) * call.q.dtype.itemsize == LINE
-    return wanted and whole_lines and tuned.block_kv <= _WARPS * ptx.LANES and tuned.stages > 1
+    line = smem.operand_line(arch, (tuned.block_kv, cache.head_dim), cache.dtype) * cache.dtype.itemsize
+    return wanted and rows <= ptx.LANES and rows * line % (ptx.LANES * CHUNK) == 0 and tuned.stages > 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +57,13 @@ class Gather:
     ) -> None:
         """One group of copies, which is empty unless `wanted`. A row that nobody sees becomes zeros."""
         ready, queries, rows = pipeline.ready, work.queries, pipeline.block_kv // _WARPS
-        layout = TileLayout(pipeline.block_kv, pipeline.width * self.call.q.dtype.itemsize)
+        dtype = self.call.q.dtype
+        line = smem.operand_line(self.arch, ready.scratch.tiles.shape, dtype)
+        layout = TileLayout(pipeline.block_kv, pipeline.width * dtype.itemsize, line * dtype.itemsize)
 
         @pl.when(wanted)
         def _() -> None:
-            line = LINE // self.call.q.dtype.itemsize
-            tiles = ptx.shared_address(ready.scratch.tiles, smem.swizzle((8, line), self.call.q.dtype))
+            tiles = ptx.shared_address(ready.scratch.tiles, smem.swizzle((8, line), dtype))
             thread = ptx.thread()
             keys = queries.table_start, work.head, queries.first_key, queries.end_key
             first_row, lane = rem(div(thread, ptx.LANES), _WARPS) * rows, rem(thread, ptx.LANES)

@@ -12,7 +12,7 @@ from jax_attn._src.kernels.arch.wgmma import Architecture
 from jax_attn._src.kernels.common.wgmma import smem
 from jax_attn._src.kernels.common.wgmma.combine import combine
 from jax_attn._src.kernels.common.wgmma.partials import CombineParams, Partials
-from jax_attn._src.kernels.prefill.wgmma.config import BLOCK_Q, CONSUMERS, Config, padded
+from jax_attn._src.kernels.prefill.wgmma.config import BLOCK_Q, CONSUMERS, Config
 from jax_attn._src.kernels.prefill.wgmma.kernel import kernel
 from jax_attn._src.kernels.prefill.wgmma.planner import Planner
 from jax_attn._src.kernels.prefill.wgmma.tile_scheduler import TileScheduler
@@ -22,7 +22,7 @@ def attend(call: Call, arch: Architecture) -> tuple[Array, Array | None]:
     (total_q, q_heads, head_dim), kv_heads, config = call.q.shape, call.cache.kv_heads, Config.of(call, arch)
     pack, planner = config.pack, Planner.of(call, config.pack, config.tuned, arch.target.num_sms)
     scheduler, infos = planner.plan(call, arch)
-    q = jnp.pad(call.q, ((0, 0), (0, 0), (0, padded(head_dim) - head_dim)))
+    q = jnp.pad(call.q, ((0, 0), (0, 0), (0, config.columns - head_dim)))
     lse_shape = (planner.query_tiles, kv_heads, BLOCK_Q) if arch.target.interpret else (total_q, q_heads)
     out, lse, partials = arch.launch(
         functools.partial(kernel, config=config),

@@ -1,7 +1,8 @@
-"""A ragged, GQA-packed tile of queries on its way to the consumers. Each head takes a copy of its own."""
+"""A ragged, GQA-packed tile of queries on its way to the consumers, with a TMA copy for each head."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,19 +19,13 @@ from jax_attn._src.kernels.refs import Barrier, Fragment, GmemRef, Index, SmemRe
 
 class QScratch(NamedTuple):
     rows: SmemRef  # [rows, head_dim]
-    operand: SmemRef | None  # the same rows as the tensor cores read them, unless they stay in registers
     full: Barrier
     empty: Barrier
 
     @classmethod
-    def declare(
-        cls, arch: Architecture, k_tile: tuple[int, int], columns: int, dtype: DTypeLike, pack: PackGQA
-    ) -> "QScratch":
-        head_dim, line = k_tile[1], smem.operand_line(arch, k_tile, dtype)  # Both operands have one swizzle.
-        operand = smem.swizzled_buffer((pack.rows, head_dim), dtype, (8, line))
+    def declare(cls, columns: int, dtype: DTypeLike, pack: PackGQA) -> "QScratch":
         return cls(
             smem.ragged_buffer((pack.rows, columns), dtype),
-            operand if arch.q_in_shared_memory else None,
             smem.barrier(arrivals=pack.group),
             smem.barrier(arrivals=pack.rows // fragments.ROWS),
         )
@@ -44,6 +39,7 @@ class QLoader:
     q_ref: GmemRef  # [total_q, q_heads, head_dim]
     pack: PackGQA
     scratch: QScratch
+    operand: SmemRef  # the same rows as the tensor cores read them
 
     def produce(self, work: WorkTile) -> None:
         """Needs the buffer to be free: new, or after `acquire`."""
@@ -63,18 +59,13 @@ class QLoader:
         """Waits until every consumer has taken its rows."""
         plgpu.barrier_wait(self.scratch.empty)
 
-    def consume(self, warpgroup: Index, head_dim: int) -> Fragment:
+    def consume(self, warpgroup: Index, signed: Callable[[Fragment], Fragment]) -> SmemRef:
+        """Moves a consumer's rows to where it keeps them until the work tile ends."""
         plgpu.barrier_wait(self.scratch.full)
         rows = fragments.load(self.arch, fragments.rows_of(self.scratch.rows, warpgroup))
         plgpu.barrier_arrive(self.scratch.empty)
-        return rows[:, :head_dim]
-
-    def as_operand(self, warpgroup: Index, rows: Fragment) -> Fragment | SmemRef:
-        """Where the consumer keeps its rows until the work tile ends."""
-        if self.scratch.operand is None:
-            return rows
-        operand = fragments.rows_of(self.scratch.operand, warpgroup)
-        fragments.store(self.arch, operand, rows)
+        operand = fragments.rows_of(self.operand, warpgroup)
+        fragments.store(self.arch, operand, signed(rows[:, : operand.shape[1]]))
         return operand
 
     def skip(self) -> None:

@@ -50,11 +50,14 @@ class TileScheduler:
     def blocks(self) -> int:
         return len(self.schedules)
 
+    def count(self, block: Index) -> Index:
+        return self.schedules[block].count
+
     def fold[T](self, block: Index, body: Callable[[Index, T], T], carry: T) -> T:
         """Calls `body` with each number that `work_tile` takes for this block."""
         # The count is read again on each turn, because the body has no register to keep it in.
         _, carry = lax.while_loop(
-            lambda state: state[0] < self.schedules[block].count,
+            lambda state: state[0] < self.count(block),
             lambda state: (state[0] + 1, body(*state)),
             (jnp.int32(0), carry),
         )
@@ -110,8 +113,11 @@ class OwnTile:
     mask: Mask
     found: SharedTable  # the number of work tiles, 0 or 1, and the query tile
 
+    def count(self, block: Index) -> Index:
+        return self.found[jnp.int32(0)][0]
+
     def fold[T](self, block: Index, body: Callable[[Index, T], T], carry: T) -> T:
-        return lax.fori_loop(jnp.int32(0), self.found[jnp.int32(0)][0], body, carry)
+        return lax.fori_loop(jnp.int32(0), self.count(block), body, carry)
 
     def work_tile(self, block: Index, number: Index) -> WorkTile:
         heads, (_, queries) = self.wave.kv_heads, self.found[jnp.int32(0)]
