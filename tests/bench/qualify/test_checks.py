@@ -83,9 +83,8 @@ def test_a_model_step_is_timed_both_ways_and_only_if_they_agree(monkeypatch):
     found = model_step.measure(model_step.TINY, "xla")
     assert list(found.value.timings) == ["jax_attn", "gather, xla backend"]
     assert str(found.value).count("µs to the result") == 2
-    monkeypatch.setattr(
-        jax_attn, "append_and_attend", partial(jax_attn.append_and_attend, window_size=(63, 0))
-    )
+    right, wrong = jax_attn.append_and_attend, {"window_size": (63, 0)}
+    monkeypatch.setattr(jax_attn, "append_and_attend", lambda *args, **kw: right(*args, **kw | wrong))
     found = model_step.measure(model_step.TINY, "xla")
     assert (found.result, found.value) == (Result.FAILED, None)
 
