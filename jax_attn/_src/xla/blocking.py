@@ -17,8 +17,9 @@ class Platform:
     invariant: tuple[int, int]  # `block_q` and `block_kv` under `batch_invariant`
 
 
-# A CPU wants a turn's arrays in its L2 cache: with four times the elements, decode took twice as long.
-CPU = Platform(block_q=64, block_kv=(64, 256), elements=2**16, static_turns=1, invariant=(8, 256))
+# A CPU wakes its threads for every operation, so a turn must be worth that: with a ninth of the elements,
+# which would fit the L2 cache, decode takes about 1.8 times as long on two cores.
+CPU = Platform(block_q=64, block_kv=(128, 256), elements=9 * 2**16, static_turns=1, invariant=(8, 256))
 # A GPU wants few, large launches, and waits for the host on every turn of a loop whose trip count is traced.
 ACCELERATOR = Platform(
     block_q=256, block_kv=(256, 8192), elements=2**25, static_turns=4, invariant=(64, 1024)
