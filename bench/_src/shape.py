@@ -57,6 +57,7 @@ class Shape:
     forks: int = 1  # Each run of this many sequences has the same pages
     shared_len: int = 0  # for this many tokens, as far as they fill pages and precede every query.
     share_prefixes: bool = False  # Our backends are given that option.
+    empty_rows: int = 0  # Our backends' batch is padded with so many sequences without queries or keys.
     published: Published | None = None
 
     def __post_init__(self) -> None:
@@ -75,6 +76,7 @@ class Shape:
         _within("window_size", min(self.window_size), -1, MAX_LENGTH)
         _within("window_size", max(self.window_size), -1, MAX_LENGTH)
         _within("forks", self.forks, 1, MAX_BATCH)
+        _within("empty_rows", self.empty_rows, 0, MAX_BATCH - self.batch)
         _within("shared_len", self.shared_len, 0, MAX_LENGTH)
         _within("pool_pages", self.pool_pages, 0, MAX_LENGTH)
         _within("table_width", self.table_width, 0, MAX_LENGTH // max(1, self.page_size))

@@ -8,8 +8,12 @@ from bench._src.timing.framework import Framework
 from torch_ref.peers import Prepared, Problem
 
 
-class SharedPrefixes(Problem):
-    """A problem that our backends run with `share_prefixes`. To a peer it is like any other."""
+@dataclasses.dataclass(frozen=True)
+class OurProblem(Problem):
+    """With what only our backends are given. To a peer it is like any other."""
+
+    share_prefixes: bool = False
+    empty_rows: int = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 from jax import Array
+from torch.nn.functional import pad
 
 import jax_attn
 from bench._src.backends import command_buffers
-from bench._src.backends.backend import SharedPrefixes
+from bench._src.backends.backend import OurProblem
 from jax_attn._tools import Implementation
 from parity._tools import bridge
 from torch_ref.peers import Prepared, Problem
@@ -20,11 +21,13 @@ type Program = jax.stages.Wrapped
 
 
 def ours(implementation: Implementation, problem: Problem) -> Prepared:
-    options = {"share_prefixes": True} if isinstance(problem, SharedPrefixes) else {}
+    options = {}
+    if isinstance(problem, OurProblem):
+        options = {"share_prefixes": problem.share_prefixes, "empty_rows": problem.empty_rows}
     return step(jax_attn.paged_attention, problem, implementation=implementation, **options)
 
 
-def step(attend: Attend, problem: Problem, **options: Hashable) -> Prepared:
+def step(attend: Attend, problem: Problem, *, empty_rows: int = 0, **options: Hashable) -> Prepared:
     """`attend` takes the arguments of `jax_attn.paged_attention`, and the static `options`."""
     new: tuple[Any, ...] = ()
     if problem.append:
@@ -33,8 +36,10 @@ def step(attend: Attend, problem: Problem, **options: Hashable) -> Prepared:
         )
         k_new, v_new = map(bridge.to_jax, problem.real(*problem.take_out_new_tokens()))
         new = k_new, None if problem.latent else v_new
-    cu_q_lens = None if problem.decode else problem.cumulative(problem.q_lens)
-    metadata = problem.page_table, problem.int32(problem.kv_lens), cu_q_lens
+    empty = (0,) * empty_rows
+    cu_q_lens = None if problem.decode and not empty else problem.cumulative(problem.q_lens + empty)
+    table = pad(problem.page_table, (0, 0, 0, empty_rows), value=-1)
+    metadata = table, problem.int32(problem.kv_lens + empty), cu_q_lens
     q, caches, metadata = jax.tree.map(
         bridge.to_jax, (problem.q, (problem.k_cache, None if problem.latent else problem.v_cache), metadata)
     )

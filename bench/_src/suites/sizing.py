@@ -84,7 +84,7 @@ def _cpu_seconds(shape: Shape) -> float:
 def _pool_bytes(shape: Shape) -> int:
     slots = max(shape.pool_pages * shape.page_size, sum(shape.kv_lens) + shape.batch * (shape.page_size - 1))
     columns = max(shape.table_width, max(shape.kv_lens) // shape.page_size)
-    return slots * shape.token_bytes + 4 * shape.batch * columns
+    return slots * shape.token_bytes + 4 * (shape.batch + shape.empty_rows) * columns
 
 
 def _query_bytes(shape: Shape) -> int:

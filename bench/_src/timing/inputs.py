@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from bench._src.backends.backend import SharedPrefixes
+from bench._src.backends.backend import OurProblem
 from bench._src.shape import FP8, Shape
 from parity._tools import Case, Inputs, rule
 from torch_ref.peers import Problem
@@ -41,8 +41,8 @@ def pose(shape: Shape, device: str) -> tuple[Problem, rule.Expectation]:
     options.update(inputs.arrays)
     if options.pop("v_head_dim", None):
         options.update(latent=True, v_scale=options.get("k_scale"))
-    kind = SharedPrefixes if shape.share_prefixes else Problem
-    problem = kind(*arrays, shape.q_lens, shape.kv_lens, append=shape.append, **options)
+    options.update(share_prefixes=shape.share_prefixes, empty_rows=shape.empty_rows)
+    problem = OurProblem(*arrays, shape.q_lens, shape.kv_lens, append=shape.append, **options)
     return problem, rule.expect(case, inputs)
 
 

@@ -188,6 +188,15 @@ def test_the_timed_call_donates_both_caches(monkeypatch):
     assert [array.ndim for array in arrays if array.is_deleted()] == [4, 4]
 
 
+def test_empty_rows_pad_our_batch(monkeypatch):
+    arrays, to_jax = [], bridge.to_jax
+    monkeypatch.setattr(bridge, "to_jax", lambda tensor: arrays.append(to_jax(tensor)) or arrays[-1])
+    (found,) = outcomes(XLA, case=dataclasses.replace(DECODE, empty_rows=5)).values()
+    rows = DECODE.batch + 5
+    assert found.status == "ok"
+    assert [len(array) for array in arrays if array.dtype == "int32"] == [rows, rows, rows + 1]
+
+
 def test_peak_memory_shows_what_gathering_a_wide_table_costs():
     case = dataclasses.replace(DECODE, table_width=64, append=False)
     (found,) = outcomes(backends.peer(gather.SETTINGS[-1], "cpu", in_jax=True), case=case).values()
