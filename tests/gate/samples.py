@@ -58,7 +58,10 @@ def _on_hopper():
         yield Call(total_q=rows, attention_chunk=800, traced=("window_size",))
         yield Call(total_q=rows, head_dim=192, page_size=1, max_pages=4096, cache_dtype="float8_e5m2")
     yield Call(head_dim=80, page_size=1, max_pages=4096, traced=EVERY_TRACED, softcap=30.0, return_lse=True)
-    yield Call(head_dim=256, traced=EVERY_TRACED, softcap=30.0, window_size=(900, 0), return_lse=True)
+    for head_dim in (128, 256):
+        yield Call(
+            head_dim=head_dim, traced=EVERY_TRACED, softcap=30.0, window_size=(900, 0), return_lse=True
+        )
 
 
 def _on_mma_cards():
