@@ -57,7 +57,7 @@ def check_support(call: Call, target: Target) -> None:
     for need, met in limits.items():
         if not met:
             raise NotImplementedError(f"the Pallas kernels need {need}")
-    needed = kernel.shared_bytes(call, arch)
+    needed = kernel.shared_bytes(_as_written(call, kernel), arch)
     if needed > arch.target.shared_bytes:
         raise NotImplementedError(
             f"the Pallas kernels need {needed:,} bytes of shared memory for this pool at head_dim "
@@ -79,8 +79,7 @@ def attend(call: Call, target: Target) -> tuple[Array, Array | None, Cache]:
         call = _appended(call, arch)
         return *mma_prefill.attend(call, arch), call.cache
     assert isinstance(arch, Architecture)
-    if call.out_dtype != call.q.dtype:
-        call = dataclasses.replace(call, out_dtype=jnp.dtype(jnp.float32))
+    call = _as_written(call, kernel)
     if kernel is plain_decode:
         call = call if _fuses_append(call, tuned.plain_decode) else _appended(call, arch)
         return plain_decode.attend(dataclasses.replace(call, new=call.new and call.new_as_stored()), arch)
@@ -97,6 +96,13 @@ def _kernel(call: Call, arch: Generation) -> ModuleType:
     if arch.target.interpret or (plain and _suits_wgmma(call) and not call.grouped):
         return plain_decode if call.meta.cu_q_lens is None else prefill
     return decode
+
+
+def _as_written(call: Call, kernel: ModuleType) -> Call:
+    """The warpgroup kernels write q's dtype or float32."""
+    if kernel in (prefill, plain_decode) and call.out_dtype != call.q.dtype:
+        return dataclasses.replace(call, out_dtype=jnp.dtype(jnp.float32))
+    return call
 
 
 def _suits_wgmma(call: Call) -> bool:
