@@ -47,9 +47,20 @@ def load(arch: Architecture, smem: SmemRef) -> Fragment:
 
 
 def store(arch: Architecture, smem: SmemRef, value: Fragment) -> None:
-    """The only way into shared memory, because TMA and `wgmma` need the fence."""
+    """The only way to what TMA or `wgmma` will read, because they need the fence."""
     smem[...] = value.astype(smem.dtype)
     arch.fence()
+
+
+def exchange(smem: SmemRef, value: Fragment) -> None:
+    """Stores for the warpgroup's own threads to load, once their last loads are done.
+
+    With barriers alone, because a fence may wait for the `cp.async`s in flight.
+    """
+    sync = plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())
+    sync()
+    smem[...] = value.astype(smem.dtype)
+    sync()
 
 
 def store_global(arch: Architecture, target: GmemRef, value: Fragment) -> None:
@@ -102,6 +113,12 @@ def reciprocal(arch: Architecture, x: Fragment) -> Fragment:
         return mgpu.FragmentedArray(_registers=pairs, _layout=array.layout, _is_signed=None)
 
     return emit(x)
+
+
+def unhoisted(operand: SmemRef, step: Index) -> SmemRef:
+    """ptxas would keep a wide head's descriptors in registers, and spill. It cannot foresee this 0."""
+    rows, columns = operand.shape
+    return operand if columns <= 128 else operand.at[pl.ds((step >> 31) * 8, rows)]
 
 
 def rows_of(smem: SmemRef, warpgroup: Index) -> SmemRef:

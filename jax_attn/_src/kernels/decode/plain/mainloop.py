@@ -47,7 +47,6 @@ class Mainloop:
     def run(self, rows: QueryRows, invalid: Predicate) -> Carry:
         if self.q_operand is not None:
             fragments.store(self.arch, self.q_operand, rows.q)  # type: ignore[arg-type]
-            rows = dataclasses.replace(rows, q=self.q_operand)
         empty = fragments.empty_softmax(), fragments.zeros(self.v.pool.width), invalid
         return lax.fori_loop(jnp.int32(0), self.tiles.count, functools.partial(self._attend, rows), empty)
 
@@ -57,7 +56,8 @@ class Mainloop:
         ahead = self.paged_kv.of(tile + k.stages)
         seen = SeenRows.of(self.arch, self.paged_kv.queries, tile, k.block_kv)
 
-        qk = multiply(rows.q, self._wait(k, step, seen), fragments.zeros(k.block_kv), transposed=True)
+        q = rows.q if self.q_operand is None else fragments.unhoisted(self.q_operand, step)
+        qk = multiply(q, self._wait(k, step, seen), fragments.zeros(k.block_kv), transposed=True)
         invalid |= self._refill(k, step, tile, ahead)
         softmax, p, alpha = softmax.update(*rows.scores(qk, tile * k.block_kv, on_edge=True))
         acc = multiply(p.astype(rows.q.dtype), self._wait(v, step, seen), acc * by_row(alpha, acc))
@@ -67,8 +67,9 @@ class Mainloop:
     def _wait(self, pipeline: KVPipeline, step: Index, seen: SeenRows) -> SmemRef:
         pipeline.wait(step)
         if self.operand is not None:
-            seen.convert(pipeline.tile(step), self.operand)
-            return self.operand
+            operand = fragments.unhoisted(self.operand, step)
+            seen.convert(pipeline.tile(step), operand)
+            return operand
         if pipeline is self.v:
             pl.when(seen.not_all)(lambda: seen.clear_others(pipeline.tile(step)))
         return pipeline.tile(step)

@@ -164,7 +164,9 @@ class Mainloop:
         """[rows, block_kv] products with K. `behind` issues one more `wgmma`, which is left running."""
 
         def multiply(qk_ref: AccRef) -> Fragment:
-            plgpu.wgmma(qk_ref, self._q(rows, step), self.k.tile(step).transpose((1, 0)))
+            plgpu.wgmma(
+                qk_ref, fragments.unhoisted(cast(SmemRef, rows.q), step), self.k.tile(step).transpose((1, 0))
+            )
             if behind:
                 behind()
             self.ping_pong.give()
@@ -173,11 +175,6 @@ class Mainloop:
         # With a wait or a fence between zeroing the scores and their wgmma, ptxas keeps 64 needless moves.
         self.ping_pong.take()
         return pl.run_scoped(multiply, plgpu.ACC((fragments.ROWS, self.k.block_kv)))
-
-    def _q(self, rows: QueryRows, step: Index) -> SmemRef:
-        """ptxas would keep a wide head's descriptors in registers, and spill. It cannot foresee this 0."""
-        q = cast(SmemRef, rows.q)
-        return q if q.shape[1] <= 128 else q.at[pl.ds((step >> 31) * 8, fragments.ROWS)]
 
     def _issue_pv(self, acc_ref: AccRef, weights: Fragment, step: Index) -> None:
         self.v.wait(step)

@@ -92,8 +92,7 @@ class OutputScatter(_Rows):
     """Through shared memory, so that each store fills whole sectors."""
 
     def store(self, out: Fragment, work: WorkTile) -> None:
-        self.arch.fence()  # Another warp may still be reading the last work tile's.
-        fragments.store(self.arch, fragments.rows_of(self.tile.ref, self.warpgroup), out)
+        fragments.exchange(fragments.rows_of(self.tile.ref, self.warpgroup), out)
         for source, target, has_query in self.chunks(work):
             pl.when(has_query)(functools.partial(self._send, source, target))
 
