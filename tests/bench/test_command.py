@@ -191,5 +191,6 @@ def test_a_rehearsal_that_is_killed_and_run_again_takes_the_real_kernels_through
         *NAMES,
         "decode-goals",
         "prefill-goals",
+        "mla-goals",
         "xla-path",
     }
