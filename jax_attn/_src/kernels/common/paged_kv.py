@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
+from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache, Pool
 from jax_attn._src.kernels.common import ptx, row_masks
@@ -155,9 +155,9 @@ def vector_pointer(pool: Pool, vector: Index, piece: Index, piece_bytes: int) ->
     return pointer.plus(piece, piece_bytes).plus(vector, pool.vector_stride)
 
 
-def sees_bad_page(call: Call, queries: QueryTile, lane: Index) -> Predicate:
+def sees_bad_page(meta: Metadata, cache: Cache, mask: Mask, queries: QueryTile, lane: Index) -> Predicate:
     """Whether any page that the sequence of these queries sees is outside the pool."""
-    meta, size = call.meta, call.cache.page_size
+    size = cache.page_size
     first, end = div(queries.first_key, size), cdiv(queries.end_key, size)
 
     def whole_sequence() -> QueryTile:
@@ -170,12 +170,12 @@ def sees_bad_page(call: Call, queries: QueryTile, lane: Index) -> Predicate:
         )
 
     def is_seen(column: Index) -> Predicate:
-        return row_masks.any_sees(meta, call.mask, whole_sequence(), column * size, (column + 1) * size)
+        return row_masks.any_sees(meta, mask, whole_sequence(), column * size, (column + 1) * size)
 
     def check(turn: Index, found: Predicate) -> Predicate:
         column = jnp.minimum(first + turn * ptx.LANES + lane, end - 1)
         page = meta.page(queries.table_start, column)
-        bad = (page < 0) | (page >= call.cache.num_pages)
+        bad = (page < 0) | (page >= cache.num_pages)
         if meta.key_range is not None:
             bad = lax.cond(bad, lambda: is_seen(column), lambda: jnp.bool_(False))
         return found | bad

@@ -5,6 +5,7 @@ the warps meet only at the end of a work tile. One launch schedules, appends, at
 """
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 from jax import lax
@@ -140,12 +141,13 @@ class _Thread:
 
     def _others_see_bad_page(self, queries: QueryTile) -> Predicate:
         """A bad page spoils all of a sequence. This looks at the keys that this query tile does not read."""
+        sees = functools.partial(sees_bad_page, self.call.meta, self.call.cache, self.call.mask)
         if self.call.meta.key_range is not None:
-            return sees_bad_page(self.call, queries, self.lane)
+            return sees(queries, self.lane)
         first, end = queries.key_range(self.call.mask)
         earlier = dataclasses.replace(queries, end_key=jnp.minimum(first, queries.end_key))
         later = dataclasses.replace(queries, first_key=jnp.maximum(end, queries.first_key))
-        return sees_bad_page(self.call, earlier, self.lane) | sees_bad_page(self.call, later, self.lane)
+        return sees(earlier, self.lane) | sees(later, self.lane)
 
     def _store(self, mainloop: Mainloop, states: ByRow[RowState], invalid: Predicate) -> None:
         for state, row in zip(states, mainloop.rows(self.first_row), strict=True):

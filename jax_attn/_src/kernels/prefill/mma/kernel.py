@@ -133,7 +133,7 @@ class _Thread:
         first += self.warp * quarter
         end = jnp.where(first < end, jnp.minimum(first + quarter, end), jnp.int32(0))
         share = dataclasses.replace(queries, first_key=first, end_key=end)
-        invalid = sees_bad_page(call, share, self.lane) | (queries.invalid != 0)
+        invalid = sees_bad_page(call.meta, call.cache, call.mask, share, self.lane) | (queries.invalid != 0)
         invalid = ptx.any_thread(invalid | call.cache.lacks_layer())
         queries = dataclasses.replace(queries, invalid=invalid.astype(jnp.int32))
         return dataclasses.replace(work, rows=dataclasses.replace(work.rows, queries=queries))

@@ -5,7 +5,9 @@ interpreter, and a call with too many query tiles for one block to sort, make th
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,10 +80,15 @@ class Planner:
             return self.under_xla(call)
         if not self.hybrid.split_kv and self.query_tiles * self.hybrid.heads == self.hybrid.blocks:
             return OneWave(self.hybrid.blocks, self.hybrid.heads, self.pack.tokens, self.block_kv), None
-        scratch = (smem.buffer((call.meta.batch + 8 + self.hybrid.words(self.query_tiles),), jnp.int32),)
-        if self.query_tiles > _MAX_SORTED or smem.size(scratch) > arch.target.shared_bytes // 2:
+        if (
+            self.query_tiles > _MAX_SORTED
+            or smem.size(self._scratch(call.meta)) > arch.target.shared_bytes // 2
+        ):
             return self.under_xla(call)
-        return self._in_a_kernel(call, arch, scratch)
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in call.cache.arrays)
+        cache = Cache(shapes, layout=call.cache.layout)
+        tiles, schedules, infos, bad_pages = self._in_a_kernel(arch, cache, call.meta, call.mask)
+        return self._scheduler(call, tiles, schedules, bad_pages), infos
 
     def under_xla(self, call: Call) -> tuple[TileScheduler, Records[CombineInfo] | None]:
         team, blocks = XLATeam(), self.hybrid.blocks
@@ -94,10 +101,15 @@ class Planner:
             Records.of(infos.arrays) if self.hybrid.split_kv else None,
         )
 
-    def _in_a_kernel(self, call: Call, arch: Generation, scratch: tuple[SmemRef]) -> Plan:
-        """Block 0 plans, and each of the others checks one sequence's pages."""
-        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in call.cache.arrays)
-        cache, blocks = Cache(shapes, layout=call.cache.layout), self.hybrid.blocks
+    def _scratch(self, meta: Metadata) -> tuple[SmemRef]:
+        return (smem.buffer((meta.batch + 8 + self.hybrid.words(self.query_tiles),), jnp.int32),)
+
+    # One trace for all layers, whatever else differs between them: JAX 0.11 numbers each kernel that it
+    # lowers, and XLA merges only equal ones.
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+    def _in_a_kernel(self, arch: Generation, cache: Cache, meta: Metadata, mask: Mask) -> Any:
+        """Block 0 plans, and each of the others checks one sequence's pages. `cache` holds only shapes."""
+        blocks = self.hybrid.blocks
 
         def kernel(
             _: Generation,
@@ -110,43 +122,49 @@ class Planner:
             bad_pages: GmemRef,
             scratch: tuple[SmemRef],
         ) -> None:
-            team, own = BlockTeam(scratch[0]), dataclasses.replace(call, meta=meta, mask=mask, cache=cache)
+            team = BlockTeam(scratch[0])
             sequences = Sequences.checked(meta, self.pack.total_q, team.lane)
 
             def plan() -> None:
-                tile, schedule = self._schedule(team, mask, *self._query_tiles(team, own, sequences))
+                tile, schedule = self._schedule(team, mask, *self._query_tiles(team, sequences, cache, mask))
                 team.write(tiles, tile)
                 team.write(schedules, schedule)
                 if infos is not None:
                     team.write(infos, lambda block: self._combine_info(tile, schedule(block)))
 
-            lax.cond(block == 0, plan, lambda: _check_pages(team, own, sequences, block - 1, bad_pages))
+            def check_pages() -> None:
+                seq = block - 1
+                queries = sequences.query_tile(seq, jnp.int32(0), 1, cache, mask)
+                bad = sees_bad_page(meta, cache, mask, _warps_share(team, queries), team.lane)
+                flag = ptx.any_thread(bad).astype(jnp.int32)
+                pl.when(team.thread == 0)(lambda: ptx.store(Pointer(bad_pages).plus(seq, 4), [flag]))
+
+            lax.cond(block == 0, plan, check_pages)
 
         point = SplitPoint(*[jnp.int32(0)] * 3)
-        tiles, schedules, infos, bad_pages = arch.launch(
+        return arch.launch(
             kernel,
             name="paged_plan",
-            blocks=1 + call.meta.batch,
+            blocks=1 + meta.batch,
             warpgroups=WARPGROUPS,
             out_type=(
                 Records.declare(self.query_tiles, QueryTile.blank()),
                 Records.declare(blocks, BlockSchedule(point.offset, WorkRange(point, point))),
                 Records.declare(blocks, CombineInfo.blank()) if self.hybrid.split_kv else None,
-                jax.ShapeDtypeStruct((call.meta.batch,), jnp.int32),
+                jax.ShapeDtypeStruct((meta.batch,), jnp.int32),
             ),
-            scratch=scratch,
-        )(call.meta, call.mask)
-        return self._scheduler(call, tiles, schedules, bad_pages), infos
+            scratch=self._scratch(meta),
+        )(meta, mask)
 
     def _query_tiles(
-        self, team: BlockTeam, call: Call, sequences: Sequences
+        self, team: BlockTeam, sequences: Sequences, cache: Cache, mask: Mask
     ) -> tuple[ByIndex[QueryTile], Index]:
         bounds = team.bounds(len(sequences), lambda seq: sequences.tiles(seq, self.pack.tokens))
 
         def tile(index: Index) -> QueryTile:
             index = jnp.minimum(index, last(bounds) - 1)
             seq = last_where(len(sequences), lambda seq: bounds[seq] <= index)
-            return sequences.query_tile(seq, index - bounds[seq], self.pack.tokens, call.cache, call.mask)
+            return sequences.query_tile(seq, index - bounds[seq], self.pack.tokens, cache, mask)
 
         return tile, last(bounds)
 
@@ -180,11 +198,8 @@ class Planner:
         return TileScheduler(tiles, schedules, bad_pages, call.mask, self.hybrid.heads, self.block_kv)
 
 
-def _check_pages(team: BlockTeam, call: Call, sequences: Sequences, seq: Index, bad_pages: GmemRef) -> None:
-    """Each warp takes a share of the keys."""
-    queries = sequences.query_tile(seq, jnp.int32(0), 1, call.cache, call.mask)
+def _warps_share(team: BlockTeam, queries: QueryTile) -> QueryTile:
+    """Of the keys."""
     share = cdiv(jnp.maximum(queries.end_key - queries.first_key, 0), THREADS // ptx.LANES)
     first = queries.first_key + div(team.thread, ptx.LANES) * share
-    own = dataclasses.replace(queries, first_key=first, end_key=jnp.minimum(first + share, queries.end_key))
-    bad = ptx.any_thread(sees_bad_page(call, own, team.lane)).astype(jnp.int32)
-    pl.when(team.thread == 0)(lambda: ptx.store(Pointer(bad_pages).plus(seq, 4), [bad]))
+    return dataclasses.replace(queries, first_key=first, end_key=jnp.minimum(first + share, queries.end_key))

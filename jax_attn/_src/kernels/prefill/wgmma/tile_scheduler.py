@@ -97,7 +97,8 @@ class OneWave:
             place = jnp.minimum(index, used - 1)
             seq, start = search.locate(place)
             queries = sequences.query_tile(seq, place - start, self.tokens, call.cache, call.mask)
-            invalid = queries.invalid | sees_bad_page(call, queries, lane).astype(jnp.int32)
+            bad_page = sees_bad_page(call.meta, call.cache, call.mask, queries, lane)
+            invalid = queries.invalid | bad_page.astype(jnp.int32)
             record = (index < used).astype(jnp.int32), dataclasses.replace(queries, invalid=invalid)
             pl.when(lane == 0)(lambda: found.__setitem__(zero, record))
 
