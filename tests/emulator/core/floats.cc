@@ -14,11 +14,15 @@ template <class T> static T greatest(T a, T b) {
 }
 template <class T> static T unless_nan(T a, T b, T result) { return a != a || b != b ? T(NAN) : result; }
 
+// The card has one NaN in single precision. The host keeps an operand's bits, so its sums would not commute.
+static float canonical(float x) { return x != x ? std::bit_cast<float>(0x7FFFFFFF) : x; }
+static double canonical(double x) { return x; }
+
 template <class T> static void define_reals(const char* type) {
-  define("add", type, [](T a, T b) { return a + b; });
-  define("sub", type, [](T a, T b) { return a - b; });
-  define("mul", type, [](T a, T b) { return a * b; });
-  define("fma", type, [](T a, T b, T c) { return std::fma(a, b, c); });
+  define("add", type, [](T a, T b) { return canonical(a + b); });
+  define("sub", type, [](T a, T b) { return canonical(a - b); });
+  define("mul", type, [](T a, T b) { return canonical(a * b); });
+  define("fma", type, [](T a, T b, T c) { return canonical(std::fma(a, b, c)); });
   define("div", type, [](T a, T b) { return a / b; });
   define("rcp", type, [](T a) { return 1 / a; });
   define("sqrt", type, [](T a) { return std::sqrt(a); });

@@ -232,6 +232,13 @@ def test_rounded_arithmetic(kind):
         assert_same(apply(f"{name}.{kind}", *operands[:count], pair=pair), answer)
 
 
+def test_a_sum_of_nans_has_the_same_bits_in_either_order():
+    """Or else the four lanes of a padding row would store different sums to one place."""
+    a, b = (np.full(THREADS, word, np.uint32).view(np.float32) for word in (0x7FC00001, 0xFFC00000))
+    for operands in (a, b), (b, a):
+        assert (apply("add.rn.f32", *operands).view(np.uint32) == 0x7FFFFFFF).all()
+
+
 def test_fma_rounds_once():
     """The exact sum is just above a tie. In float it would be the tie, which rounds down."""
     a, b, c = (np.full(THREADS, x, TYPES["bf16"]) for x in (1 + 2**-4, 1 + 2**-4, 2**-40))
