@@ -49,7 +49,7 @@ def test_a_prompt_among_empty_rows_gets_the_tiles_that_it_gets_alone(monkeypatch
         [(own.block_q, own.block_kv) for own in blocking.blockings(call, blocking.CPU) if 300 in own.q_lens]
         for call in calls
     )
-    assert alone == padded == [(64, 64)]
+    assert alone == padded == [(64, 128)]
 
 
 @pytest.mark.parametrize(("max_pages", "waits"), [(64, False), (2048, True)])

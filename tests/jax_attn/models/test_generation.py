@@ -51,7 +51,8 @@ def test_a_tiny_checkpoint_gives_transformers_tokens_in_a_pool_that_preempts(kin
         models.Engine(decoder, num_pages=12, page_size=4, **SMALL_STEPS), PROMPTS, 20
     )
     assert [request.generated for request in requests] == checkpoints.greedy(folder, PROMPTS, 20)
-    assert any(request.preemptions for request in requests)
+    gives_every_page_back = kind == "mistral" and fields["sliding_window"] is not None
+    assert any(request.preemptions for request in requests) != gives_every_page_back
 
 
 @pytest.mark.full

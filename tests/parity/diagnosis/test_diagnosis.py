@@ -132,8 +132,9 @@ def corrupted(out, seed):
 def test_random_corruption_gets_no_cause(seeds):
     for seed in seeds:
         named = ports.arguments(random_case(seed))
-        found = examine(named, corrupted(ports.attend(**named)[0], seed))
-        assert not found.passed and found.cause is None, (seed, str(found))
+        found = examine(named, out := corrupted(ports.attend(**named)[0], seed))
+        cause = None if out.any() else "constant"  # The only row has been zeroed.
+        assert not found.passed and found.cause == cause, (seed, str(found))
 
 
 @pytest.mark.parametrize("noise", ["even", "proportional"])
