@@ -42,6 +42,14 @@ def test_the_example_runs_on_every_minor_version_of_jax(jax, capsys):
     assert EXAMPLE.endswith(f"# {capsys.readouterr().err.splitlines()[-1]}\n")
 
 
+def test_the_commands_start_without_any_extra():
+    extras = "torch rich safetensors jinja2 matplotlib dateutil huggingface_hub tokenizers transformers"
+    scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+    modules = ", ".join(script.partition(":")[0] for script in scripts.values())
+    code = f"import sys; sys.modules.update(dict.fromkeys({extras.split()})); import {modules}"
+    run(sys.executable, "-c", code, cwd=ROOT)
+
+
 def test_the_lower_bounds_are_the_oldest_versions_that_the_gate_checks():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]

@@ -6,8 +6,6 @@ import functools
 import re
 from collections.abc import Sequence
 
-from dateutil import parser
-
 from bench._src.readers.table import Row
 
 # Seconds are required: a spreadsheet that drops them has moved every row to a whole minute.
@@ -67,6 +65,8 @@ def _readings(text: str) -> dict[str, datetime.datetime]:
 
 def _parse(text: str) -> datetime.datetime | None:
     """None if it is no date, or only a part of one."""
+    from dateutil import parser  # It comes with an extra, and the command must start without it.
+
     with contextlib.suppress(ValueError, ArithmeticError):
         one, other = (parser.parse(text[:200], default=default, tzinfos=_zone) for default in DEFAULTS)
         return one if one == other and len(text) <= 200 else None
