@@ -85,8 +85,7 @@ class Planner:
             or smem.size(self._scratch(call.meta)) > arch.target.shared_bytes // 2
         ):
             return self.under_xla(call)
-        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in call.cache.arrays)
-        cache = Cache(shapes, layout=call.cache.layout)
+        cache = Cache((jax.ShapeDtypeStruct((call.cache.num_pages, call.cache.page_size, 1, 1), jnp.int8),))
         tiles, schedules, infos, bad_pages = self._in_a_kernel(arch, cache, call.meta, call.mask)
         return self._scheduler(call, tiles, schedules, bad_pages), infos
 
@@ -104,11 +103,11 @@ class Planner:
     def _scratch(self, meta: Metadata) -> tuple[SmemRef]:
         return (smem.buffer((meta.batch + 8 + self.hybrid.words(self.query_tiles),), jnp.int32),)
 
-    # One trace for all layers, whatever else differs between them: JAX 0.11 numbers each kernel that it
-    # lowers, and XLA merges only equal ones.
+    # One trace for all layers that have the same plan: JAX 0.11 numbers each kernel that it lowers, and XLA
+    # merges only equal ones.
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
     def _in_a_kernel(self, arch: Generation, cache: Cache, meta: Metadata, mask: Mask) -> Any:
-        """Block 0 plans, and each of the others checks one sequence's pages. `cache` holds only shapes."""
+        """Block 0 plans, and each of the others checks one sequence's pages. `cache` holds only sizes."""
         blocks = self.hybrid.blocks
 
         def kernel(
