@@ -53,14 +53,11 @@ def store(arch: Architecture, smem: SmemRef, value: Fragment) -> None:
 
 
 def exchange(smem: SmemRef, value: Fragment) -> None:
-    """Stores for the warpgroup's own threads to load, once their last loads are done.
+    """For the warpgroup's own threads to load. A fence may wait for the `cp.async`s in flight.
 
-    With barriers alone, because a fence may wait for the `cp.async`s in flight.
+    Mosaic GPU puts a barrier of the warpgroup on each side of the store.
     """
-    sync = plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())
-    sync()
     smem[...] = value.astype(smem.dtype)
-    sync()
 
 
 def store_global(arch: Architecture, target: GmemRef, value: Fragment) -> None:
