@@ -155,6 +155,14 @@ def vector_pointer(pool: Pool, vector: Index, piece: Index, piece_bytes: int) ->
     return pointer.plus(piece, piece_bytes).plus(vector, pool.vector_stride)
 
 
+def warps_share(queries: QueryTile, first: Index, end: Index, warp: Index, warps: int) -> QueryTile:
+    """With one warp's part of the keys from `first` to `end`, for `sees_bad_page`."""
+    share = cdiv(jnp.maximum(end - first, 0), warps)
+    first += warp * share
+    end = jnp.where(first < end, jnp.minimum(first + share, end), jnp.int32(0))
+    return dataclasses.replace(queries, first_key=first, end_key=end)
+
+
 def sees_bad_page(meta: Metadata, cache: Cache, mask: Mask, queries: QueryTile, lane: Index) -> Predicate:
     """Whether any page that the sequence of these queries sees is outside the pool."""
     size = cache.page_size

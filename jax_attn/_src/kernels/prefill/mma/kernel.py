@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
-from jax_attn._src.core.integers import cdiv, div, rem
+from jax_attn._src.core.integers import div, rem
 from jax_attn._src.kernels.arch.base import Generation
 from jax_attn._src.kernels.common import ptx, row_masks
 from jax_attn._src.kernels.common.combine import Combine, Partials
 from jax_attn._src.kernels.common.epilogue import Output
-from jax_attn._src.kernels.common.paged_kv import LINE, PagedKV, PageLookup, sees_bad_page
+from jax_attn._src.kernels.common.paged_kv import LINE, PagedKV, PageLookup, sees_bad_page, warps_share
 from jax_attn._src.kernels.common.ptx import Real, SmemAddress
 from jax_attn._src.kernels.common.scores import RowScores
 from jax_attn._src.kernels.common.softmax import RowState
@@ -129,10 +129,7 @@ class _Thread:
         first = jnp.maximum(own.first_key, work.tiles.start * self.config.block_kv)
         first = jnp.where(work.whole_sequence, first, queries.first_key)
         end = jnp.where(work.whole_sequence, own.end_key, queries.end_key)
-        quarter = cdiv(jnp.maximum(end - first, 0), WARPS)
-        first += self.warp * quarter
-        end = jnp.where(first < end, jnp.minimum(first + quarter, end), jnp.int32(0))
-        share = dataclasses.replace(queries, first_key=first, end_key=end)
+        share = warps_share(queries, first, end, self.warp, WARPS)
         invalid = sees_bad_page(call.meta, call.cache, call.mask, share, self.lane) | (queries.invalid != 0)
         invalid = ptx.any_thread(invalid | call.cache.lacks_layer())
         queries = dataclasses.replace(queries, invalid=invalid.astype(jnp.int32))

@@ -15,14 +15,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
-from jax_attn._src.core.integers import cdiv, div, rem
+from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.arch.base import Generation
 from jax_attn._src.kernels.common import ptx
-from jax_attn._src.kernels.common.paged_kv import sees_bad_page
+from jax_attn._src.kernels.common.paged_kv import sees_bad_page, warps_share
 from jax_attn._src.kernels.common.sequences import Sequences
 from jax_attn._src.kernels.common.wgmma import fragments, smem
 from jax_attn._src.kernels.common.wgmma.pack_gqa import PackGQA
@@ -134,7 +134,9 @@ class Planner:
             def check_pages() -> None:
                 seq = block - 1
                 queries = sequences.query_tile(seq, jnp.int32(0), 1, cache, mask)
-                bad = sees_bad_page(meta, cache, mask, _warps_share(team, queries), team.lane)
+                warp, warps = div(team.thread, ptx.LANES), THREADS // ptx.LANES
+                share = warps_share(queries, queries.first_key, queries.end_key, warp, warps)
+                bad = sees_bad_page(meta, cache, mask, share, team.lane)
                 flag = ptx.any_thread(bad).astype(jnp.int32)
                 pl.when(team.thread == 0)(lambda: ptx.store(Pointer(bad_pages).plus(seq, 4), [flag]))
 
@@ -195,10 +197,3 @@ class Planner:
         bad_pages: GmemRef | None,
     ) -> TileScheduler:
         return TileScheduler(tiles, schedules, bad_pages, call.mask, self.hybrid.heads, self.block_kv)
-
-
-def _warps_share(team: BlockTeam, queries: QueryTile) -> QueryTile:
-    """Of the keys."""
-    share = cdiv(jnp.maximum(queries.end_key - queries.first_key, 0), THREADS // ptx.LANES)
-    first = queries.first_key + div(team.thread, ptx.LANES) * share
-    return dataclasses.replace(queries, first_key=first, end_key=jnp.minimum(first + share, queries.end_key))
