@@ -8,6 +8,7 @@ import tomllib
 
 import pytest
 
+from jax_attn._tools import cli
 from tests.gate import worker
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
 
@@ -43,10 +44,9 @@ def test_the_example_runs_on_every_minor_version_of_jax(jax, capsys):
 
 
 def test_the_commands_start_without_any_extra():
-    extras = "torch rich safetensors jinja2 matplotlib dateutil huggingface_hub tokenizers transformers"
     scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
     modules = ", ".join(script.partition(":")[0] for script in scripts.values())
-    code = f"import sys; sys.modules.update(dict.fromkeys({extras.split()})); import {modules}"
+    code = f"import sys; sys.modules.update(dict.fromkeys({cli.EXTRA_MODULES})); import {modules}"
     run(sys.executable, "-c", code, cwd=ROOT)
 
 
