@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from absl import flags
 
 EXTRA_MODULES = (
-    *("safetensors", "jinja2", "tokenizers", "huggingface_hub"),
+    *("safetensors", "jinja2", "tokenizers", "huggingface_hub", "pydantic"),
     *("torch", "transformers", "rich", "matplotlib", "dateutil"),
 )
 
