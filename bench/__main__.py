@@ -1,13 +1,28 @@
-"""attn-bench: times jax_attn beside its peers, on the same inputs and with one clock.
+"""The `attn-bench` command."""
 
-  attn-bench list --suite=NAME                   the suite's cases, one JSON object a line
-  attn-bench run [--suite=NAME] [--budget=S]     writes results.json, results.csv and report.html
-  attn-bench report [EARLIER.json] RESULTS.json  redraws saved results, and shows regressions
-  attn-bench qualify [--deadline=S]              everything that needs a GPU; run it again for what is left
-  attn-bench tune [--budget=S] [--head_dim=N]    searches on the GPU, and writes the card's tuning table
+# The commands import what they need when they run, so that a missing extra is reported in one line.
 
-Suites, with the flags that each takes. MODEL is --heads, --head_dim, --page_size, --dtype, --kv_dtype,
---window_size, --softcap, --sinks and --alibi.
+import importlib.util
+import io
+import math
+import re
+import sys
+import time
+from argparse import ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import NoReturn
+
+from bench._src import results, suites
+from bench._src.readers.records import plain
+from bench._src.shape import MAX_BATCH
+from bench._src.suites.suite import Field
+from jax_attn._tools import cli
+
+ABOUT = """Times jax_attn beside its peers, on the same inputs and with one clock.
+
+Exit status: 0 success, 1 a wrong output, 2 bad input, 3 a fault of ours."""
+SUITES = """Suites, with the flags that each takes. MODEL is --heads, --head_dim, --page_size, --dtype,
+--kv_dtype, --window_size, --softcap, --sinks and --alibi.
 
   kvcache-steps       [--batch] [--length] [MODEL]
   decode-grid         [MODEL], or --published
@@ -16,31 +31,7 @@ Suites, with the flags that each takes. MODEL is --heads, --head_dim, --page_siz
   rollouts            [MODEL]
   open-models
   trace               --trace [MODEL]
-  custom              --length [--queries] [--batch] [MODEL], or --cases
-
-Exit status: 0 success, 1 a wrong output, 2 bad input, 3 a fault of ours.
-"""
-
-# The commands import what they need when they run, so that a missing extra is reported in one line.
-
-import importlib.util
-import io
-import math
-import re
-import signal
-import sys
-import time
-from pathlib import Path
-
-from absl import flags
-
-from bench._src import results, suites
-from bench._src.readers.records import plain
-from bench._src.shape import MAX_BATCH
-from bench._src.suites.suite import Field
-from jax_attn._tools import cli
-
-FLAGS = flags.FlagValues()
+  custom              --length [--queries] [--batch] [MODEL], or --cases"""
 TEXT_FLAGS = {
     "published": "An aiconfigurator attention table, CSV or gzipped CSV. Each row becomes a case.",
     "trace": "A request trace in Azure's or Mooncake's format.",
@@ -62,92 +53,69 @@ SWITCHES = {
 }
 SIDE = "(-1|0|N)"
 DEADLINE_S = 570  # It leaves a command that may take ten minutes time to print and draw its record.
-for _name, _help in {
-    "suite": "Without it, `run` takes a short sample of each suite that needs no file.",
-    "out": "The folder for results: by default out; bench/results for qualify; jax_attn's tables for tune.",
-    **TEXT_FLAGS,
-}.items():
-    flags.DEFINE_string(_name, None, _help, flag_values=FLAGS)
-for _name, _help in SWITCHES.items():
-    flags.DEFINE_bool(_name, False, _help, flag_values=FLAGS)
-SUITE_FLAGS = (*TEXT_FLAGS, *SWITCHES)
-flags.DEFINE_float(
-    "deadline", DEADLINE_S, "Seconds in which `qualify` ends all that it starts.", flag_values=FLAGS
-)
-flags.DEFINE_float(
-    "budget", None, "Seconds to measure for. The cases taken span the suite.", flag_values=FLAGS
-)
-flags.DEFINE_bool(
-    "resume", False, "Add to the results in --out, even if that run finished.", flag_values=FLAGS
-)
-flags.DEFINE_list("stages", [], "`qualify` takes only these stages.", flag_values=FLAGS)
-flags.DEFINE_bool("rehearse", False, "Take `qualify` through its stages on the CPU.", flag_values=FLAGS)
 
 
-def list_cases() -> cli.Exit:
-    _accept("list", "suite", *SUITE_FLAGS)
-    for case in _suite().cases:
+def list_cases(flags: Namespace) -> cli.Exit:
+    """Prints a suite's cases, one JSON object a line."""
+    for case in suites.choose(flags.suite, _fields(flags)).cases:
         print(cli.to_json(plain(case)))
     return cli.Exit.SUCCESS
 
 
-def run_suites() -> cli.Exit:
-    _accept("run", "suite", "out", "budget", "resume", *SUITE_FLAGS)
-    budget_s = _seconds("budget")
-    suite = _suite() if _given("suite", *SUITE_FLAGS) else None
+def run_suites(flags: Namespace) -> cli.Exit:
+    """Measures a suite, and writes results.json, results.csv and report.html."""
+    fields = _fields(flags)
+    suite = suites.choose(flags.suite, fields) if fields or flags.suite is not None else None
     _require_torch()
     from bench._src.run.command import run
 
-    _unwind_on_signals()
-    return run(suite, Path(FLAGS.out or "out"), budget_s=budget_s, resume=FLAGS.resume)
+    with cli.stoppable():
+        return run(suite, Path(flags.out or "out"), budget_s=flags.budget, resume=flags.resume)
 
 
-def redraw(*files: str) -> cli.Exit:
-    _accept("report", "out")
-    if len(files) not in (1, 2):
+def redraw(flags: Namespace) -> cli.Exit:
+    """Redraws saved results. Given an earlier run too, it shows regressions."""
+    if len(flags.files) not in (1, 2):
         raise cli.BadInput(
-            f"report takes a results file, or an earlier and a later one, and got {len(files)}"
+            f"report takes a results file, or an earlier and a later one, and got {len(flags.files)}"
         )
-    *earlier, latest = (results.load(Path(file), results.Results) for file in files)
+    *earlier, latest = (results.load(file, results.Results) for file in flags.files)
     from bench._src import report
     from bench._src.report.changes import compare
 
     comparison = compare(earlier[0], latest) if earlier else None
-    out = Path(FLAGS.out or "out")
+    out = Path(flags.out or "out")
     paths = cli.claim(out, *report.FILES)
     report.publish(latest, out, comparison)
     print(f"Wrote {' and '.join(map(str, paths))}")
     return cli.Exit.MISMATCH if latest.having(results.Status.WRONG) else cli.Exit.SUCCESS
 
 
-def qualify() -> cli.Exit:
-    _accept("qualify", "out", "rehearse", "published", "stages", "deadline")
-    deadline = time.monotonic() + (_seconds("deadline") or DEADLINE_S)
-    published = _suite() if _given("published") else None
+def qualify(flags: Namespace) -> cli.Exit:
+    """Does everything that needs a GPU. Run it again for what is left."""
+    deadline = time.monotonic() + flags.deadline
+    published = suites.choose(None, fields) if (fields := _fields(flags)) else None
     from bench._src.qualify.command import qualify
 
-    _unwind_on_signals()
-    out = FLAGS.out or ("out" if FLAGS.rehearse else "bench/results")
-    return qualify(Path(out), deadline, rehearsal=FLAGS.rehearse, published=published, only=FLAGS.stages)
+    out = Path(flags.out or ("out" if flags.rehearse else "bench/results"))
+    stages = flags.stages.replace(",", " ").split()
+    with cli.stoppable():
+        return qualify(out, deadline, rehearsal=flags.rehearse, published=published, only=stages)
 
 
-def tune() -> cli.Exit:
-    _accept("tune", "out", "budget", "head_dim")
-    budget_s, head_dim = (
-        _seconds("budget"),
-        _parse("head_dim", FLAGS.head_dim) if _given("head_dim") else None,
-    )
+def tune(flags: Namespace) -> cli.Exit:
+    """Searches for faster settings on this GPU, and writes them to your tuning table."""
     _require_torch()
     from bench._src.tune.command import tune
 
-    _unwind_on_signals()
-    return tune(Path(FLAGS.out) if FLAGS.out else None, head_dim, budget_s)
+    with cli.stoppable():
+        return tune(Path(flags.out) if flags.out else None, _fields(flags).get("head_dim"), flags.budget)
 
 
-def _seconds(name: str) -> float | None:
-    if (value := FLAGS[name].value) is not None and not 0 < value < math.inf:
-        raise cli.BadInput(f"--{name}={value:g} must be a number of seconds above 0")
-    return value
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ArgumentTypeError(f"{text} must be a number of seconds above 0")
+    return float(text)
 
 
 def _require_torch() -> None:
@@ -155,10 +123,10 @@ def _require_torch() -> None:
         raise ModuleNotFoundError(name="torch")
 
 
-def _suite() -> suites.Suite:
-    return suites.choose(
-        FLAGS.suite, {name: _parse(name, getattr(FLAGS, name)) for name in _given(*SUITE_FLAGS)}
-    )
+def _fields(flags: Namespace) -> dict[str, Field]:
+    """The flags that were given to describe a suite."""
+    given = {name: vars(flags).get(name) for name in (*TEXT_FLAGS, *SWITCHES)}
+    return {name: _parse(name, text) for name, text in given.items() if text is not None}
 
 
 def _parse(name: str, text: str) -> Field:
@@ -189,32 +157,38 @@ def _parse(name: str, text: str) -> Field:
     return number
 
 
-def _given(*names: str) -> list[str]:
-    return [name for name in names if FLAGS[name].present]
-
-
-def _accept(command: str, *names: str) -> None:
-    for name in _given(*FLAGS):
-        if name not in names:
-            raise cli.BadInput(f"{command} does not take --{name}")
-
-
-def _unwind_on_signals() -> None:
-    """Unwinding saves the results and ends the child processes."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # Leave `nohup` in force.
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
-
-
-def run() -> None:
+def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # An ASCII terminal has no µ.
-    cli.run(
-        "attn-bench",
-        __doc__,
-        FLAGS,
-        {"list": list_cases, "run": run_suites, "report": redraw, "qualify": qualify, "tune": tune},
-    )
+    tool = cli.Tool("attn-bench", ABOUT)
+
+    lister, runner = tool.add("list", list_cases, SUITES), tool.add("run", run_suites, SUITES)
+    for command in (lister, runner):
+        command.add_argument("--suite", help="Without it, `run` samples each suite that needs no file.")
+        for name, about in TEXT_FLAGS.items():
+            command.add_argument(f"--{name}", help=about)
+        for name, about in SWITCHES.items():
+            command.add_switch(name, about, None)
+    runner.add_argument("--out", help="The folder for results. By default out.")
+    runner.add_argument("--budget", type=seconds, help="Seconds to measure for. The cases span the suite.")
+    runner.add_switch("resume", "Add to the results in --out, even if that run finished.")
+
+    command = tool.add("report", redraw)
+    command.add_argument("files", nargs="*", type=Path, metavar="FILE", help="[EARLIER.json] RESULTS.json")
+    command.add_argument("--out", help="The folder for the report. By default out.")
+
+    command = tool.add("qualify", qualify)
+    command.add_argument("--out", help="The folder for the record. By default bench/results.")
+    command.add_argument("--deadline", type=seconds, default=DEADLINE_S, help="Seconds in which it ends.")
+    command.add_argument("--stages", default="", help="Take only these stages, with commas between them.")
+    command.add_argument("--published", help=TEXT_FLAGS["published"])
+    command.add_switch("rehearse", "Go through the stages on the CPU, and write to out.")
+
+    command = tool.add("tune", tune)
+    command.add_argument("--out", help="The folder for the table. By default the one that the kernels read.")
+    command.add_argument("--budget", type=seconds, help="Seconds to search for. By default 500.")
+    command.add_argument("--head_dim", help=TEXT_FLAGS["head_dim"])
+    tool.run()
 
 
 if __name__ == "__main__":

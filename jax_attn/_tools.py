@@ -3,6 +3,7 @@
 from jax_attn._src import cli
 from jax_attn._src.cache.steps import AnyStep
 from jax_attn._src.cli import BadInput
+from jax_attn._src.core import validation
 from jax_attn._src.core.pool import LAYOUTS
 from jax_attn._src.dispatch import Candidate, Implementation, Pallas, parse
 from jax_attn._src.kernels import tuning
@@ -37,6 +38,7 @@ __all__ = [
     "observing",
     "pages_needed",
     "tuning",
+    "validation",
 ]
 
 

@@ -1,8 +1,10 @@
 """What results.json holds. Readers must ignore keys they do not know; FORMAT rises only if a key changes."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -205,13 +207,30 @@ class Results:
 
 
 def save(results: Results, path: Path) -> None:
-    cli.save(path, cli.to_json({"format": FORMAT, **records.plain(results)}) + "\n")
+    cli.save(path, _text(results))
 
 
 def load[R: Results](path: Path, kind: type[R]) -> R:
+    return records.build(kind, _stored(path), str(path))
+
+
+def reload[R: Results](path: Path, kind: type[R]) -> R:
+    """Needs no pydantic, and so takes only a file that holds just what `save` would write."""
+    stored = _stored(path)
+    with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+        if json.loads(_text(found := records.restore(kind, stored))) == stored:
+            return found
+    raise cli.BadInput(f"{path} was edited, or written by another version")
+
+
+def _text(results: Results) -> str:
+    return cli.to_json({"format": FORMAT, **records.plain(results)}) + "\n"
+
+
+def _stored(path: Path) -> dict[str, object]:
     values = [value for _, value in records.read(path, MAX_BYTES)]
     if len(values) != 1 or not isinstance(values[0], dict) or "format" not in values[0]:
         raise cli.BadInput(f"{path} has no key 'format'; it must be a file that `run` or `qualify` wrote")
     if values[0]["format"] != FORMAT:
         raise cli.BadInput(f"{path} has format {values[0]['format']!r}; this version reads format {FORMAT}")
-    return records.build(kind, values[0], str(path))
+    return values[0]

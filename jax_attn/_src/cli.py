@@ -1,8 +1,8 @@
-"""What the commands share: flag parsing, exit statuses and output. It imports nothing from an extra."""
+"""What the commands share: parsing, exit statuses, signals and output. It imports nothing from an extra."""
 
+import argparse
 import contextlib
 import enum
-import inspect
 import json
 import math
 import os
@@ -11,7 +11,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,8 +21,6 @@ EXTRA_MODULES = (
     *("safetensors", "jinja2", "tokenizers", "huggingface_hub", "pydantic"),
     *("torch", "transformers", "rich", "matplotlib", "dateutil"),
 )
-
-type Command = Callable[..., Exit]
 
 
 class Exit(enum.IntEnum):
@@ -36,29 +34,75 @@ class BadInput(Exception):
     """The user can put this right. The message is one line that names the cause."""
 
 
-def run(
-    tool: str,
-    usage: str,
-    flag_values: flags.FlagValues,
-    commands: Command | Mapping[str, Command],
-    extra: str = "all",
-) -> NoReturn:
-    """Runs the command that sys.argv names, or the only one, and exits with its status.
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
 
-    A command that is declared with `*arguments` gets the words after its name. The others take only flags.
-    """
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}; see {self.prog} --help")
+
+    def print_help(self, file: Any = None) -> None:
+        print(self.format_help(), end="", file=file)  # argparse would hide a closed pipe.
+
+    def add_switch(self, name: str, about: str, default: bool | None = False) -> None:
+        """--NAME and --noNAME."""
+        self.add_argument(f"--{name}", action="store_true", default=default, help=about)
+        self.add_argument(
+            f"--no{name}", action="store_false", default=default, dest=name, help="The opposite."
+        )
+
+
+class Tool:
+    """A program with subcommands. Each is a function of its parsed arguments."""
+
+    def __init__(self, name: str, about: str) -> None:
+        self._parser = Parser(prog=name, description=about)
+        self._commands = self._parser.add_subparsers(dest="command", required=True)
+
+    def add(self, name: str, command: Callable[[argparse.Namespace], Exit], epilog: str = "") -> Parser:
+        about = command.__doc__
+        parser = self._commands.add_parser(name, help=about, description=about, epilog=epilog)
+        parser.set_defaults(run=command)
+        return parser
+
+    def run(self) -> NoReturn:
+        def call() -> Exit:
+            name = self._parser.parse_known_args()[0].command
+            words = sys.argv[1:]
+            words.remove(name)
+            # Only a command's own parser lets flags stand between its files.
+            arguments = self._commands.choices[name].parse_intermixed_args(words)
+            return arguments.run(arguments)
+
+        _exit_after(call, self._parser.prog, "all")
+
+
+def run(
+    tool: str, usage: str, flag_values: flags.FlagValues, command: Callable[[], Exit], extra: str = "all"
+) -> NoReturn:
+    """Runs a program that has only flags."""
+
+    def call() -> Exit:
+        if {"-h", "--help"} & set(sys.argv[1:]):
+            print(f"{usage.strip()}\n\nFlags:\n{flag_values.get_help(include_special_flags=False)}")
+            return Exit.SUCCESS
+        if words := flag_values(sys.argv)[1:]:
+            raise BadInput(f"it takes only flags, and got {words[0]!r}")
+        return command()
+
+    _exit_after(call, tool, extra)
+
+
+def _exit_after(call: Callable[[], Exit], tool: str, extra: str) -> NoReturn:
     # Left alone, JAX takes most of a GPU's memory and leaves torch none.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Torch's threads spin as they wait, which makes small operations 20 times slower if the cores are busy.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
-        if {"-h", "--help"} & set(sys.argv[1:]):
-            print(f"{usage.strip()}\n\nFlags:\n{flag_values.get_help(include_special_flags=False)}")
-            status = Exit.SUCCESS
-        else:
-            status = _call(flag_values(sys.argv)[1:], commands)
-        sys.stdout.flush()
-        sys.exit(status)
+        try:
+            sys.exit(call())
+        finally:
+            sys.stdout.flush()
     except (BadInput, flags.Error) as error:
         cause = str(error)
     except Exception as error:
@@ -70,6 +114,30 @@ def run(
         cause = f"{error.name} is not installed; it comes with the extra: pip install '.[{extra}]'"
     progress(f"{tool}: {' '.join(cause.split())}")
     sys.exit(Exit.BAD_INPUT)
+
+
+@contextlib.contextmanager
+def stoppable() -> Iterator[Callable[[], None]]:
+    """A signal unwinds the block, which can save what it has, and exits with the shell's status for it.
+
+    Call what this yields between steps: JAX can swallow a handler's exception, or wrap it in its own.
+    """
+    received: list[int] = []
+
+    def stop_if_asked() -> None:
+        if received:
+            sys.exit(128 + received[0])
+
+    def handle(number: int, _: object) -> None:
+        received.append(number)
+        stop_if_asked()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(stop_if_asked)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # As under nohup.
+                stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield stop_if_asked
 
 
 @contextlib.contextmanager
@@ -108,18 +176,6 @@ def progress(message: str) -> None:
 def to_json(value: Any) -> str:
     """One line of strict JSON, which has no NaN or infinity: those become null."""
     return json.dumps(_finite(value), allow_nan=False)
-
-
-def _call(words: list[str], commands: Command | Mapping[str, Command]) -> Exit:
-    if not isinstance(commands, Mapping):
-        return _call(["it", *words], {"it": commands})
-    if not words or words[0] not in commands:
-        got = f"unknown command {words[0]!r}" if words else "no command given"
-        raise BadInput(f"{got}; choose from: {', '.join(commands)}")
-    name, *arguments = words
-    if arguments and not inspect.signature(commands[name]).parameters:
-        raise BadInput(f"{name} takes only flags, and got {arguments[0]!r}")
-    return commands[name](*arguments)
 
 
 def _stdout_is_closed() -> bool:

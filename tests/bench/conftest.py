@@ -1,5 +1,4 @@
 import json
-import signal
 import sys
 import traceback
 
@@ -16,13 +15,11 @@ def attn_bench(monkeypatch, capsys, tmp_path):
 
     def invoke(*arguments):
         monkeypatch.setattr(sys, "argv", ["attn-bench", *arguments])
-        entry.FLAGS.unparse_flags()
         with pytest.raises(SystemExit) as stop:
             entry.run()
         return stop.value.code, *capsys.readouterr()
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     return invoke
 
 

@@ -37,12 +37,13 @@ def timed(measurement):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("", "no command"),
+        ("run --bud=1", "--bud=1"),
+        ("", "required: command"),
         ("list", "--suite is missing"),
-        ("list extra", "'extra'"),
+        ("list extra", "arguments: extra"),
         ("list --suite=trace", "needs --trace"),
         ("list --suite=custom", "needs --cases or --length"),
-        ("list --suite=decode-grid --budget=1", "list does not take --budget"),
+        ("list --suite=decode-grid --budget=1", "--budget=1; see attn-bench list --help"),
         ("run --suite=nope", "decode-grid"),
         ("run --suite=", "is unknown"),
         ("run --nope", "nope"),
@@ -161,7 +162,12 @@ def test_the_short_run_times_xla_against_torch_and_only_checks_the_kernels(
 
 
 @pytest.mark.full
-def test_a_rehearsal_that_is_killed_and_run_again_takes_the_real_kernels_through_every_stage(tmp_path):
+def test_a_rehearsal_that_is_killed_and_run_again_takes_the_real_kernels_through_every_stage(
+    tmp_path, monkeypatch
+):
+    for name in ("pydantic", "transformers", "tokenizers", "huggingface_hub"):  # A GPU's host may lack them.
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     arguments = "qualify", "--rehearse", "--deadline=3000", f"--out={tmp_path}"
     with subprocess.Popen(
         [sys.executable, "-m", "bench", *arguments], cwd=ROOT, stderr=subprocess.PIPE, text=True

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,13 @@ def test_a_released_file_opens_whole_however_it_was_saved(tmp_path, name, kind, 
     (tmp_path / name).write_bytes(SAVINGS[saving](text))
     stored = json.loads(text)
     assert within({"format": 1, **records.plain(results.load(tmp_path / name, kind))}, stored) == stored
+
+
+def test_a_saved_record_is_reloaded_without_pydantic(tmp_path, monkeypatch):
+    record = results.load(RELEASED / "record.json", Record)
+    results.save(record, tmp_path / "record.json")
+    monkeypatch.setitem(sys.modules, "pydantic", None)
+    assert repr(results.reload(tmp_path / "record.json", Record)) == repr(record)
 
 
 def test_a_released_record_is_redrawn_and_listed(attn_bench):

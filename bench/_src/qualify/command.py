@@ -82,7 +82,7 @@ def _continued(path: Path, fresh: Record) -> Record:
     if not path.exists():
         return fresh
     try:
-        old = results.load(path, Record)
+        old = results.reload(path, Record)
     except cli.BadInput as error:
         obstacle = str(error)
     else:

@@ -1,14 +1,11 @@
 """The user's own shapes."""
 
-import dataclasses
 from pathlib import Path
 
 from bench._src.readers import records
 from bench._src.shape import Shape
 from bench._src.suites.suite import MODEL, Field, Suite, named_apart
 from jax_attn._tools import BadInput
-
-KEYS = tuple(field.name for field in dataclasses.fields(Shape))
 
 
 def from_flags(
@@ -28,12 +25,8 @@ def from_flags(
 
 
 def read(*, cases: Path) -> Suite:
-    found = []
-    for place, value in records.read(cases):
-        # A misspelt key would leave its default in force, and so time another case than was meant.
-        if isinstance(value, dict) and (unknown := [key for key in value if key not in KEYS]):
-            raise BadInput(f"{place}: the key {unknown[0]!r} is unknown; choose from: {', '.join(KEYS)}")
-        found.append(records.build(Shape, value, place))
+    # A misspelt key would leave its default in force, and so time another case than was meant.
+    found = [records.build(Shape, value, place, "forbid") for place, value in records.read(cases)]
     if not found:
         raise BadInput(f"{cases} holds no case; it needs one JSON object a line, as `list` prints")
     return Suite("custom", f"The cases of {cases.name}.", named_apart(found))

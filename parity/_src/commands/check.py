@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jax_attn._tools import cli
-from parity._src.commands import check_backends, check_result, interruption
+from parity._src.commands import check_backends, check_result
 from parity._src.commands.check_result import Checked
 from parity._src.diagnosis import finding
 from parity._src.diagnosis.judging import Progress
@@ -36,7 +36,7 @@ def check(
         (page,) = cli.claim(folder, "report.html")
 
     results, bad = [], False
-    with interruption.as_exit() as stop_if_asked:
+    with cli.stoppable() as stop_if_asked:
         try:
             for path in paths:
                 try:

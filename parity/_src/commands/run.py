@@ -40,7 +40,7 @@ def run(suites: Sequence[str], implementations: Sequence[str], seed: int, as_jso
     with run_json.collecting({"environment": _environment()}, records, printed=as_json) as add:
         for group in plan(suites, implementations):
             cli.progress(f"Running {len(group.cases)} case(s) of {group.title}")
-            show(f"\n{group.title}\n{run_table.HEADER}")
+            show(f"\n{group.title}\n{run_table.header()}")
             for case in group.cases:
                 results.append(runner.run_case(dataclasses.replace(case, seed=seed), group.implementation))
                 add(results[-1].record())

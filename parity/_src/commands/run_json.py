@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 
 from jax_attn._tools import BadInput, cli
-from parity._src.commands import interruption
 from parity._src.result import FORMAT_VERSION
 
 type Record = dict[str, object]
@@ -44,11 +43,14 @@ def collecting(
             written = os.pwrite(sys.stdout.fileno(), text().encode(), start)
         stop_if_asked()
 
-    with interruption.as_exit() as stop_if_asked:
+    with cli.stoppable() as stop_if_asked:
         try:
             yield add
             complete = True
         finally:
+            if not complete:
+                with contextlib.suppress(OSError):  # After a hang-up there is no terminal.
+                    cli.progress("attn-parity: stopped early; the results are incomplete")
             if printed and (any_ran() or not complete):
                 print(text(), flush=True)
     if not any_ran():

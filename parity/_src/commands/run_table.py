@@ -3,25 +3,41 @@
 import collections
 from collections.abc import Sequence
 
+from rich.console import Console, JustifyMethod
+from rich.table import Column, Table
+
 from parity._src.result import Result
 
-ROW = "{:<42} {:<11} {:>6} {:>6} {:>5} {:>7}  {:<25} {}"
-HEADER = ROW.format("case", "result", "output", "LSE", "ratio", "cache", "worst at", "scaled")
+# Each column's heading, side and width. The widths are fixed, because a row is shown before the next exists.
+COLUMNS: tuple[tuple[str, JustifyMethod, int | None], ...] = (
+    ("case", "left", 44),
+    ("result", "left", 11),
+    ("output", "right", 8),
+    ("LSE", "right", 8),
+    ("ratio", "right", 6),
+    ("cache", "right", 7),
+    ("worst at", "left", 27),
+    ("scaled", "left", None),
+)
 LEGEND = """\
 output, LSE: the largest share of the allowed error that any (query, head) used; over 100% fails.
 ratio: maximum error over that of plain PyTorch in the same dtype, which flash-attn's tests keep under 2.
 cache: both caches after the append, compared bit for bit."""
 
 
+def header() -> str:
+    return _line(*(heading for heading, *_ in COLUMNS))
+
+
 def row(result: Result) -> str:
     if result.status == "unsupported":
-        return f"{result.case.name:<42} unsupported: {result.reason}"
+        return f"{_line(result.case.name, 'unsupported')}: {result.reason}"
     step = result.steps[result.decisive_step]
     verdict = step.verdict
     assert verdict.lse is not None
     worst = max(verdict.out, verdict.lse, key=lambda worst: worst.share)
     sequence = "padding" if worst.sequence is None else f"seq {worst.sequence}"
-    line = ROW.format(
+    line = _line(
         result.case.name,
         "passed" if step.passed else "MISMATCH",
         f"{verdict.out.share:.1%}",
@@ -30,13 +46,24 @@ def row(result: Result) -> str:
         {None: "-", True: "same", False: "DIFFERS"}[step.cache_matches],
         f"{sequence} row {worst.row} head {worst.head}" if worst.share else "exact",
         result.case.scaled,
-    ).rstrip()
+    )
     return line if len(result.steps) == 1 else f"{line}\n{_steps(result)}"
 
 
 def summary(results: Sequence[Result]) -> str:
     counts = collections.Counter(result.status for result in results)
     return f"{counts['passed']} passed, {counts['mismatch']} mismatched, {counts['unsupported']} unsupported"
+
+
+def _line(*cells: str) -> str:
+    table = Table.grid(
+        *(Column(justify=side, min_width=width, no_wrap=True) for _, side, width in COLUMNS), padding=(0, 1)
+    )
+    table.add_row(*cells)
+    console = Console(width=10_000, markup=False, highlight=False, emoji=False)
+    with console.capture() as captured:
+        console.print(table)
+    return captured.get().rstrip()
 
 
 def _steps(result: Result) -> str:

@@ -102,6 +102,18 @@ def test_a_task_starts_only_if_its_limit_fits_and_the_next_run_takes_the_rest(re
 
 
 @pytest.mark.parametrize(
+    ("old", "new"), [('"rehearsal": true', '"rehearsal": "no"'), ('"passed"', '"fine"'), ('"checks"', '"x"')]
+)
+def test_an_edited_record_is_kept_and_not_continued(in_process, rehearse, old, new):
+    tasks = [task(stand_ins.passes, name) for name in "ab"]
+    rehearse(tasks, "--deadline=1")
+    RECORD.write_text(edited := RECORD.read_text().replace(old, new))
+    _, printed, found = rehearse(tasks, "--deadline=1")
+    assert "was edited" in printed and found["b"].result == "left out"
+    assert Path("out/earlier/rehearsal-1.json").read_text() == edited
+
+
+@pytest.mark.parametrize(
     ("changes", "code", "first", "continued"),
     [
         ({"kernel_hash": "edited"}, "same", stand_ins.passes, True),

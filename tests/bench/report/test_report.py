@@ -194,7 +194,7 @@ def test_report_redraws_two_runs_and_shows_the_regression(attn_bench):
         (lambda saved: saved["ceilings"].update(gb_per_s=0), "ceilings must be above 0"),
         (
             lambda saved: saved["measurements"][1]["outcomes"]["a"].update(status=1),
-            "[1]: outcomes: a: status",
+            "measurements.1.outcomes.a.status is 1",
         ),
         (
             lambda saved: saved["measurements"][1]["outcomes"]["a"].update(status="wrong"),

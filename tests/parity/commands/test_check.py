@@ -55,7 +55,7 @@ def test_bad_paths_and_flags_are_refused(command, tmp_path):
     assert "no such file" in refusal(command, tmp_path / "absent.pt")
     path = saved(tmp_path / "call.pt", with_output())
     assert "finite number" in refusal(command, path, "--scale=big")
-    assert "does not apply" in refusal(command, path, "--seed=1")
+    assert "unrecognized arguments: --seed=1" in refusal(command, path, "--seed=1")
     assert "cannot be written" in refusal(command, path, f"--out={path}")
 
 

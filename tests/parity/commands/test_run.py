@@ -79,7 +79,7 @@ def test_running_nothing_is_not_success(command):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ((), "no command"),
+        ((), "required: command"),
         (("walk",), "walk"),
         (("run", "extra"), "extra"),
         (("run", "--colour"), "colour"),
@@ -87,6 +87,10 @@ def test_running_nothing_is_not_success(command):
         (("run", "--implementation=cudnn"), "cudnn"),
         (("run", "--seed=-1"), "seed"),
         (("run", "--seed"), "seed"),
+        (("run", "--out=there"), "only with --kernel"),
+        (("run", "--kernel=a:b", "--implementation=xla"), "not allowed with"),
+        (("diff", "a", "b", "--seed=1"), "--seed"),
+        (("model", "--steps=0"), "at least 1"),
     ],
 )
 def test_bad_input_exits_2_with_one_line(command, arguments, cause):
@@ -96,9 +100,9 @@ def test_bad_input_exits_2_with_one_line(command, arguments, cause):
 
 
 def test_help_offers_every_suite(command):
-    status, out, _ = command("--help")
+    status, out, _ = command("run", "--help")
     assert status == 0
-    assert f"<{'|'.join(suites.SUITES)}>" in out
+    assert ",".join(suites.SUITES) in out
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])
@@ -152,7 +156,7 @@ def stopping_at_the_third_case(monkeypatch, stop):
 
 
 def swallowed_signal():
-    with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(SystemExit):
         signal.raise_signal(signal.SIGTERM)
 
 
