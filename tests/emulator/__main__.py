@@ -1,6 +1,7 @@
 """Runs one case in the emulator against the float64 rule, and prints each launch's counts."""
 
 import argparse
+import itertools
 import json
 import math
 import sys
@@ -35,6 +36,7 @@ def _parser():
     add(
         "--profile", choices=("line", "opcode"), help="list the warp instructions by source line or by opcode"
     )
+    add("--meter", action="store_true", help="count bank conflicts, sectors, pipes and trips to memory too")
     add("--top", type=int, default=30, help="the length of that list")
     return parser
 
@@ -47,6 +49,30 @@ def _print(launch, profile, top):
             print(f"    {read:>12,} bytes read {written:>12,} written  {name}")
     for name, count in getattr(launch, f"by_{profile}").most_common(top) if profile else ():
         print(f"    {count:>12,} {count / launch.instructions:6.1%}  {name}")
+    if launch.meter:
+        _print_meter(launch.meter, profile or "opcode", top)
+
+
+def _print_meter(reading, field, top):
+    total, parts = reading.total, reading.by(field)
+
+    def worst(excess, describe):
+        for name in sorted(parts, key=lambda name: -excess(parts[name]))[:top]:
+            if excess(parts[name]):
+                print(f"      {describe(parts[name])}  {name}")
+
+    print(f"    pipes: {total.issue:,} issued, {total.special:,} special, {total.tensor:,} tensor FLOPs")
+    print(f"    an SM: {reading.blocks_an_sm} blocks fit, with {reading.bytes_in_flight:,} bytes in flight")
+    print(f"    shared memory: {total.wavefronts:,} wavefronts for an ideal {total.ideal_wavefronts:,}")
+    worst(
+        lambda each: each.conflicts, lambda each: f"{each.wavefronts:>10,} for {each.ideal_wavefronts:<10,}"
+    )
+    print(f"    global memory: {total.bytes_moved:,} bytes of sectors for {total.bytes_used:,} used")
+    worst(lambda each: each.bytes_wasted, lambda each: f"{each.bytes_moved:>10,} for {each.bytes_used:<10,}")
+    chain = [getattr(load, field) if load else "a release" for load in reading.chain]
+    print(f"    the longest chain of trips to global memory: {len(chain)}")
+    for name, trips in itertools.islice(itertools.groupby(chain), top):
+        print(f"      {len(list(trips)):>10,}  {name}")
 
 
 def main(arguments=None):
@@ -58,7 +84,12 @@ def main(arguments=None):
             lines = options.profile == "line" and seed == 0
             try:
                 result, launches = cases.run_case(
-                    _case(text), options.gpu, seed=seed, source_lines=lines, **settings
+                    _case(text),
+                    options.gpu,
+                    seed=seed,
+                    source_lines=lines,
+                    meter=options.meter and seed == 0,
+                    **settings,
                 )
             except Fault as fault:
                 print(f"{text}, seed {seed}: {fault}")

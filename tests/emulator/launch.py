@@ -11,8 +11,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jax_attn._tools import CARDS
 from tests.emulator import native, program, syntax
 from tests.emulator.faults import Fault
+from tests.emulator.meter import Meter, Reading, blocks_an_sm
 from tests.emulator.operands import ARRAY_SHIFT, parameter_offsets
 
 _REGISTER_FILE = 65536
@@ -40,6 +42,7 @@ class Launch:
     bytes_written: list[int]
     by_opcode: collections.Counter = dataclasses.field(repr=False)  # warp instructions
     by_line: collections.Counter = dataclasses.field(repr=False)  # likewise; empty without `source_lines`
+    meter: Reading | None = dataclasses.field(default=None, repr=False)  # None without `meter`
 
     @property
     def instructions(self):
@@ -78,8 +81,23 @@ def addresses(buffers):
     return [(buffers.index(buffer) + 2) << ARRAY_SHIFT for buffer in buffers]
 
 
-def run(name, ptx, request, buffers, *, located_ptx=None, source_lines=False, **settings):
-    """`settings` are `seed`, `sms`, `resident_blocks`, `grid_id`, `instruction_limit` and `abort_after`."""
+def run(
+    name,
+    ptx,
+    request,
+    buffers,
+    *,
+    located_ptx=None,
+    source_lines=False,
+    meter=False,
+    sample=0,
+    gpu="H100",
+    **settings,
+):
+    """`settings` are `seed`, `sms`, `resident_blocks`, `grid_id`, `instruction_limit` and `abort_after`.
+
+    `session.Settings` describes them and the other keywords. `gpu` only says how many blocks fit an SM.
+    """
     decoded = program.load(ptx)
     entry, listing = decoded.entry, Listing(decoded.entry.statements, located_ptx)
     _check(entry, request)
@@ -89,8 +107,9 @@ def run(name, ptx, request, buffers, *, located_ptx=None, source_lines=False, **
     everything = [Buffer("the parameters", _parameters(entry, request)), *buffers]
     executed = np.zeros(len(decoded.statement_of), np.uint64)
     dimensions = (*request.grid, *request.cluster, *request.block)
+    meter = Meter(decoded, sample) if meter or sample else None
     try:
-        arrays = decoded.loaded.run(dimensions, settings, [_array(each) for each in everything], executed)[1:]
+        _, *arrays = decoded.loaded.run(dimensions, settings, [*map(_array, everything)], executed, meter)
     except Fault as fault:
         text = re.sub(
             r"@(\d+)", lambda found: listing.describe(decoded.statement_of[int(found[1])]), fault.text
@@ -101,10 +120,12 @@ def run(name, ptx, request, buffers, *, located_ptx=None, source_lines=False, **
         by_opcode[entry.statements[number].opcode] += count
         if source_lines:
             by_line[listing.lines[number]] += count
+    lines = listing.lines if source_lines else [""] * len(entry.statements)
     return Launch(
         *(name, request.grid, request.cluster, request.block, request.shared_bytes),
         *([each.name for each in buffers], [each.read for each in arrays], [each.written for each in arrays]),
         *(+by_opcode, +by_line),
+        meter and meter.reading(executed, lines, blocks_an_sm(request, CARDS[gpu])),
     )
 
 

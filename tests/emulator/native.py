@@ -35,6 +35,15 @@ class Array(ctypes.Structure):
     )
 
 
+class Metering(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("weights", "accesses")),
+        ("sample", ctypes.c_uint64),
+        ("rounds", ctypes.c_void_p),
+        ("round_count", ctypes.c_uint64),
+    )
+
+
 def _compile(*arguments, source=""):
     return subprocess.run(
         [*COMPILER, *arguments, "-"], input=source, text=True, stdout=subprocess.PIPE, check=True
@@ -82,12 +91,21 @@ class Loaded:
         self._pointer = ctypes.c_void_p(_library().load_program(words.ctypes))
         weakref.finalize(self, _library().free_program, self._pointer)
 
-    def run(self, dimensions, settings, arrays, executed):
-        """Gives `arrays` with their counts, and adds to each instruction's count in `executed`."""
+    def run(self, dimensions, settings, arrays, executed, meter=None):
+        """Gives `arrays` with their counts, adds to each instruction's in `executed`, and fills `meter`."""
         numbers = np.array([*dimensions, *(settings[name] for name in SETTINGS)], np.int64)
         arrays = (Array * len(arrays))(*arrays)
+        metering = meter and Metering(meter.weights.ctypes.data, meter.accesses.ctypes.data, meter.sample)
         if fault := _library().run_program(
-            self._pointer, numbers.ctypes, arrays, len(arrays), executed.ctypes
+            self._pointer,
+            numbers.ctypes,
+            arrays,
+            len(arrays),
+            executed.ctypes,
+            meter and ctypes.byref(metering),
         ):
             raise Fault(*fault.decode().split("\n", 1))
+        if meter:
+            rounds = ctypes.string_at(metering.rounds, metering.round_count * meter.rounds.itemsize)
+            meter.rounds = np.frombuffer(rounds, meter.rounds.dtype)
         return arrays

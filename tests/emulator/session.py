@@ -28,6 +28,10 @@ class Settings:
     abort_after: int | None = None  # Ends each launch quietly after about so many warp instructions.
     instruction_limit: int = 10**9  # A launch that runs longer counts as a deadlock.
     source_lines: bool = False  # Count instructions by source line too.
+    meter: bool = False  # Count what meter.py lists too, which is slower.
+    # Meter each launch, and start no block after about so many warp instructions. The blocks run one
+    # at a time, from all over the grid. What the others would have written is garbage that counts as defined.
+    sample: int = 0
     edit: Callable[[str], str] | None = None  # of the PTX, to plant a fault
 
 
@@ -54,7 +58,7 @@ class Session:
         for number, buffer in enumerate(results):
             if number not in sources:
                 _LEFT[kernel.key, number] = buffer.data
-            if buffer.undefined.any():
+            if not self.settings.sample and buffer.undefined.any():
                 self._undefined[_hash(buffer.data)] = buffer.undefined
         return [
             buffer.data.view(each.dtype).reshape(each.shape)
@@ -73,6 +77,9 @@ class Session:
             buffers,
             located_ptx=None if settings.edit else located_ptx,
             source_lines=settings.source_lines,
+            meter=settings.meter,
+            sample=settings.sample,
+            gpu=settings.gpu,
             seed=settings.seed + len(self.launches),
             sms=card.num_sms,
             resident_blocks=settings.resident_blocks or card.num_sms,

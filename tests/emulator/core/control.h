@@ -2,7 +2,7 @@
 // first.
 #pragma once
 
-#include "machine.h"
+#include "meter.h"
 
 inline void leave(Warp& warp) {
   Block& block = warp.block;
@@ -90,8 +90,9 @@ inline bool choose_path(Warp& warp) {
   return !warp.path.stalled;
 }
 
-inline void run_warp(Warp& warp) {
+inline void run_warp(Warp& warp, Meter* meter) {
   Launch& launch = warp.launch;
+  Meter::BlockState* metered = meter ? &meter->state_of(warp.block) : nullptr;
   const Instruction* code = launch.program.code.data();
   bool spinning = false;
   warp.state = Warp::kReady, warp.path.stalled = false;
@@ -105,14 +106,13 @@ inline void run_warp(Warp& warp) {
         return;
       }
       const Instruction& ins = code[pc = warp.path.pc++];
-      if (Mask lanes = guarded(warp, ins, warp.path.lanes)) {
-        if (missing(warp, ins, lanes))
-          throw Fault{"divergence", "only some of the lanes execute a collective instruction"};
-        if (ins.watched) watch_registers(warp, ins);
-        if (!ins.run(warp, ins, lanes)) {
-          warp.path.pc = pc, warp.path.stalled = true;
-          continue;
-        }
+      Mask lanes = guarded(warp, ins, warp.path.lanes);
+      if (lanes && missing(warp, ins, lanes))
+        throw Fault{"divergence", "only some of the lanes execute a collective instruction"};
+      if (lanes && ins.watched) watch_registers(warp, ins);
+      if (meter ? !meter->run(*metered, warp, ins, lanes) : lanes && !ins.run(warp, ins, lanes)) {
+        warp.path.pc = pc, warp.path.stalled = true;
+        continue;
       }
       launch.executed[pc]++, launch.instructions++;
       if (!warp.yields) continue;

@@ -1,4 +1,6 @@
 // What ../native.py calls.
+#include <optional>
+
 #include "operation.h"
 #include "scheduler.h"
 
@@ -6,6 +8,14 @@ struct Array {
   const char* name;
   u8 *data, *undefined;
   u64 size, writable, takes_undefined, bytes_read, bytes_written;
+};
+
+struct Metering {
+  const Weights* weights;
+  Accesses* accesses;
+  u64 sample;
+  const Round* rounds;  // They last until this thread's next launch.
+  u64 round_count;
 };
 
 extern "C" {
@@ -45,10 +55,12 @@ Program* load_program(const s64* words) {
 
 void free_program(Program* program) { delete program; }
 
-// Returns null, or a fault's kind and then, from the next line, its text.
+// Returns null, or a fault's kind and then, from the next line, its text. `metering` may be null.
 const char* run_program(const Program* program, const Settings* settings, Array* arrays, int count,
-                        u64* executed) {
+                        u64* executed, Metering* metering) {
   thread_local std::string message;
+  thread_local std::optional<Meter> meter;
+  if (metering) meter.emplace(*program, metering->weights, metering->accesses);
   Launch launch{*program, *settings, executed};
   for (Array* array = arrays; array < arrays + count; array++) {
     launch.arrays.push_back(
@@ -56,10 +68,11 @@ const char* run_program(const Program* program, const Settings* settings, Array*
     if (array->writable) launch.arrays.back().keep_history();
   }
   try {
-    Scheduler(launch).run();
+    Scheduler(launch, metering ? &*meter : nullptr, metering ? metering->sample : 0).run();
   } catch (const Fault& fault) {
     return (message = fault.kind + "\n" + fault.text).c_str();
   }
+  if (metering) metering->rounds = meter->rounds.data(), metering->round_count = meter->rounds.size();
   for (int k = 0; k < count; k++)
     arrays[k].bytes_read = launch.arrays[k].bytes_read,
     arrays[k].bytes_written = launch.arrays[k].bytes_written;

@@ -2,27 +2,36 @@
 //
 // Clusters take their places on the card in the grid's order. Of those that have a place, only a few run at a
 // time, and more only when those few all wait.
+//
+// A sample runs one cluster at a time, from all over the grid, until it has executed enough instructions.
 #pragma once
 
 #include <array>
+#include <numeric>
 #include <random>
 
 #include "control.h"
 
 class Scheduler {
  public:
-  explicit Scheduler(Launch& launch) : launch_(launch), settings_(launch.settings), random_(settings_.seed) {
+  // `meter` may be null, and a `sample` of 0 instructions is the whole grid.
+  Scheduler(Launch& launch, Meter* meter, u64 sample)
+      : launch_(launch), settings_(launch.settings), meter_(meter), sample_(sample), random_(settings_.seed) {
     for (int axis = 0; axis < 3; axis++) clusters_ *= settings_.grid[axis] / settings_.cluster[axis];
     // From never before a warp needs it, to at once.
     eagerness_ = std::array{0, 1, 4, 16}[settings_.seed % 4];
+    if (sample)
+      for (stride_ = clusters_ * 0.618; std::gcd(stride_, clusters_) != 1;) stride_++;
   }
 
   void run() {
     constexpr int kPatience = 1000;  // looks by every spinning warp at memory that has not changed
-    size_t places = std::max<s64>(1, settings_.resident_blocks / launch_.cluster_size());
+    size_t places = sample_ ? 1 : std::max<s64>(1, settings_.resident_blocks / launch_.cluster_size());
     size_t at_a_time = 1 << random_() % 4;
     for (int futile = 0;;) {
-      while (next_ < clusters_ && placed_.size() + running_.size() < places) placed_.push_back(next_++);
+      if (sample_ && launch_.instructions >= sample_) next_ = clusters_;
+      while (next_ < clusters_ && placed_.size() + running_.size() < places)
+        placed_.push_back(next_++ * stride_ % clusters_);
       while (running_.size() < at_a_time && !placed_.empty()) start_one();
       if (running_.empty() || launch_.instructions >= u64(settings_.abort_after)) return;
       u64 changes = launch_.changes;
@@ -42,6 +51,8 @@ class Scheduler {
  private:
   Launch& launch_;
   const Settings& settings_;
+  Meter* meter_;
+  u64 sample_, stride_ = 1;
   std::mt19937_64 random_;
   int eagerness_, clusters_ = 1, next_ = 0;
   std::vector<int> placed_;
@@ -103,8 +114,10 @@ class Scheduler {
       int steps = 0;
       for (int burst = 1 + random_() % 64; steps < burst && step(**cluster);) steps++;
       if (!(*cluster)->alive) {
-        for (Block& block : (*cluster)->blocks)
+        for (Block& block : (*cluster)->blocks) {
+          if (meter_) meter_->finish(block);
           for (Warp& warp : block.warps) spare_registers_.push_back(std::move(warp.storage));
+        }
         return running_.erase(cluster), true;
       }
       if (steps) return true;
@@ -123,7 +136,7 @@ class Scheduler {
       }
     if (!cluster.in_flight.empty() && (!chosen || int(random_() % 16) < eagerness_))
       return complete(launch_, cluster, take_any(cluster.in_flight)), true;
-    if (chosen) run_warp(*chosen);
+    if (chosen) run_warp(*chosen, meter_);
     return chosen;
   }
 
