@@ -7,10 +7,10 @@ EXTRAS := all$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CUDA))
 GATE_JAX := 0.10.2 0.11.2 0.12.1
 # Its assemblers: the oldest and newest of CUDA 12 and of CUDA 13, and the last of 13.0.
 GATE_PTXAS := 12.8.61 12.9.86 13.0.48 13.0.88 13.5.37
-GATES := $(patsubst %,.venv-gate/%/installed,$(GATE_JAX) $(GATE_PTXAS:%=assemblers/%) disassembler)
+GATES := $(patsubst %,.venv-gate/%/installed,$(GATE_JAX) $(GATE_PTXAS:%=assemblers/%) disassembler controls)
 WORKERS ?= 2
 
-.PHONY: compare setup gate test test-full test-stacks lint hardware pack-fa4
+.PHONY: compare setup gate test test-full test-stacks model lint hardware pack-fa4
 
 # The report is written even if parity fails, because it shows where.
 compare: setup
@@ -29,6 +29,9 @@ test-full: lint gate
 # These files are not named test_*, so the two targets above pass over them.
 test-stacks: gate .venv-stacks/sglang-jax/installed .venv-stacks/levanter/installed
 	$(BIN)/pytest tests/stacks/engines.py tests/stacks/h100.py
+
+model: gate
+	$(BIN)/python -m tests.model
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -68,6 +71,10 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 
 .venv-gate/disassembler/installed: | $(BIN)/pip
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) nvidia-cuda-nvdisasm==13.5.76
+	touch $@
+
+.venv-gate/controls/installed: tests/emulator/controls/requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --no-deps --no-compile --upgrade --target $(@D) --requirement $<
 	touch $@
 
 # Each stack pins its own JAX.

@@ -10,7 +10,7 @@ _TOKEN = re.compile(
 )
 _STATEMENT = re.compile(r"(?:@(!?)(\S+) )?([\w.:]+) ?(.*)")
 _OPERAND = re.compile(r"\s*(\[[^\]]*\]|\{[^}]*\}|[^,]+)\s*,?")
-_PARAMETER = re.compile(r"\.param\s[^,)]*?\.[bu](\d+)\s[^,)]*?(\w+_param_\d+)(?:\[(\d+)\])?")
+_PARAMETER = re.compile(r"\.param\s[^,)]*?\.[busf](\d+)\s[^,)]*?(\w+_param_\d+)(?:\[(\d+)\])?")
 
 
 class Scope:

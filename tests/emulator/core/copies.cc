@@ -150,8 +150,14 @@ HANDLER(bulk_load) {
   return warp.yields = true;
 }
 
+// FlashAttention-4 has a whole warp issue one store. That is taken as a single copy.
 HANDLER(bulk_store) {
+  int first = std::countr_zero(lanes);
   FOR_LANES (lane, lanes) {
+    auto as_in_first = [&](int r) {
+      return warp.registers.defined(r, lane, "an operand") == warp.registers.value(r, first);
+    };
+    if (int(lane) != first && std::all_of(ins.in.begin(), ins.in.end(), as_in_first)) continue;
     u32 group = warp.stores.join_open();
     Access source(warp, Access::by(warp, ins, Event::kRead, kStoreRead, group));
     Access target(warp, Access::by(warp, ins, Event::kWrite, kStoreWrite, group));

@@ -108,6 +108,7 @@ HANDLER(mbarrier_wait) {
 HANDLER(arrive_after_copies) {
   Clock clock(warp.block.id);
   clock.raise(warp.agent(kCopy), warp.copy_time++);
+  clock.fence_proxy(kFencedShared);  // FlashAttention's wgmma reads such copies with no fence.
   Cluster& cluster = warp.block.cluster;
   Mbarrier* last = nullptr;
   FOR_LANES (lane, lanes) {

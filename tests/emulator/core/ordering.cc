@@ -74,7 +74,8 @@ HANDLER(barrier) {
     if (all(barrier.expected) != all(expected))
       throw Fault{"barrier",
                   "barrier " + str(number) + " is in use for " + str(all(barrier.expected)) + " threads"};
-    if (barrier.arrived >> warp.number & 1)
+    // A warp that arrives and then waits counts twice. FlashAttention's turns and its epilogue rely on that.
+    if (barrier.arrived >> warp.number & 1 && ins.mode == kArrive)
       throw Fault{"barrier", "the warp arrives twice at barrier " + str(number) + " before it opens"};
     barrier.threads += 32, barrier.arrived |= 1ull << warp.number;
     barrier.clock.join(warp.clock), warp.tick();

@@ -1,0 +1,60 @@
+"""FlashAttention-4's paged forward for sm_90a. Pages of 128 tokens load by TMA, and others by cp.async."""
+
+import importlib.metadata
+import os
+import pathlib
+import site
+
+import torch
+
+from jax_attn._tools import CARDS
+from tests.emulator.controls import cute, direct
+from tests.emulator.controls.outcome import Outcome
+from tests.gate import cache, environments, worker
+
+_PACKAGES = ("flash-attn-4", "nvidia-cutlass-dsl")
+
+
+def attend(case, gpu="H100", **settings):
+    inputs = case.inputs()
+    q = inputs.q if case.q_lens else inputs.q[:, None]
+    tensors = {
+        **{"q": q, "k": inputs.k_cache, "v": inputs.v_cache, "page_table": inputs.page_table},
+        **{"seqused_k": inputs.kv_lens, "cu_seqlens_q": inputs.cu_q_lens},
+        "learnable_sink": inputs.arrays.get("sinks"),
+    }
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    options = {
+        **{"max_seqlen_q": max(case.query_counts), "max_seqlen_k": max(case.kv_lens)},
+        **{"softmax_scale": case.scale, "causal": case.causal, "softcap": case.softcap or 0.0},
+        "window_size": tuple(None if side < 0 else side for side in case.window_size),
+    }
+    types = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+    plan = _plan(types, options, CARDS[gpu].num_sms)
+    buffers = [
+        direct.operand(name, each.contiguous().view(torch.uint8).numpy()) for name, each in tensors.items()
+    ]
+    buffers += [direct.result(f"result {number}", *size) for number, size in enumerate(plan.results)]
+    launches = [direct.run("flash_attn_4", *each, buffers, gpu, **settings) for each in plan.launches]
+    out = torch.from_numpy(buffers[plan.out].data).view(q.dtype).reshape(len(q), case.q_heads, -1)
+    return Outcome(case, inputs, out, launches)
+
+
+def _plan(*call):
+    sources = pathlib.Path(__file__), *cute.SOURCES
+    key = cache.key(*sources, *map(importlib.metadata.version, _PACKAGES), call)
+    # In a worker, because the variables that it sets must be there when the packages are imported.
+    return cache.remembered(
+        "controls", key, lambda: worker.call(environments.JAX_VERSIONS[-1], _record, *call)
+    )
+
+
+def _record(types, options, sms):
+    os.environ.update(FLASH_ATTENTION_ARCH="sm_90", CUTE_DSL_ARCH="sm_90a", FLASH_ATTENTION_NUM_SMS=str(sms))
+    site.addsitedir(importlib.metadata.distribution("nvidia-cutlass-dsl").locate_file(""))  # It has a .pth.
+    with cute.recording(types) as recorder:
+        from flash_attn.cute import interface
+
+        interface.is_fake_mode = lambda: False  # It would compile and not launch.
+        out, _ = interface.flash_attn_varlen_func(**recorder.operands, **options)
+        return recorder.plan(out)
