@@ -25,6 +25,7 @@ LAYERS = [
     ["kernels.arch.select"],
     ["kernels.entry", "self_check"],
     ["dispatch"],
+    ["options"],
     ["api"],
 ]
 ON_THE_PUBLIC_FUNCTIONS = {"cache", "compat", "models", "sharding", "cli"}

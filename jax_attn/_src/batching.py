@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_attn._src.call import Call, Result
+from jax_attn._src.checks import scales
 from jax_attn._src.core.transforms import vary_like
 
 type Attend = Callable[[Call], Result]
@@ -24,9 +25,10 @@ def mappable(attend: Attend, serves: Callable[[Call], bool], settings: Callable[
     @function.def_vmap
     def rule(size: int, in_mapped: list[Call], call: Call) -> tuple[Result, Any]:
         (mapped,) = in_mapped
-        writes = call.new is not None and _any(mapped.cache, mapped.new, mapped.meta)
+        writes = call.new is not None and _any(_what_is_stored(mapped))
         pools: tuple[Array, ...] = ()
         if call.new is not None and not writes:  # One append serves all.
+            call = dataclasses.replace(call, params=scales.as_divisors(call.params))
             call, mapped = call.appended(), dataclasses.replace(mapped, new=None)
             pools = call.cache.arrays
         with settings():
@@ -123,7 +125,7 @@ class _Mapped:
             out, lse, written = attend(own)
             return written, (out, lse)
 
-        start = vary_like(pools, (call.cache, call.new, call.meta)) if appends else ()
+        start = vary_like(pools, _what_is_stored(call)) if appends else ()
         written, (out, lse) = lax.scan(one, start, jnp.arange(self.size, dtype=jnp.int32))
         return out, lse, tuple(pool.reshape(shape) for pool in written)
 
@@ -132,6 +134,11 @@ class _Mapped:
 
     def _whole(self, x: Array, is_mapped: bool) -> Array:
         return x if is_mapped else jnp.broadcast_to(x, (self.size, *x.shape))
+
+
+def _what_is_stored(call: Call) -> tuple[Any, ...]:
+    """All that the pools depend on after an append."""
+    return call.cache, call.new, call.meta, call.params.k_scale, call.params.v_scale
 
 
 def _any(*trees: Any) -> bool:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jax_attn._src import batching, self_check
 from jax_attn._src.call import Call, Result
-from jax_attn._src.checks import arguments, spellings
+from jax_attn._src.checks import arguments, scales, spellings
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import inference_only, vary_like
 from jax_attn._src.kernels import entry
@@ -131,21 +131,27 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
         return out, lse, vary_like(cache.arrays, (call.cache, call.new_as_stored(), call.meta))
 
     def by_xla() -> Result:
-        appended = call.appended()
+        appended = _with_divisors(call).appended()
         return result(*xla.attend(vary_like(appended, call)), appended.cache)
 
     def by_kernel(target: Target) -> Result:
         kernel = functools.partial(entry.attend, target=target)
-        return result(*(self_check.checked(kernel, call, target) if check else kernel(call)))
+        own = _with_divisors(call) if target.interpret else call  # There the append is XLA's.
+        return result(*(self_check.checked(kernel, own, target) if check else kernel(own)))
 
     if call.q.size == 0:
         out = jnp.zeros((*call.q.shape[:2], call.cache.v_head_dim), jnp.float32)
-        return result(out, out[..., 0], call.appended().cache)
+        return result(out, out[..., 0], _with_divisors(call).appended().cache)
     if target is None:
         return by_xla()
     if target.optional:  # A host with a GPU can still place this call on its CPU.
         return lax.platform_dependent(cuda=functools.partial(by_kernel, target), default=by_xla)
     return by_kernel(target)
+
+
+def _with_divisors(call: Call) -> Call:
+    """XLA fuses this into its append. Ahead of a kernel it would be a launch of its own."""
+    return call if call.new is None else dataclasses.replace(call, params=scales.as_divisors(call.params))
 
 
 @contextlib.contextmanager

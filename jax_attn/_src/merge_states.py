@@ -17,3 +17,10 @@ def merge(outs: Array, lses: Array) -> tuple[Array, Array]:
     outs = jnp.where((lses == -jnp.inf)[..., None], 0, outs.astype(jnp.float32))
     out = (outs * weights[..., None]).sum(axis=0) / jnp.where(row_sum == 0, 1, row_sum)[..., None]
     return out, row_max + jnp.log(row_sum)
+
+
+@inference_only
+def merge_from_any_library(outs: Array, lses: Array) -> tuple[Array, Array]:
+    """In the dtype of `outs`. flash-attn 2 and FlashMLA mark a part without keys by an LSE of +inf."""
+    out, lse = merge(outs, jnp.where(lses == jnp.inf, -jnp.inf, lses))
+    return out.astype(outs.dtype), lse

@@ -32,6 +32,15 @@ def test_a_part_without_keys_has_no_effect_and_a_broken_one_spreads():
     np.testing.assert_array_equal(lse.ravel(), [2, -np.inf, np.nan])
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_another_librarys_empty_part_has_no_effect(dtype):
+    outs = jnp.array([[1, 1, 5, 1], [0, np.nan, 5, 0]], dtype).reshape(2, 4, 1, 1)
+    lses = jnp.array([[2, 2, np.inf, np.nan], [np.inf] * 4], dtype).reshape(2, 4, 1)
+    out, lse = jax_attn.merge_states(outs, lses)
+    np.testing.assert_array_equal(np.float32(out).ravel(), [1, 1, 0, np.nan])
+    np.testing.assert_array_equal(lse.ravel(), [2, 2, -np.inf, np.nan])
+
+
 @pytest.mark.parametrize(
     ("outs", "lses", "message"),
     [

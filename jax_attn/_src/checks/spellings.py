@@ -17,7 +17,10 @@ def _scalar(value: Any) -> Any:
     while isinstance(value, list | tuple) and len(value) == 1:
         (value,) = value
     if isinstance(value, jax.Array | np.ndarray) and value.ndim and value.size == 1:
-        return value.reshape(())
+        if isinstance(value, jax.core.Tracer):
+            return value.reshape(())
+        with jax.ensure_compile_time_eval():  # Under `jit`, a known value would become a traced one.
+            return value.reshape(())
     return value
 
 
