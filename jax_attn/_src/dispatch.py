@@ -1,5 +1,7 @@
 """Chooses between the Pallas kernels and XLA, and says why when the kernels cannot serve a call."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools
@@ -13,15 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_attn._src import batching, self_check
+from jax_attn._src import batching
 from jax_attn._src.call import Call, Result
 from jax_attn._src.checks import arguments, scales, spellings
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import inference_only, vary_like
-from jax_attn._src.kernels import entry
-from jax_attn._src.kernels.target import CARDS, Target
-from jax_attn._src.kernels.tuning import Tuning
 from jax_attn._src.xla import attention as xla
+
+_NO_KERNELS: str | None = None
+try:  # Only the kernels use JAX's experimental and private parts, so XLA serves whatever becomes of those.
+    from jax_attn._src import self_check
+    from jax_attn._src.kernels import entry
+    from jax_attn._src.kernels.jax_private import installed, lowering
+    from jax_attn._src.kernels.target import CARDS, Target
+    from jax_attn._src.kernels.tuning import Tuning
+except (ImportError, AttributeError, TypeError) as error:
+    _NO_KERNELS = f"the Pallas kernels cannot be imported with JAX {jax.__version__} ({error})"
 
 # Enough to share out work unevenly; every further block costs the interpreter time.
 _INTERPRETED_SMS = 3
@@ -45,7 +54,7 @@ class Pallas:
     check: bool = False
 
     def __post_init__(self) -> None:
-        if self.gpu not in (None, *CARDS):
+        if not _NO_KERNELS and self.gpu not in (None, *CARDS):
             raise ValueError(f"gpu is {self.gpu!r}; it must be None or one of {', '.join(CARDS)}")
         for name, value in spellings.respelt(**vars(self)).items():
             object.__setattr__(self, name, value)
@@ -86,6 +95,7 @@ def choose(implementation: Implementation, call: Call) -> Target | None:
     try:
         target = _target(request or Pallas())
         _check_support(call, target)
+        installed.check(interpret=target.interpret, will_be_tried=False)
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(call))
         if not (target.interpret or traced):  # A trace may be for another machine.
             _gpu()
@@ -135,7 +145,7 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
         return result(*xla.attend(vary_like(appended, call)), appended.cache)
 
     def by_kernel(target: Target) -> Result:
-        kernel = functools.partial(entry.attend, target=target)
+        kernel = functools.partial(_launch, target=target)
         own = _with_divisors(call) if target.interpret else call  # There the append is XLA's.
         return result(*(self_check.checked(kernel, own, target) if check else kernel(own)))
 
@@ -147,6 +157,11 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
     if target.optional:  # A host with a GPU can still place this call on its CPU.
         return lax.platform_dependent(cuda=functools.partial(by_kernel, target), default=by_xla)
     return by_kernel(target)
+
+
+def _launch(call: Call, target: Target) -> self_check.Results:
+    attend = functools.partial(entry.attend, target=target)
+    return lowering.with_kernels(attend, call, interpret=target.interpret)
 
 
 def _with_divisors(call: Call) -> Call:
@@ -180,6 +195,8 @@ def _check_support(call: Call, target: Target) -> None:
 
 
 def _target(request: Pallas) -> Target:
+    if _NO_KERNELS:
+        raise NotImplementedError(_NO_KERNELS)
     if request.gpu is not None or request.interpret:
         target = CARDS[request.gpu or "H100"]
     else:

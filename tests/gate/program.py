@@ -76,6 +76,7 @@ _MAKERS = ("call", "devices", "kernel", "model", "program", "ptx", "watches")
 
 @functools.lru_cache(maxsize=1)
 def _lowered(program):
+    compiling.FIRST.clear()  # The gate's own ptxas takes every card.
     with watches.transfers() as transfers, watches.shared_bytes() as shared_bytes:
         return program.lower(), Lowering(transfers, shared_bytes)
 
@@ -89,7 +90,6 @@ def _kernels(program):
 
 
 def _executable(program):
-    compiling.FIRST.clear()  # The gate's own ptxas takes every card.
     compiled = _lowered(program)[0].compile({"xla_gpu_autotune_level": 0})
     memory = compiled.memory_analysis()
     return Executable(compiled.as_text(), memory.temp_size_in_bytes, memory.alias_size_in_bytes)

@@ -1,8 +1,14 @@
 """Small calls for the library's tests, as keyword arguments."""
 
+import functools
+import types
+
+import jax
 import numpy as np
 import pytest
 
+import jax_attn
+from jax_attn._src import dispatch
 from parity._src import bridge, rule
 from parity._src.cases.case import Case
 
@@ -29,6 +35,23 @@ def arrays(case, *names):
 
 def with_host_metadata(arguments):
     return arguments | {name: np.array(arguments[name]) for name in METADATA if name in arguments}
+
+
+def pretend_gpu(monkeypatch, name, compute_capability, shared_kib=227):
+    device = types.SimpleNamespace(
+        platform="gpu",
+        device_kind=name,
+        compute_capability=compute_capability,
+        core_count=114,
+        shared_memory_per_block_optin=shared_kib * 1024,
+    )
+    monkeypatch.setattr(dispatch, "_host_device", lambda: device)
+    dispatch._warn_once.cache_clear()
+
+
+def program(case, platform, **options):
+    attend = jax.jit(functools.partial(jax_attn.paged_attention, **options))
+    return attend.trace(**arrays(case)).lower(lowering_platforms=(platform,)).as_text()
 
 
 def assert_passes(case, out, lse=None):

@@ -1,8 +1,6 @@
 """Which implementation serves a call, and what is said when the kernels cannot."""
 
 import dataclasses
-import functools
-import types
 import warnings
 
 import jax
@@ -14,24 +12,7 @@ from jax_attn._src import dispatch
 from jax_attn._src.kernels.arch.ampere import Ampere
 from jax_attn._src.kernels.arch.blackwell import Blackwell
 from jax_attn._src.kernels.arch.select import architecture
-from tests.jax_attn.calls import DECODE, arrays, assert_passes, either_kernel
-
-
-def pretend_gpu(monkeypatch, name, compute_capability, shared_kib=227):
-    device = types.SimpleNamespace(
-        platform="gpu",
-        device_kind=name,
-        compute_capability=compute_capability,
-        core_count=114,
-        shared_memory_per_block_optin=shared_kib * 1024,
-    )
-    monkeypatch.setattr(dispatch, "_host_device", lambda: device)
-    dispatch._warn_once.cache_clear()
-
-
-def program(case, platform, **options):
-    attend = jax.jit(functools.partial(jax_attn.paged_attention, **options))
-    return attend.trace(**arrays(case)).lower(lowering_platforms=(platform,)).as_text()
+from tests.jax_attn.calls import DECODE, arrays, assert_passes, either_kernel, pretend_gpu, program
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Where the JAX versions from 0.10.2 on differ. Each function has the newest one's behaviour on all."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -10,7 +9,6 @@ import jax
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core import jaxpr_as_fun
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, nvvm
 
@@ -32,21 +30,8 @@ def kernel(body: Callable[..., None], **options: Any) -> Callable[..., Any]:
     launch = plgpu.kernel(body, **options)
     if _VERSION >= (0, 11, 1):
         return launch
-    _allow_refs_inside_custom_vmap()
     # The `vmap` rule that is wrapped round a kernel loses track of the refs that it writes.
     return launch.fun
-
-
-@functools.cache
-def _allow_refs_inside_custom_vmap() -> None:
-    """A kernel's outputs are refs of its own, and before 0.11.1 a `custom_vmap` round it fails to lower."""
-    from jax._src.custom_batching import custom_vmap_p
-    from jax._src.state import discharge
-
-    def inline(_in: Any, _out: Any, *args: Any, call: Any, **_: Any) -> Any:
-        return [None] * len(args), jaxpr_as_fun(discharge.discharge_state(call))(*args)
-
-    discharge.register_discharge_rule(custom_vmap_p)(inline)
 
 
 def load(ref: Ref, **options: Any) -> Array:
