@@ -1,7 +1,6 @@
 """All that `parity` and `bench` may use beyond the public names. It is not public, and may change."""
 
 from jax_attn._src import cli
-from jax_attn._src.cache.steps import AnyStep
 from jax_attn._src.cli import BadInput
 from jax_attn._src.core import validation
 from jax_attn._src.core.pool import LAYOUTS
@@ -22,7 +21,6 @@ __all__ = [
     "DEFAULT_MODEL",
     "DTYPES",
     "LAYOUTS",
-    "AnyStep",
     "BadInput",
     "Candidate",
     "Config",

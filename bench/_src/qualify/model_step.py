@@ -17,7 +17,7 @@ from bench._src.process import interim
 from bench._src.process.finding import Finding, Result
 from bench._src.qualify.record import ModelStep
 from bench._src.timing import clock, framework
-from jax_attn._tools import AnyStep, Config, Decoder, Implementation
+from jax_attn._tools import Config, Decoder, Implementation
 from jax_attn.cache import PageAllocator, PagedKVCache, Step, StepBuilder
 from parity._tools import bridge
 
@@ -54,7 +54,7 @@ class GatheredCache(PagedKVCache):
         q: Array,
         k_new: Array | None,
         v_new: Array | None,
-        step: AnyStep,
+        step: Step,
         layer: int | Array,
         **options: Any,
     ) -> tuple[Array, "GatheredCache"]:
@@ -130,6 +130,7 @@ def _step(stack: Stack) -> Step:
     for seq, length in enumerate(stack.lengths):
         allocator.add(seq)
         allocator.grow(seq, length)
+        allocator.mark_written(seq)  # The pools are random.
     builder = StepBuilder(-(-max(stack.lengths) // PAGE_SIZE), batch_sizes=(len(stack.lengths),))
     return jax.device_put(builder.build(allocator, {seq: [seq] for seq in range(len(stack.lengths))}))
 

@@ -12,6 +12,7 @@ class Ledger:
         self.free = collections.OrderedDict.fromkeys(range(num_pages))  # in the order of taking
         self.page_of: dict[Hashable, int] = {}
         self.prefix_of: dict[int, Hashable] = {}
+        self.clock, self.used_at = 0, [0] * num_pages  # When each page was last given to a sequence.
 
     def take(self) -> int:
         page = next(iter(self.free))
@@ -22,6 +23,7 @@ class Ledger:
     def hold(self, page: int) -> None:
         self.free.pop(page, None)
         self.holders[page] += 1
+        self.clock = self.used_at[page] = self.clock + 1
 
     def release(self, page: int) -> None:
         self.holders[page] -= 1

@@ -1,7 +1,9 @@
 """The keys and values of all layers, as one pytree."""
 
 import dataclasses
+import itertools
 import numbers
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
@@ -13,19 +15,24 @@ from jax.typing import DTypeLike
 
 import jax_attn
 from jax_attn._src.cache import copies as copying
+from jax_attn._src.cache import journal
 from jax_attn._src.cache.counts import count
 from jax_attn._src.cache.groups import LayerGroups, checked, members
-from jax_attn._src.cache.steps import AnyStep, TreeStep
+from jax_attn._src.cache.steps import Step
 from jax_attn._src.sharding import shard_heads
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedKVCache:
-    """Donate it to `jit` and carry it through `scan`, and it is updated in place."""
+    """The keys and values of all layers. Donate it to `jit` and carry it whole, and it is updated in place.
 
-    k: Array  # [layers, pages, page_size, kv_heads, head_dim]. With `groups`, the layers of one group.
-    v: Any  # The same but for its last axis, or None if the pool is latent.
+    It is a pytree of `k` and `v`, each [layers, pages, page_size, kv_heads, head_dim]. With `groups`,
+    `layers` is the size of one group. In a latent pool, `v` is None.
+    """
+
+    k: Array
+    v: Any
     mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
     axis: str | None = dataclasses.field(default=None, metadata={"static": True})
     groups: LayerGroups | None = dataclasses.field(default=None, metadata={"static": True})
@@ -50,7 +57,8 @@ class PagedKVCache:
     ) -> Self:
         """Makes `num_pages` pages, or as many as fit in `memory_bytes` on each device.
 
-        V has `v_head_dim` channels, by default as many as K. If `latent`, they are K's first.
+        V has `v_head_dim` channels, by default as many as K. If `latent`, they are K's first, and
+        `attend` takes None for `v_new`.
         With a `mesh`, the KV heads are sharded over its `axis`; a single one is replicated.
         With `groups`, a page holds the layers of one group, and the allocator takes the same `groups`.
         """
@@ -89,20 +97,21 @@ class PagedKVCache:
         q: Array,
         k_new: Array | None,
         v_new: Array | None,
-        step: AnyStep,
+        step: Step,
         layer: int | Array,
         **options: Any,
     ) -> tuple[Any, ...]:
         """`append_and_attend` on one layer, with its options: `(out, cache)`, or `(out, lse, cache)`.
 
-        With None for `k_new` and `v_new`, it attends to what the layer holds already. The step's tree and
-        the layer's window in `groups` are the defaults of `tree_mask` and `window_size`.
+        With None for `k_new` and `v_new`, it attends to what the layer holds already: for a layer that shares
+        another's KV, or to score cached tokens. The step's tree and the layer's window in `groups` are the
+        defaults of `tree_mask` and `window_size`. That window is traced if `layer` is.
         """
         page_table = step.page_table
         if self.groups:
             page_table, layer, window = _within_its_group(self.groups, page_table, layer)
             options = {"window_size": (window, -1)} | options
-        if isinstance(step, TreeStep):
+        if step.tree_mask is not None:
             options = {"tree_mask": step.tree_mask} | options
         new = () if k_new is None and v_new is None else (k_new, v_new)
         function: Any = jax_attn.append_and_attend if new else jax_attn.paged_attention
@@ -116,18 +125,45 @@ class PagedKVCache:
         *results, k, v = results
         return *results, dataclasses.replace(self, k=k, v=v)
 
-    def copy_pages(self, copies: copying.Copies) -> Self:
-        """Makes the copies that `PageAllocator.grow` asks for, in place: use only the cache returned.
+    def copy(self, copies: Iterable[tuple[int, int]]) -> Self:
+        """Makes the allocator's `pending_copies`, in place and outside `jit`: use only the cache returned."""
+        given = list(copies)
+        if not all(isinstance(copy, journal.Copy) for copy in given):
+            raise TypeError("copies must be the allocator's own; `copy_pages` and `copy_slots` take any pair")
+        return self._copied(given, None)
 
-        Under `jit`, pass an int [n, 2] array whose unused rows are -1.
+    def copy_pages(self, copies: copying.Copies) -> Self:
+        """`copy` for (source, target) pages, one after another, such as `PageAllocator.grow` returns.
+
+        Under `jit`, pass an int [n, 2] array whose unused rows are -1, and their number may vary without
+        recompiling. A page outside the pool is a ValueError on the host; on the device, its row is skipped.
         """
-        pairs = copying.as_array(copies, "page", self.num_pages)
-        return copying.pages(self, pairs) if len(pairs) else self
+        return self._copied(copies, "page")
 
     def copy_slots(self, copies: copying.Copies) -> Self:
-        """The same for `PageAllocator.accept`, whose slots count the tokens of the whole pool."""
-        pairs = copying.as_array(copies, "slot", self.num_pages * self.page_size)
-        return copying.slots(self, pairs) if len(pairs) else self
+        """The same, all at once, for `PageAllocator.accept`. A slot is `page * page_size + place`."""
+        return self._copied(copies, "slot")
+
+    def _copied(self, copies: copying.Copies, unit: journal.Unit | None) -> Self:
+        """`unit` is that of all the copies, or None if each is the allocator's and knows its own."""
+        pool, entries = (self.k.shape, self.k.dtype), []
+        runs: list[tuple[Any, Any]] = [(unit, copies)]
+        if not isinstance(copies, Array | np.ndarray):
+            given = [x.entry if isinstance(x, journal.Copy) else x for x in copies]
+            given = [x for x in given if not isinstance(x, journal.Entry) or x.needed]
+            entries = [x for x in given if isinstance(x, journal.Entry)]
+            for entry in (entry for entry in entries if unit not in (None, entry.unit)):
+                raise ValueError(f"copy_{unit}s was given {entry}; `copy` takes both kinds")
+            journal.check(entries, pool)
+            by_unit = itertools.groupby(given, lambda x: unit or x.unit)
+            runs = [(own, journal.pairs(list(run))) for own, run in by_unit]
+        limits = {"page": self.num_pages, "slot": self.num_pages * self.page_size}
+        cache = self
+        for own, pairs in [(own, copying.as_array(run, own, limits[own])) for own, run in runs]:
+            if len(pairs):
+                cache = (copying.pages if own == "page" else copying.slots)(cache, pairs)
+        journal.record(entries, pool)
+        return cache
 
 
 def _within_its_group(groups: LayerGroups, tables: Any, layer: Any) -> tuple[Any, Any, Any]:

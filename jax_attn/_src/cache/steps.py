@@ -1,44 +1,92 @@
 """One step's metadata, padded to a few sizes so that few programs are compiled."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jax_attn._src.cache.allocator import PageAllocator
 from jax_attn._src.cache.counts import count
 
-
-class Step(NamedTuple):
-    """int32 arrays. The padding is valid: it is never appended, and its attention is 0."""
-
-    page_table: Any  # [batch, max_pages], or [groups, batch, max_pages] with groups of layers
-    kv_lens: Any  # [batch]
-    cu_q_lens: Any  # [batch + 1], or None if every sequence has one token
-    tokens: Any  # [rows], the sequences packed end to end
-    positions: Any  # [rows]
-    last_rows: Any  # [batch], where each sequence's last token is among the rows
+_FIELDS = "page_table", "kv_lens", "cu_q_lens", "tokens", "positions", "last_rows", "tree_mask"
 
 
-class TreeStep(NamedTuple):
-    """A `Step` and a mask. It is a type of its own, so that a `Step` always unpacks into six."""
+@jax.tree_util.register_pytree_with_keys_class
+class Step:
+    """A pytree of int32 arrays, used like a named tuple. Its padding is never appended, and attends to 0.
 
-    page_table: Any
-    kv_lens: Any
-    cu_q_lens: Any
-    tokens: Any
-    positions: Any
-    last_rows: Any
-    tree_mask: Any  # bool [rows, nodes]
+    A step counts as run once it is passed to `jit` or to `attend`, or its `page_table` is read. That raises
+    ValueError if a copy or an earlier step that it needs is missing, or if it is out of date.
 
+    Attributes:
+        page_table: [batch, max_pages], or [groups, batch, max_pages] with groups of layers.
+        kv_lens: [batch].
+        cu_q_lens: [batch + 1], or None if every sequence has one token.
+        tokens: [rows], the token ids of the sequences, packed end to end.
+        positions: [rows], each token's position in its sequence.
+        last_rows: [batch], the row of each sequence's last token, in the order given; then padding.
+        tree_mask: bool [rows, nodes] from `build_tree`. Otherwise it is None, and not among the items.
+    """
 
-type AnyStep = Step | TreeStep
+    def __init__(
+        self,
+        page_table: Any,
+        kv_lens: Any,
+        cu_q_lens: Any,
+        tokens: Any,
+        positions: Any,
+        last_rows: Any,
+        tree_mask: Any = None,
+        *,
+        _ticket: Callable[[], None] | None = None,
+    ) -> None:
+        self._table, self.kv_lens, self.cu_q_lens, self.tokens = page_table, kv_lens, cu_q_lens, tokens
+        self.positions, self.last_rows, self.tree_mask = positions, last_rows, tree_mask
+        self._ticket = _ticket
+
+    @property
+    def page_table(self) -> Any:
+        if self._ticket:
+            self._ticket()
+        return self._table
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._unchecked() | changes, _ticket=self._ticket)
+
+    def _asdict(self) -> dict[str, Any]:
+        return self._unchecked() | {"page_table": self.page_table}
+
+    def _unchecked(self) -> dict[str, Any]:
+        names = _FIELDS[1 : -1 if self.tree_mask is None else None]
+        return {"page_table": self._table} | {name: getattr(self, name) for name in names}
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._asdict().values())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return tuple(self)[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self)
+
+    def __repr__(self) -> str:
+        return f"Step({', '.join(f'{name}={value!r}' for name, value in self._unchecked().items())})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _FIELDS], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, fields: Sequence[Any]) -> Self:
+        return cls(*fields)
 
 
 @dataclasses.dataclass(frozen=True)
 class StepBuilder:
-    """Without trees, its steps have at most `len(batch_sizes) + len(token_counts)` shapes.
+    """Makes each step's metadata, padded to a few sizes. A step that fits none is a ValueError.
+
+    Without trees, its steps have at most `len(batch_sizes) + len(token_counts)` shapes.
 
     Attributes:
         max_pages: The table's width. Attention's time follows the live tokens, and not this.
@@ -57,19 +105,24 @@ class StepBuilder:
                 raise ValueError(f"{name} is empty; it needs at least one size")
 
     def build[S: Hashable](self, allocator: PageAllocator, tokens: Mapping[S, Sequence[int]]) -> Step:
-        """For the new token ids of each sequence, in this order, by which the allocator has grown it."""
-        return self._build(allocator, tokens, decode=all(len(own) == 1 for own in tokens.values()))
+        """For the new token ids of each sequence, in this order, by which the allocator has grown it.
+
+        Tokens that are cached already may be given again, to score them. Raises ValueError if the step would
+        leave a gap or overwrite other tokens, or if a copy that the allocator asked for was dropped.
+        """
+        step = self._build(allocator, tokens, decode=all(len(own) == 1 for own in tokens.values()))
+        return _ticketed(step, allocator, tokens, {})
 
     def build_tree[S: Hashable](
         self,
         allocator: PageAllocator,
         tokens: Mapping[S, Sequence[int]],
         parents: Mapping[S, Sequence[int]],
-    ) -> TreeStep:
+    ) -> Step:
         """`build` for new tokens that are the nodes of trees.
 
         `parents` has each node's parent, an earlier node or -1 for the cached tokens. A sequence that it
-        leaves out is a chain.
+        leaves out is a chain. The width of `tree_mask` is padded to one of `token_counts` too.
         """
         for seq in parents.keys() - tokens.keys():
             raise ValueError(f"parents has sequence {seq!r}, and tokens does not")
@@ -80,7 +133,7 @@ class StepBuilder:
             paths = _paths(seq, len(own), parents.get(seq, range(-1, len(own) - 1)))
             tree_mask[first : first + len(own), : len(own)] = paths
             step.positions[first : first + len(own)] = step.positions[first] + paths.sum(axis=1) - 1
-        return TreeStep(*step, tree_mask)
+        return _ticketed(step._replace(tree_mask=tree_mask), allocator, tokens, parents)
 
     def _build[S: Hashable](
         self, allocator: PageAllocator, tokens: Mapping[S, Sequence[int]], *, decode: bool
@@ -109,6 +162,18 @@ class StepBuilder:
             ids[first:end], positions[first:end] = own, np.arange(length - len(own), length)
         page_table = tables if allocator.groups else tables[0]
         return Step(page_table, kv_lens, None if decode else bounds, ids, positions, last_rows)
+
+
+def _ticketed[S: Hashable](
+    step: Step,
+    allocator: PageAllocator,
+    tokens: Mapping[S, Sequence[int]],
+    parents: Mapping[S, Sequence[int]],
+) -> Step:
+    ids = iter(step.tokens.tolist())
+    parts = {seq: ([next(ids) for _ in range(len(own))], parents.get(seq, ())) for seq, own in tokens.items()}
+    step._ticket = allocator._ticket(parts)
+    return step
 
 
 def _paths(seq: Hashable, nodes: int, parents: Sequence[int]) -> np.ndarray:

@@ -33,6 +33,7 @@ class Serving(stateful.RuleBasedStateMachine):
             return
         for source, target in copies:
             self.pool |= {(target, slot): self.pool.get((source, slot)) for slot in range(SIZE)}
+        self.allocator.mark_written(seq)
         for token in new:
             column, slot = divmod(len(self.tokens[seq]), SIZE)
             self.tokens[seq].append(token)
@@ -122,6 +123,7 @@ def test_the_property_test_sees_a_planted_fault(lost, monkeypatch):
 def started(allocator, seq, prompt):
     reused = allocator.add(seq, prompt)
     allocator.grow(seq, len(prompt) - reused)
+    allocator.mark_written(seq)
     allocator.publish(seq, prompt)
     return reused
 
@@ -155,6 +157,7 @@ def test_keys_from_before_a_reset_are_never_published():
     allocator, prompt = PageAllocator(8, 2), [1, 2, 3, 4, 5]
     allocator.add("old")
     allocator.grow("old", 4)
+    allocator.mark_written("old")
     allocator.add("empty")
     allocator.reset_prefix_cache()
     allocator.fork("old", "fork")
@@ -162,6 +165,7 @@ def test_keys_from_before_a_reset_are_never_published():
         allocator.publish(seq, prompt)
     assert allocator.add("before", prompt) == 0
     allocator.grow("empty", 4)
+    allocator.mark_written("empty")
     allocator.publish("empty", prompt)
     assert allocator.add("after", prompt) == 4 and allocator.pages("after") == allocator.pages("empty")
 

@@ -23,6 +23,7 @@ def test_five_window_layers_to_a_global_one_take_under_a_quarter_of_the_memory(l
     allocator.add(0)
     for _ in range(32768 // 512):
         allocator.grow(0, 512)
+        allocator.mark_written(0)
         most = max(most, allocator.num_pages - allocator.free_pages)
         allocator.release_behind(0)
     page = page_bytes(num_layers=layers, groups=groups) / (512 * page_bytes(num_layers=layers))
@@ -39,6 +40,7 @@ def test_a_prefix_is_reused_while_its_last_window_is_cached():
     allocator, prompt = PageAllocator(8, 2, LayerGroups([2, None])), list(range(9))
     allocator.add("a")
     allocator.grow("a", 8)
+    allocator.mark_written("a")
     allocator.publish("a", prompt)
     allocator.release_behind("a")
     allocator.add("other")
@@ -82,6 +84,7 @@ def test_a_refused_call_changes_nothing(call, error, words):
     allocator = PageAllocator(9, 2, MIXED)
     allocator.add("a")
     allocator.grow("a", 6)
+    allocator.mark_written("a")
     allocator.release_behind("a")
     before = pickle.dumps(allocator)
     with pytest.raises(error, match=words):

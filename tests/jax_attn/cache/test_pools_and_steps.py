@@ -15,6 +15,7 @@ def grown(**lengths):
     for seq, length in lengths.items():
         allocator.add(seq)
         allocator.grow(seq, length)
+        allocator.mark_written(seq)
     return allocator
 
 
