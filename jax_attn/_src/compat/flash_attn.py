@@ -42,6 +42,11 @@ def flash_attn_with_kvcache(
 
     The caches are returned, not changed. Under `jit` with both donated, the append is in place.
 
+    Beyond what flash-attn takes, `q` may be float32, which runs in XLA. The caches may be FP8 with a scale of
+    1, and `k` and `v` are cast to it. Metadata may be lists or of any integer dtype. The rotary dimension is
+    any even number up to `head_dim`, and its tables need rows only for this step's positions, in any float
+    dtype. Arrays, an int `cache_seqlens` and `softmax_scale` may be traced, and the rest is static.
+
     Args:
         q: [batch, q_len, q_heads, head_dim].
         k_cache: [cache_batch, max_len, kv_heads, head_dim]; with `block_table`, a pool of pages,
@@ -52,7 +57,8 @@ def flash_attn_with_kvcache(
         rotary_cos: [positions, rotary_dim / 2]. Turns token i of `k` at `cache_seqlens + i`. Queries turn
             likewise with `causal` or a window, and otherwise all at `cache_seqlens`.
         rotary_sin: Like `rotary_cos`.
-        cache_seqlens: An int or int [batch], where the keys end before the append. None is a full cache.
+        cache_seqlens: An int or int [batch], where the keys end before the append, left padding included.
+            None is a full cache.
         cache_batch_idx: int [batch], each sequence's row of an unpaged cache.
         cache_leftpad: int [batch], where the keys begin in that row.
         block_table: int [batch, max_blocks], each sequence's pages in order.
@@ -69,6 +75,10 @@ def flash_attn_with_kvcache(
     Returns:
         The output, like `q`; then the LSE if it was asked for; then both caches if `k` and `v` were given.
         An output alone is not wrapped in a tuple.
+
+    Raises:
+        ValueError: Also for `v` without `k` and `rotary_sin` without `rotary_cos`, which flash-attn ignores,
+            and for a side of `window_size` below -1 and `num_splits` below 0, which it reads as -1 and 0.
     """
     _check_combination(
         k=k,
@@ -159,9 +169,10 @@ def flash_attn_varlen_func(
         k: [total_k, kv_heads, head_dim]; with `block_table`, a pool of pages,
             [num_blocks, page_block_size, kv_heads, head_dim].
         v: Like `k`.
-        cu_seqlens_q: int [batch + 1], where each sequence's queries start.
+        cu_seqlens_q: int [batch + 1], where each sequence's queries start, from 0. Rows of `q` past the last
+            give 0, and an LSE of -inf.
         cu_seqlens_k: int [batch + 1], where its keys start. With `block_table` only the differences count.
-        max_seqlen_q: Not needed: work follows the offsets.
+        max_seqlen_q: Not needed, and may be traced: work follows the offsets.
         max_seqlen_k: Likewise.
         dropout_p: Must be 0.
         softmax_scale: None is `head_dim ** -0.5`.

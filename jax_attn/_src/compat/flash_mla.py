@@ -42,12 +42,13 @@ def flash_mla_with_kvcache(
         k_cache: [num_blocks, page_block_size, kv_heads, head_dim].
         block_table: int [batch, max_blocks], each sequence's pages in order.
         cache_seqlens: int [batch], the tokens in the cache, the queries' own included.
-        head_dim_v: Static.
+        head_dim_v: Any width up to `head_dim`. It is static.
         tile_scheduler_metadata: Ignored.
         num_splits: Ignored. In FlashMLA it is a part of the plan, and no count.
         softmax_scale: None is `head_dim ** -0.5`.
         causal: The last query lines up with the last key, and no query sees a later one.
         is_fp8_kvcache: This and the six after it belong to sparse attention, and are refused.
+            `paged_attention` has `sinks`, and plain FP8 with `k_scale`.
         implementation: As for `paged_attention`.
 
     Returns:

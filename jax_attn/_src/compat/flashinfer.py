@@ -30,11 +30,12 @@ def flashinfer_paged_prefill(
         q: [total_q, num_qo_heads, head_dim].
         k_cache: [num_pages, page_size, num_kv_heads, head_dim].
         v_cache: Like `k_cache`.
-        qo_indptr: int [batch + 1], where each sequence's queries start.
+        qo_indptr: int [batch + 1], where each sequence's queries start. Rows of `q` past the last give 0 and
+            -inf, as do queries that see no key.
         kv_indptr: int [batch + 1], where its pages start in `kv_indices`.
-        kv_indices: int [num_kv_indices], page ids.
-        kv_last_page_len: int [batch], the tokens in each sequence's last page. One further entry is
-            ignored. May be None if a page holds one token.
+        kv_indices: int [num_kv_indices], page ids. It may be longer than `kv_indptr[-1]`.
+        kv_last_page_len: int [batch], the tokens in each sequence's last page. That of a sequence
+            without pages is ignored, and so is one further entry. May be None if a page holds one token.
         sm_scale: None is `head_dim ** -0.5`.
         implementation: As for `paged_attention`.
 

@@ -14,7 +14,7 @@ from jax_attn._src.compat.arguments import AnyArray, Implementation, Integers, S
 type BlockSizes = tuple[int, int, int, int] | None
 
 # Added to a score, anything up to this leaves the key a weight of exactly 0.
-_HIDES = -1e9
+HIDES = -1e9
 _NAMES = {"softcap": "soft_cap", "page_table": "page_indices", "sinks": "attention_sink"}
 
 
@@ -91,8 +91,9 @@ def sglang_jax_ragged_paged_attention(
 ) -> tuple[Array, Array]:
     """sglang-jax's `ragged_paged_attention_v3`. Appends, attends, and returns the output and the pool.
 
-    With `causal=0`, `custom_mask` must show each sequence its whole prefix and a tree of its new tokens.
-    Any other mask gives NaN for that sequence. docs/stacks.md lists what else differs.
+    With `causal=0`, `custom_mask` must show each sequence its whole prefix and a tree of its new tokens, no
+    more of them than `sliding_window`. Any other mask gives NaN for that sequence. A mask takes temporaries
+    of `total_q ** 2` elements. docs/stacks.md lists what else differs.
     """
     _refuse(q_scale=q_scale, xai_temperature_len=xai_temperature_len, debug_mode=debug_mode or None)
     if softmax_dtype is not None and jnp.dtype(softmax_dtype) != jnp.float32:
@@ -102,8 +103,8 @@ def sglang_jax_ragged_paged_attention(
     shapes.floats("kv_cache_fused", kv_cache_fused, *_PACKED)
     cu_kv_lens = shapes.offsets("cu_kv_lens", cu_kv_lens)
     options = _options(sm_scale, sliding_window, soft_cap, mask_value, k_scale, v_scale, implementation)
-    options |= {"causal": arguments.flag("causal", causal), "sinks": attention_sink}
-    options["page_starts"] = cu_kv_lens[:-1] // shapes["page_size"]
+    options |= {"causal": arguments.flag("causal", causal), "sinks": attention_sink, "out_dtype": out_dtype}
+    options["page_starts"] = -(-cu_kv_lens[:-1] // shapes["page_size"])
     if custom_mask is not None and not options["causal"]:
         aligned = arguments.flag("mask_aligned_to_cu_kv", mask_aligned_to_cu_kv)
         widths = cu_kv_lens[1:] - cu_kv_lens[:-1] if aligned else kv_lens
@@ -148,14 +149,15 @@ def tpu_inference_ragged_paged_attention(
     """tpu-inference's `ragged_paged_attention`, version 3. Returns the output and the pool.
 
     With `update_kv_cache=False` the pool already holds the step's tokens, and `keys` and `values` are unused.
-    docs/stacks.md lists what differs.
+    tpu-inference passes its `attention_chunk_size` as `sliding_window`; for true chunks, `paged_attention`
+    has `attention_chunk`. docs/stacks.md lists what differs.
     """
     _refuse(q_scale=q_scale, debug_mode=debug_mode or None)
     shapes, tokens = Shapes(), (queries, keys, values)
     kv_lens, cu_q_lens = _step(shapes, tokens, kv_lens, cu_q_lens, distribution)
     shapes.floats("kv_cache", kv_cache, *_PACKED)
     options = _options(sm_scale, sliding_window, soft_cap, mask_value, k_scale, v_scale, implementation)
-    options["causal"] = arguments.flag("use_causal_mask", use_causal_mask)
+    options |= {"causal": arguments.flag("use_causal_mask", use_causal_mask), "out_dtype": out_dtype}
     metadata = _rows(shapes, page_indices), kv_lens, cu_q_lens
     append = arguments.flag("update_kv_cache", update_kv_cache)
     return _fused("kv_cache", kv_cache, shapes["width"], tokens, metadata, options, append=append)
@@ -217,9 +219,9 @@ def _options(
     implementation: Implementation,
 ) -> dict[str, Any]:
     """What all the kernels take, in `paged_attention`'s terms."""
-    if mask_value is not None and not arguments.scalar("mask_value", mask_value) <= _HIDES:
+    if mask_value is not None and not arguments.scalar("mask_value", mask_value) <= HIDES:
         raise NotImplementedError(
-            f"mask_value is {mask_value}; a masked key has no weight here, so it must be {_HIDES:g} or less"
+            f"mask_value is {mask_value}; a masked key has no weight here, so it must be {HIDES:g} or less"
         )
     window = arguments.scalar("sliding_window", sliding_window)
     if window is not None and not (isinstance(window, int) and window > 0):
@@ -292,6 +294,13 @@ def _fused(
         raise ValueError(f"queries has {q_heads} heads; that must be a multiple of the {kv_heads} of keys")
     if (spare := pool.shape[2] - kv_heads) < 0 or width < head_dim:
         raise ValueError(f"{name} has shape {packed.shape}, too small for keys of shape {tokens[1].shape}")
+    scaled = options["k_scale"] is not None or options["v_scale"] is not None
+    for own, x in zip(("keys", "values"), tokens[1:], strict=True):
+        if append and scaled and x.dtype != packed.dtype:
+            raise TypeError(
+                f"{own} has dtype {x.dtype}; with k_scale or v_scale it is stored as it comes, so divide it "
+                f"by its scale and cast it to {name}'s {packed.dtype}"
+            )
     q, k, v = (
         jnp.pad(x, ((0, 0), (0, spare * x.shape[1] // kv_heads), (0, width - head_dim))) for x in tokens
     )
@@ -300,7 +309,7 @@ def _fused(
             raise ValueError(f"attention_sink has shape {sinks.shape}; it must be () or ({q_heads},)")
         options["sinks"] = jnp.pad(jnp.broadcast_to(sinks, q_heads), (0, q.shape[1] - q_heads))
     with arguments.known_as(q="queries", k_new="keys", v_new="values", k_cache=name, **_NAMES):
-        if append and options["k_scale"] is None and options["v_scale"] is None:
+        if append and not scaled:
             out, pool, _ = jax_attn.append_and_attend(q, pool, None, k, v, *metadata, **options)
         else:
             if append:  # The tokens come quantised, so the append must not divide them by the scales.

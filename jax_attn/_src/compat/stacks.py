@@ -15,7 +15,7 @@ from jax import Array
 
 import jax_attn
 from jax_attn._src.compat.arguments import Implementation
-from jax_attn._src.compat.ragged import ragged_paged_attention, sglang_jax_ragged_paged_attention
+from jax_attn._src.compat.ragged import HIDES, ragged_paged_attention, sglang_jax_ragged_paged_attention
 
 # What to put in the place of `module:attribute`, given what is there.
 type Patches = dict[str, Callable[[Any], Any]]
@@ -24,10 +24,16 @@ type Patches = dict[str, Callable[[Any], Any]]
 def patch(stack: Literal["sglang-jax", "levanter"], *, implementation: Implementation = None) -> None:
     """Makes an installed stack use this library for paged attention. Call it before you make the engine.
 
+    In sglang-jax it replaces the kernel of the default `fa` backend, in the scheduler's process too, and
+    makes a CPU take that backend. The MLA, sparse and linear attention backends stay, as do the other TPU
+    kernels, such as those for MoE and for building EAGLE's trees. In Levanter it replaces
+    `ragged_paged_attention` and the append, and leaves attention in training alone.
+
     Warns if the stack's version is not one that this library was tested with.
 
     Raises:
-        ImportError: If the stack is not installed, or lacks what would be replaced. Nothing is then changed.
+        ImportError: If the stack is not installed, or a function that would be replaced is missing or has
+            another signature. Nothing is then changed.
     """
     if stack not in _STACKS:
         raise ValueError(f"stack is {stack!r}; it must be {' or '.join(map(repr, _STACKS))}")
@@ -40,14 +46,44 @@ def patch(stack: Literal["sglang-jax", "levanter"], *, implementation: Implement
         *parents, name = path.split(".")
         try:
             owner = functools.reduce(getattr, parents, importlib.import_module(module))
-            found.append((owner, name, replace, getattr(owner, name)))
+            replacement = replace(own := getattr(owner, name))
+            _check_signature(own, replacement)
+            found.append((owner, name, replacement))
         except (ImportError, AttributeError) as error:
             cause = f"cannot replace {place}: {error}"
             raise ImportError(cause if version == tested else f"{unknown}; {cause}") from error
     if version != tested:
         warnings.warn(f"{unknown}; compare its tokens with and without this call", stacklevel=2)
-    for owner, name, replace, own in found:
-        setattr(owner, name, replace(own))
+    for owner, name, replacement in found:
+        setattr(owner, name, replacement)
+
+
+def _check_signature(own: Any, replacement: Any) -> None:
+    """Every call of the stack's function must mean the same to the replacement."""
+    try:
+        theirs = _parameters(inspect.signature(own))
+    except (TypeError, ValueError) as error:
+        raise ImportError(f"its signature cannot be read: {error}") from error
+    ours = _parameters(inspect.signature(replacement, follow_wrapped=False))
+    # The replacement may have keywords that the stack lacks.
+    expected = [each for each in ours if each.kind != each.KEYWORD_ONLY or each in theirs]
+    if inspect.Signature(theirs) != inspect.Signature(expected):
+        extra, missing = (
+            ", ".join(str(each) for each in some if each not in others) or "nothing"
+            for some, others in ((theirs, ours), (expected, theirs))
+        )
+        difference = "the order of its parameters" if extra == missing else f"{extra} in place of {missing}"
+        raise ImportError(f"its signature has changed: {difference}")
+
+
+def _parameters(signature: inspect.Signature) -> list[inspect.Parameter]:
+    """Without annotations. Every `mask_value` that hides a key means the same as None."""
+
+    def plain(each: inspect.Parameter) -> inspect.Parameter:
+        hides = each.name == "mask_value" and isinstance(each.default, float) and each.default <= HIDES
+        return each.replace(annotation=each.empty, default=None if hides else each.default)
+
+    return [plain(each) for each in signature.parameters.values() if each.name != "implementation"]
 
 
 def _sglang_jax(implementation: Implementation) -> Patches:
@@ -66,24 +102,27 @@ def _on_a_cpu_too(choose_backend: Any) -> Any:
     choose_backend = inspect.unwrap(choose_backend)
 
     @functools.wraps(choose_backend)
-    def choose(runner: Any) -> Any:
-        given = runner.server_args
-        if given.device != "cpu" or (runner.use_mla_backend and given.attention_backend == "fa"):
-            return choose_backend(runner)
-        runner.server_args = copy.copy(given)
-        runner.server_args.device = "gpu"
+    def choose(self: Any) -> Any:
+        given = self.server_args
+        if given.device != "cpu" or (self.use_mla_backend and given.attention_backend == "fa"):
+            return choose_backend(self)
+        self.server_args = copy.copy(given)
+        self.server_args.device = "gpu"
         try:
-            return choose_backend(runner)
+            return choose_backend(self)
         finally:
-            runner.server_args = given
+            self.server_args = given
 
     return choose
 
 
-def _run_scheduler(implementation: Implementation, *args: Any) -> None:
+def _run_scheduler(
+    implementation: Implementation, server_args: Any, port_args: Any, dp_rank: Any, pipe_writer: Any
+) -> None:
     """The model runs in a spawned process, which inherits no patch."""
     patch("sglang-jax", implementation=implementation)
-    importlib.import_module("sgl_jax.srt.managers.scheduler").run_scheduler_process(*args)
+    scheduler = importlib.import_module("sgl_jax.srt.managers.scheduler")
+    scheduler.run_scheduler_process(server_args, port_args, dp_rank, pipe_writer)
 
 
 def _levanter(implementation: Implementation) -> Patches:
@@ -124,7 +163,9 @@ def _levanter_attend(
     return type(q)(out, q.axes)
 
 
-def _levanter_append(kv_pages: Array, pages: Array, slots: Array, k: Array, v: Array, count: Array) -> Array:
+def _levanter_append(
+    kv_pages: Array, t_pages: Array, t_slots: Array, new_k: Array, new_v: Array, K: Array
+) -> Array:
     """Levanter's own loops over the tokens, and a GPU would wait for the host once for each."""
 
     def append(pool: Array, tokens: tuple[Array, Array], metadata: tuple[Array, Array]) -> Array:
@@ -132,8 +173,8 @@ def _levanter_append(kv_pages: Array, pages: Array, slots: Array, k: Array, v: A
         return jax_attn.append_kv(pairs, None, *tokens, *metadata, layout="NH2D")[0].reshape(pool.shape)
 
     # Each token is the last of a sequence of one page.
-    lengths = jnp.where(jnp.arange(len(k)) < count, slots + 1, 0)
-    return _by_kv_head(append, out_axis=2)(kv_pages, (k, v), (pages[:, None], lengths))
+    lengths = jnp.where(jnp.arange(len(new_k)) < K, t_slots + 1, 0)
+    return _by_kv_head(append, out_axis=2)(kv_pages, (new_k, new_v), (t_pages[:, None], lengths))
 
 
 def _by_kv_head(function: Callable[..., Array], out_axis: int) -> Callable[..., Array]:

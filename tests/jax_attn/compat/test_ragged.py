@@ -129,6 +129,23 @@ def test_version_3_appends_in_place_and_attends(stack, page_size, sizes, options
     assert analysis.alias_size_in_bytes == 2 * large.size > 20 * analysis.temp_size_in_bytes
 
 
+@pytest.mark.parametrize("stack", [SGLANG, TPU_INFERENCE], ids=["sglang-jax", "tpu-inference"])
+def test_the_output_has_out_dtype(stack):
+    function, lay_out = stack
+    step = lay_out(Sequences.random(**MIXED, head_dim=128), 8)
+    call = functools.partial(function, out_dtype=jnp.float32)
+    out, pool = jax.eval_shape(call, *step.tokens, *step.pools, *step.metadata)
+    assert (out.dtype, pool.dtype) == (jnp.float32, jnp.bfloat16)
+
+
+def test_a_sequences_pages_start_at_cu_kv_lens_rounded_up():
+    batch = Sequences.random(**MIXED)
+    step = stacks.sglang_jax(batch, 8)
+    step.metadata[3][1:] -= 3
+    out, _ = jitted(SGLANG[0], sm_scale=0.1)(*step.tokens, *step.pools, *step.metadata)
+    batch.assert_passes(out, scale=0.1)
+
+
 def test_shared_kv_reads_the_pool_and_leaves_it():
     batch = Sequences.random(**MIXED, head_dim=128)
     step = stacks.tpu_inference(batch, 16)
@@ -147,6 +164,8 @@ def test_quantised_tokens_are_stored_as_they_come():
     out, pool = call(batch.q, k, v, *step.pools, *step.metadata)
     batch.assert_passes(out, scale=0.1, **{name: np.array(x, np.float32) for name, x in scales.items()})
     assert_same(pool, *step.pools_after)
+    with pytest.raises(TypeError, match="values has dtype bfloat16; with k_scale"):
+        call(batch.q, k, v.astype(jnp.bfloat16), *step.pools, *step.metadata)
 
 
 def tree(rng, nodes, kv_len):

@@ -16,11 +16,18 @@ from tests.jax_attn.compat.sequences import Sequences, assert_same, memory
 PAGE = pathlib.Path(__file__).parents[3] / "docs/stacks.md"
 
 
+def attend(q, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs, sm_scale=1.0, soft_cap=None): ...
+
+
+@jax.jit
+def append(kv_pages, t_pages, t_slots, new_k, new_v, K): ...
+
+
 @pytest.fixture
 def levanter(monkeypatch):
     modules = {
-        "levanter.layers.attention": types.SimpleNamespace(ragged_paged_attention="own"),
-        "levanter.layers.kv_cache": types.SimpleNamespace(kv_update_unified_prefix="own"),
+        "levanter.layers.attention": types.SimpleNamespace(ragged_paged_attention=attend),
+        "levanter.layers.kv_cache": types.SimpleNamespace(kv_update_unified_prefix=append),
     }
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
@@ -31,7 +38,25 @@ def levanter(monkeypatch):
 def test_an_unknown_version_is_patched_with_a_warning(levanter):
     with pytest.warns(UserWarning, match=r"tested with marin-levanter 0\.2.* not know the installed 9\.9"):
         compat.patch("levanter")
-    assert all(callable(value) for module in levanter for value in vars(module).values())
+        compat.patch("levanter", implementation="xla")
+    assert not {attend, append} & {value for module in levanter for value in vars(module).values()}
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"),
+    [
+        (lambda kv_pages, t_slots, t_pages, new_k, new_v, K: 0, "the order of its parameters"),
+        (lambda kv_pages, t_pages, t_slots, new_k, new_v, K=1: 0, "K=1 in place of K"),
+        (lambda kv_pages, t_pages, t_slots, new_k, new_v, K, *, scale=1: 0, "scale=1 in place of nothing"),
+        (lambda kv_pages, t_pages, t_slots, new_k, new_v: 0, "nothing in place of K"),
+    ],
+)
+def test_a_function_with_another_signature_is_not_replaced(levanter, changed, words):
+    attention, kv_cache = levanter
+    kv_cache.kv_update_unified_prefix = changed
+    with pytest.raises(ImportError, match=f"kv_update_unified_prefix: its signature has changed: {words}"):
+        compat.patch("levanter")
+    assert (attention.ragged_paged_attention, kv_cache.kv_update_unified_prefix) == (attend, changed)
 
 
 def test_a_stack_that_has_changed_is_left_alone(levanter):
@@ -39,7 +64,7 @@ def test_a_stack_that_has_changed_is_left_alone(levanter):
     del kv_cache.kv_update_unified_prefix
     with pytest.raises(ImportError, match=r"installed 9\.9; cannot replace .*kv_update_unified_prefix"):
         compat.patch("levanter")
-    assert attention.ragged_paged_attention == "own"
+    assert attention.ragged_paged_attention is attend
 
 
 def test_a_stack_that_is_absent_or_unknown():
