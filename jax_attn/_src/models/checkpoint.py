@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jax_attn._src.cache.counts import count
 from jax_attn._src.models import files
-from jax_attn._src.models.config import Config, Shapes, stop_tokens
+from jax_attn._src.models.config import Config, Shapes
 from jax_attn._src.models.decoder import AXIS, Decoder
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -31,6 +31,14 @@ class _Stored(NamedTuple):
 
 def load(model: str | Path, *, dtype: DTypeLike = jnp.bfloat16, tensor_parallel: int = 1) -> Decoder:
     """Reads a Llama, Mistral, Qwen2 or Qwen3 checkpoint from a folder, or by name from the Hugging Face hub.
+
+    The weights are safetensors of 16, 32 or 64-bit floats, in one file or with an index. Tied embeddings may
+    have either name. The context is `max_position_embeddings`, or with YaRN the original length times the
+    factor if that is more; dynamic RoPE scaling would start only past it.
+
+    The decoder is a pytree of its weights. `decoder.new_cache(num_pages, page_size=64, groups=None)` makes
+    its cache, `decoder.groups` is its `LayerGroups` or None, and `decoder(cache, step, **options)` returns
+    `(logits, cache)`.
 
     With `tensor_parallel`, the heads and the MLP are sharded over that many devices. Raises ValueError for
     a checkpoint that is damaged or that needs something the decoder lacks.
@@ -76,17 +84,20 @@ def load(model: str | Path, *, dtype: DTypeLike = jnp.bfloat16, tensor_parallel:
 
 
 def read_config(model: str | Path) -> Config:
+    from jax_attn._src.models import schema  # It imports pydantic.
+
     folder = files.folder(model)
     given = files.read_json(files.needed(folder / "config.json"))
     try:
-        config = Config.parse(given)
+        config = Config.parse(schema.Model.checked(given))
     except (ValueError, TypeError) as error:
         raise ValueError(f"the config.json of {model}: {error}") from error
-    stop = files.read_json(folder / "generation_config.json").get("eos_token_id")
+    given = files.read_json(folder / "generation_config.json")
     try:
-        return config if stop is None else dataclasses.replace(config, stop_tokens=stop_tokens(stop))
+        stop = schema.Generation.checked(given).get("eos_token_id")
     except ValueError as error:
         raise ValueError(f"the generation_config.json of {model}: {error}") from error
+    return config if stop is None else dataclasses.replace(config, stop_tokens=tuple(stop))
 
 
 def default_dtype(implementation: str | None) -> str:

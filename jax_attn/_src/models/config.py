@@ -5,7 +5,7 @@ import itertools
 from typing import Self
 
 from jax_attn._src.models import rope
-from jax_attn._src.models.fields import Json, flag, need, real, size
+from jax_attn._src.models.files import Json
 
 # transformers' defaults, where the architectures differ.
 _DEFAULTS: dict[str, dict[str, int]] = {
@@ -42,50 +42,48 @@ class Config:
 
     @classmethod
     def parse(cls, given: Json) -> Self:
-        """Raises ValueError, naming the key."""
-        kind = given.get("model_type")
-        need("model_type", kind, *_DEFAULTS)
-        given = _DEFAULTS[str(kind)] | given
-        for architecture in given.get("architectures") or ():
-            # Early Llamas say LLaMA, and a base model has what a tied causal one needs.
-            name = str(architecture).replace("LLaMA", "Llama")
-            need("architectures", name, *(str(kind).capitalize() + end for end in ("ForCausalLM", "Model")))
-        need("hidden_act", given.get("hidden_act", "silu"), "silu", "swish")
-        need("quantization_config", given.get("quantization_config"), None)
+        """Takes keys of the types in `schema.Model`. Raises ValueError if they do not go together."""
+        kind = given["model_type"]
+        given = _DEFAULTS[kind] | given
+        # A base model has what a tied causal one needs.
+        known = [kind.capitalize() + end for end in ("ForCausalLM", "Model")]
+        for name in given.get("architectures") or ():
+            if name.replace("LLaMA", "Llama") not in known:  # as early Llamas spell it
+                raise ValueError(f"architectures is {name!r}; the decoder takes {' or '.join(known)}")
         layers, hidden, q_heads = (
-            size(given, key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
+            given["num_hidden_layers"],
+            given["hidden_size"],
+            given["num_attention_heads"],
         )
-        kv_heads, head_dim = (
-            size(given, "num_key_value_heads", q_heads),
-            size(given, "head_dim", hidden // q_heads),
-        )
-        if q_heads % kv_heads or head_dim % 2:
+        kv_heads = given.get("num_key_value_heads") or q_heads
+        head_dim = given.get("head_dim") or hidden // q_heads
+        if q_heads % kv_heads or head_dim % 2 or not head_dim:
             raise ValueError(
                 f"it has {q_heads}/{kv_heads} heads of size {head_dim}; "
                 "the query heads must be a multiple of the KV heads, and the size even"
             )
         attention_biases = (
-            (*_QKV, "self_attn.o_proj") if kind != "mistral" and flag(given, "attention_bias") else ()
+            (*_QKV, "self_attn.o_proj") if kind != "mistral" and given.get("attention_bias") else ()
         )
-        mlp_biases = _MLP if kind == "llama" and flag(given, "mlp_bias") else ()
+        mlp_biases = _MLP if kind == "llama" and given.get("mlp_bias") else ()
         rotary = rope.parse(given, head_dim)
         return cls(
             layers=layers,
             hidden=hidden,
-            intermediate=size(given, "intermediate_size"),
+            intermediate=given["intermediate_size"],
             q_heads=q_heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            vocabulary=size(given, "vocab_size"),
+            vocabulary=given["vocab_size"],
             max_length=rotary.max_length,
-            norm_eps=real(given, "rms_norm_eps", 1e-6),
+            norm_eps=given.get("rms_norm_eps") or 1e-6,
             frequencies=tuple(rotary.frequencies.tolist()),
             rope_gain=rotary.gain,
             windows=() if kind == "llama" else _windows(given, layers),
             biased=_QKV if kind == "qwen2" else attention_biases + mlp_biases,
             normed_heads=kind == "qwen3",
-            tied=flag(given, "tie_word_embeddings"),
-            stop_tokens=stop_tokens(given.get("eos_token_id")),
+            tied=bool(given.get("tie_word_embeddings")),
+            stop_tokens=tuple(given.get("eos_token_id") or ()),
         )
 
     @property
@@ -117,14 +115,14 @@ class Config:
 def _windows(given: Json, layers: int) -> tuple[tuple[int, int | None], ...]:
     if given["model_type"] == "mistral":  # It has no switch, and every layer slides.
         given = given | {"use_sliding_window": True, "max_window_layers": 0}
-    slides = flag(given, "use_sliding_window") and given.get("sliding_window", 4096) is not None
-    window = size(given, "sliding_window", 4096) if slides else None
+    window = given.get("sliding_window", 4096) if given.get("use_sliding_window") else None
+    slides = window is not None
+    if window is not None and window < 1:
+        raise ValueError(f"sliding_window is {window}; it must be positive")
     kinds = given.get("layer_types")
     if not kinds:
         first = min(layers, max(0, given.get("max_window_layers", 28))) if slides else layers
         return tuple(run for run in ((first, None), (layers - first, window)) if run[0])
-    for kind in kinds:
-        need("layer_types", kind, "full_attention", "sliding_attention")
     if "sliding_attention" not in kinds:
         return ()
     if not slides:
@@ -137,10 +135,3 @@ def _windows(given: Json, layers: int) -> tuple[tuple[int, int | None], ...]:
         (len(list(run)), window if kind == "sliding_attention" else None)
         for kind, run in itertools.groupby(kinds)
     )
-
-
-def stop_tokens(value: object) -> tuple[int, ...]:
-    tokens = () if value is None else tuple(value) if isinstance(value, list) else (value,)
-    if any(type(token) is not int for token in tokens):
-        raise ValueError(f"eos_token_id is {value!r}; it must be a token id or a list of them")
-    return tokens

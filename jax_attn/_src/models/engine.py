@@ -35,7 +35,9 @@ class Engine:
     """Serves requests in the order of their arrival. A step has at most `max_batch` and `max_tokens`.
 
     When pages run out, the latest request gives its pages up, and is computed again later.
-    The pool has the memory of `num_pages` pages of every layer; window layers give theirs back early.
+    The pool has the memory of `num_pages` pages of every layer; window layers give theirs back early. A
+    request must fit it whole. Prefixes that requests share are computed once. The default sizes compile at
+    most seven programs, and as many for steps that sample.
     """
 
     def __init__(
@@ -65,7 +67,11 @@ class Engine:
         return bool(self._queue)
 
     def add(self, prompt: Sequence[int], max_new_tokens: int) -> Request:
-        """Queues a prompt of token ids, greedily. The request's `generated` grows until it is `finished`."""
+        """Queues a prompt of token ids for greedy decoding, at any time.
+
+        The request's `generated` and `logprobs` grow until it is `finished`. `preemptions` counts how often
+        it gave up its pages.
+        """
         return self.sample(prompt, max_new_tokens, temperature=0)[0]
 
     def sample(
@@ -78,7 +84,11 @@ class Engine:
         top_p: float = 1.0,
         seed: int = 0,
     ) -> list[Request]:
-        """Queues `n` samples of a prompt, which is computed once and then forked."""
+        """Queues `n` samples of a prompt, which is computed once and forked before its last token.
+
+        A temperature of 0 is greedy. `logprobs` are those of the logits over the temperature, or over 1 if it
+        is 0, before top-p. Steps that sample use `share_prefixes`.
+        """
         prompt = [count("a token id", token, 0) for token in prompt]
         first, *forks = (
             Request(list(prompt), max_new_tokens, sampling=Sampling.of(temperature, top_p, seed, prompt, i))

@@ -5,13 +5,15 @@ import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from jax_attn._src.models.fields import Json
+type Json = dict[str, Any]
 
-_SMALL = [
-    *("*config.json", "model.safetensors.index.json", "tokenizer.json", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json", "*.jinja"),
+TOKENIZER = [
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja", "additional_chat_templates/default.jinja"),
 ]
+_SMALL = ["config.json", "generation_config.json", "model.safetensors.index.json", *TOKENIZER]
 
 
 def folder(model: str | Path) -> Path:
