@@ -5,9 +5,8 @@ from jax_attn._src.cli import BadInput
 from jax_attn._src.core import validation
 from jax_attn._src.core.pool import LAYOUTS
 from jax_attn._src.dispatch import Candidate, Implementation, Pallas, parse
-from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.arch.select import architecture
-from jax_attn._src.kernels.target import CARDS, Target
+from jax_attn._src.kernels import select, tuning
+from jax_attn._src.kernels.cards import CARDS, Target
 from jax_attn._src.models import checkpoint
 from jax_attn._src.models.command import DEFAULT_MODEL, DTYPES
 from jax_attn._src.models.config import Config
@@ -29,12 +28,12 @@ __all__ = [
     "Request",
     "Target",
     "Text",
-    "architecture",
     "checkpoint",
     "cli",
     "is_interpreted",
     "observing",
     "pages_needed",
+    "select",
     "tuning",
     "validation",
 ]

@@ -15,15 +15,12 @@ LAYERS = [
     ["scheduler", "checks", "append", "merge_states"],
     ["call"],
     ["xla", "batching", "kernels.jax_private", "kernels.tuning"],
-    ["kernels.refs", "kernels.target"],
-    ["kernels.arch.base"],
-    ["kernels.arch.wgmma"],
-    ["kernels.common"],
-    ["kernels.common.wgmma"],
-    ["kernels.prefill", "kernels.decode", "kernels.append", "kernels.cascade"],
-    ["kernels.arch.hopper", "kernels.arch.ampere", "kernels.arch.blackwell"],
-    ["kernels.arch.select"],
-    ["kernels.entry", "self_check"],
+    ["kernels.ops", "kernels.cards"],
+    ["kernels.blocks"],
+    ["kernels.schedule"],
+    ["kernels.prefill_sm80", "kernels.prefill_sm90", "kernels.append", "kernels.cascade"],
+    ["kernels.decode_sm80"],
+    ["kernels.select", "self_check"],
     ["dispatch"],
     ["options"],
     ["api"],
@@ -81,7 +78,7 @@ def test_the_library_imports_only_downwards():
         for module, imported in imports("jax_attn/_src")
         if imported.startswith("jax_attn._src.")
     }
-    assert ("kernels.prefill", "kernels.common.wgmma") in edges
+    assert ("kernels.prefill_sm90", "kernels.blocks") in edges
 
     def allowed(source, target):
         if source in ON_THE_PUBLIC_FUNCTIONS or target in ON_THE_PUBLIC_FUNCTIONS:

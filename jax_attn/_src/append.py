@@ -5,9 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_attn._src.core import kv_format
 from jax_attn._src.core.integers import owner
 from jax_attn._src.core.metadata import Metadata
-from jax_attn._src.core.pool import FP8, Cache
+from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.scores import ScoreParams
 from jax_attn._src.core.transforms import inference_only
 
@@ -17,10 +18,7 @@ def as_stored(new: tuple[Array, ...], params: ScoreParams, *, dtype: Any) -> tup
     def stored(tokens: Array, scale: Array | None) -> Array:
         if scale is not None:
             tokens = _divided(tokens.astype(jnp.float32), jnp.broadcast_to(scale[:, None], tokens.shape))
-        if dtype in FP8:  # Past its range, the cast gives NaN or infinity.
-            largest = float(jnp.finfo(dtype).max)
-            tokens = jnp.clip(tokens.astype(jnp.float32), -largest, largest)
-        return tokens.astype(dtype)
+        return kv_format.stored(tokens, dtype)
 
     return tuple(map(stored, new, (params.k_scale, params.v_scale)))
 

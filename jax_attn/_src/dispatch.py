@@ -25,9 +25,9 @@ from jax_attn._src.xla import attention as xla
 _NO_KERNELS: str | None = None
 try:  # Only the kernels use JAX's experimental and private parts, so XLA serves whatever becomes of those.
     from jax_attn._src import self_check
-    from jax_attn._src.kernels import entry
+    from jax_attn._src.kernels import select
+    from jax_attn._src.kernels.cards import CARDS, Target
     from jax_attn._src.kernels.jax_private import installed, lowering
-    from jax_attn._src.kernels.target import CARDS, Target
     from jax_attn._src.kernels.tuning import Tuning
 except (ImportError, AttributeError, TypeError) as error:
     _NO_KERNELS = f"the Pallas kernels cannot be imported with JAX {jax.__version__} ({error})"
@@ -160,7 +160,7 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
 
 
 def _launch(call: Call, target: Target) -> self_check.Results:
-    attend = functools.partial(entry.attend, target=target)
+    attend = functools.partial(select.attend, target=target)
     return lowering.with_kernels(attend, call, interpret=target.interpret)
 
 
@@ -191,7 +191,7 @@ def _check_support(call: Call, target: Target) -> None:
     if any(map(jax.export.is_symbolic_dim, shape := call.cache.arrays[0].shape)):
         raise NotImplementedError(f"the Pallas kernels need a pool of fixed size, and {shape} is symbolic")
     if call.q.shape[1]:
-        entry.check_support(call, target)
+        select.kernel_for(call, target)
 
 
 def _target(request: Pallas) -> Target:

@@ -15,7 +15,7 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.integers import owner
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import vary_like
-from jax_attn._src.kernels.target import Target
+from jax_attn._src.kernels.cards import Target
 from jax_attn._src.xla import attention
 from jax_attn._src.xla.magnitudes import Magnitudes, norm
 

@@ -5,7 +5,7 @@ import dataclasses
 import cloudpickle
 
 from jax_attn import Pallas
-from jax_attn._tools import CARDS, Candidate, architecture, tuning
+from jax_attn._tools import CARDS, Candidate
 from tests.gate import environments, worker
 
 NEWEST_JAX = environments.JAX_VERSIONS[-1]
@@ -42,7 +42,7 @@ def check(case, gpu="H100", *, kernel=None, **settings):
 def implementation(gpu, head_dim, num_sms=None, tuned=None):
     if not tuned:
         return Pallas(gpu=gpu, num_sms=num_sms)
-    table = tuning.look_up(architecture(CARDS[gpu]).table, head_dim)
+    table = CARDS[gpu].tuning(head_dim)
     entries = {
         kernel: dataclasses.replace(getattr(table, kernel), **changes) for kernel, changes in tuned.items()
     }

@@ -6,7 +6,7 @@ import functools
 import jax
 
 import jax_attn
-from jax_attn._tools import CARDS, LAYOUTS, Candidate, architecture, tuning
+from jax_attn._tools import CARDS, LAYOUTS, Candidate
 from tests.gate import devices
 
 _STATIC = (
@@ -119,9 +119,9 @@ class Call:
 
         implementation = jax_attn.Pallas(gpu=self.gpu)
         if self.tuning:
-            arch = architecture(CARDS[self.gpu])
-            table = tuning.look_up(arch.table, self.head_dim)
-            kernel = arch.prefill if self.is_prefill else "decode"
+            table = CARDS[self.gpu].tuning(self.head_dim)
+            prefill = "prefill" if CARDS[self.gpu].has_wgmma else "mma_prefill"
+            kernel = prefill if self.is_prefill else "decode"
             entry = dataclasses.replace(getattr(table, kernel), **dict(self.tuning))
             implementation = Candidate(gpu=self.gpu, tuning=dataclasses.replace(table, **{kernel: entry}))
 

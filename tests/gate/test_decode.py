@@ -14,7 +14,6 @@ from tests.gate.soundness import assert_sound, sampled
 
 pytestmark = needs_linux
 NEWEST_JAX = JAX_VERSIONS[-1]
-PLAIN = (("plain", True),)
 
 WIDE_TABLE = dataclasses.replace(STEPS, max_pages=2048)
 FP8 = dataclasses.replace(DECODE, batch=64, cache_dtype="float8_e4m3fn")
@@ -52,26 +51,6 @@ def test_a_step_is_one_launch_and_copies_no_pool(jax, call):
 @pytest.mark.full
 def test_speculative_decode_takes_the_decode_kernel():
     assert_launches(NEWEST_JAX, dataclasses.replace(FP8, total_q=4 * 64), ["paged_append", "paged_decode"])
-
-
-@pytest.mark.parametrize(
-    ("jax", "call", "launches"),
-    [
-        sampled(NEWEST_JAX, dataclasses.replace(STEPS, head_dim=64), ["paged_decode"], quick=True),
-        sampled(JAX_VERSIONS[-2], STEPS, ["paged_decode"], quick=False),
-        *(
-            sampled(
-                NEWEST_JAX,
-                dataclasses.replace(DECODE, **change),
-                ["paged_decode", "paged_combine"],
-                quick=False,
-            )
-            for change in [{}, {"head_dim": 32}, {"head_dim": 256, "page_size": 12}]
-        ),
-    ],
-)
-def test_the_plain_variant(jax, call, launches):
-    assert_launches(jax, dataclasses.replace(call, tuning=PLAIN), launches)
 
 
 @pytest.mark.parametrize(

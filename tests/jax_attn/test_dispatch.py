@@ -9,9 +9,6 @@ import pytest
 import jax_attn
 from jax_attn import Pallas
 from jax_attn._src import dispatch
-from jax_attn._src.kernels.arch.ampere import Ampere
-from jax_attn._src.kernels.arch.blackwell import Blackwell
-from jax_attn._src.kernels.arch.select import architecture
 from tests.jax_attn.calls import DECODE, arrays, assert_passes, either_kernel, pretend_gpu, program
 
 
@@ -85,8 +82,7 @@ def test_the_default_is_the_kernel_on_a_hopper_gpu_and_xla_on_its_host(case, mon
 def test_an_unnamed_card_is_served_by_what_it_has(name, capability, shared_kib, table, monkeypatch):
     pretend_gpu(monkeypatch, name, capability, shared_kib)
     target = dispatch._target(Pallas())
-    arch, generation = architecture(target), Ampere if capability.startswith("8.") else Blackwell
-    assert (arch.table, target.num_sms, type(arch)) == (table, 114, generation)
+    assert (target.table, target.num_sms, target.is_known) == (table, 114, True)
 
 
 @pytest.mark.filterwarnings("error")

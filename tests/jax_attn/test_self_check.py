@@ -11,7 +11,7 @@ import pytest
 
 import jax_attn
 from jax_attn._src import dispatch, self_check
-from jax_attn._src.kernels import entry
+from jax_attn._src.kernels import select
 from jax_attn._src.xla import attention
 from jax_attn.sharding import shard_heads
 from parity._src import bridge, rule
@@ -32,7 +32,7 @@ def plant(monkeypatch):
             call = call.appended()
             return after(*attention.attend(before(call)), call.cache)
 
-        monkeypatch.setattr(entry, "attend", attend)
+        monkeypatch.setattr(select, "attend", attend)
 
     dispatch._attend.clear_cache()
     yield planted

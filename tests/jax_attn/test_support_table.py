@@ -9,10 +9,7 @@ import pytest
 
 import jax_attn
 from jax_attn._src import dispatch
-from jax_attn._src.core.pool import FP8
-from jax_attn._src.kernels import entry
-from jax_attn._src.kernels.arch.select import architecture
-from jax_attn._src.kernels.prefill.wgmma.config import Config
+from jax_attn._src.core.kv_format import is_quantised
 from parity._src import runner
 from parity._src.cases import options
 from tests.jax_attn.calls import DECODE, PREFILL
@@ -88,9 +85,7 @@ def test_every_row_has_examples_and_every_option_a_row():
 @pytest.mark.parametrize("row", EXAMPLES)
 def test_the_row_is_true(row, monkeypatch):
     def stop(call, *, target, check):
-        on_wgmma = target and target.capability == (9, 0) and entry._suits_wgmma(call)
-        staged = on_wgmma and Config.of(call, architecture(target)).scratch.k.raw is not None
-        raise Dispatched("converted" if staged or (target and call.cache.dtype in FP8) else "yes")
+        raise Dispatched("converted" if target and is_quantised(call.cache.dtype) else "yes")
 
     monkeypatch.setattr(dispatch, "_attend", stop)
     jax.clear_caches()  # A call that another test traced would not be dispatched again.

@@ -9,7 +9,7 @@ from bench._src import backends
 from bench._src.results import Outcome
 from bench._src.shape import Shape
 from bench._src.timing.measure import measure
-from jax_attn._tools import CARDS, Candidate, Target, architecture, tuning
+from jax_attn._tools import CARDS, Candidate, Target, tuning
 from parity._tools import bridge
 
 type Values = Mapping[str, int]  # Fields of a kernel's entry in the table.
@@ -19,8 +19,8 @@ def table_name() -> str:
     """Of the table that the kernels read here. On a CPU that is the interpreter's."""
     device = jax.devices()[0]
     if device.platform != "gpu":
-        return architecture(CARDS["H100"]).table
-    return architecture(Target.of(device)).table
+        return CARDS["H100"].table
+    return Target.of(device).table
 
 
 def changed(kernel: str, changes: Values, head_dim: int) -> Candidate:

@@ -7,7 +7,7 @@ from bench._src.process.finding import Finding
 from bench._src.qualify import checks, timed_cases
 from bench._src.qualify.record import ABResult
 from bench._src.shape import Shape
-from jax_attn._tools import CARDS, architecture, cli, tuning
+from jax_attn._tools import CARDS, cli, tuning
 from parity._tools import Case
 
 HEAD_DIM = 128
@@ -48,8 +48,6 @@ def of(card: str) -> list[Variant]:
         for field, on in entries[kernel].items()
         if on is True and field != "plain"
     ]
-    if architecture(CARDS[card]).has_plain_decode and not entries["decode"]["plain"]:
-        found.insert(0, Variant("decode", "plain", True))
     return found
 
 

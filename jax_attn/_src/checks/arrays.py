@@ -8,9 +8,10 @@ import numpy as np
 
 from jax_attn._src.checks import arguments, host_metadata
 from jax_attn._src.checks.arguments import FLOATS, AnyArray
+from jax_attn._src.core.kv_format import FP8
 from jax_attn._src.core.mask import MAX_POSITION, Mask
 from jax_attn._src.core.metadata import Entry, Metadata
-from jax_attn._src.core.pool import FP8, KV, LAYOUTS, Cache
+from jax_attn._src.core.pool import KV, LAYOUTS, Cache
 from jax_attn._src.core.rows import encode_tree
 
 

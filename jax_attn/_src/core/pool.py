@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_attn._src.core.kv_format import is_quantised
 from jax_attn._src.core.transforms import vary_like
 
 KV = "2"  # The axis of a layout that holds K and then V in one array.
@@ -16,7 +17,6 @@ LAYOUTS = {
     "HPND": ("kv_heads", "pages", "page_size", "head_dim"),
     "NH2D": ("pages", "page_size", "kv_heads", KV, "head_dim"),
 }
-FP8 = (jnp.float8_e4m3fn, jnp.float8_e5m2)
 _MAPPED_SLOTS = 2**19  # 2 MiB of int32
 
 
@@ -112,13 +112,13 @@ class Pool:
     def read(self, pages: Array, slots: Array) -> Array:
         """Gathers [..., kv_heads, head_dim]. A page outside the pool reads the nearest one."""
         array = self.array
-        if array.dtype in FP8:  # On a CPU, XLA would widen the whole pool ahead of the caller's loop.
+        if is_quantised(array.dtype):  # On a CPU, XLA would widen the whole pool ahead of the caller's loop.
             array, pages = lax.optimization_barrier((array, pages))
         return array.at[self._all_heads(pages, slots)].get(mode="clip", wrap_negative_indices=False)
 
     def written(self, pages: Array, slots: Array, tokens: Array) -> Array:
         """The array with [count, kv_heads, head_dim] tokens put in, except those with a page outside it."""
-        if self.array.dtype in FP8:  # On a CPU, XLA's updates widen the whole pool.
+        if is_quantised(self.array.dtype):  # On a CPU, XLA's updates widen the whole pool.
             return lax.platform_dependent(pages, slots, tokens, cpu=self._selected, default=self._scattered)
         return self._scattered(pages, slots, tokens)
 

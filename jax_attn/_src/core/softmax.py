@@ -1,7 +1,6 @@
 """Online softmax over tiles of keys, for the kernels and for XLA alike."""
 
 import dataclasses
-import functools
 import math
 
 import jax
@@ -44,40 +43,16 @@ class Softmax:
     def summed(self) -> "Softmax":
         return Softmax(self.row_max, self.row_sum.sum(axis=1))
 
+    def spoiled(self, invalid: Array) -> "Softmax":
+        return Softmax(self.row_max, self.row_sum + jnp.where(invalid, jnp.float32(jnp.nan), jnp.float32(0)))
+
     def finish(self, weighted_values: Array, invalid: Array) -> tuple[Array, Array]:
         """The output and the natural-log LSE: 0 and -inf for a row without keys, NaN if `invalid`."""
-        row_sum = self.row_sum + jnp.where(invalid, jnp.float32(jnp.nan), jnp.float32(0))
+        row_sum = self.spoiled(invalid).row_sum
         inverse = 1 / jnp.where(row_sum == 0, jnp.float32(1), row_sum)
         return weighted_values * by_row(inverse, weighted_values), self.row_max * math.log(2) + jnp.log(
             row_sum
         )
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SplitSoftmax:
-    """The same softmax over KV splits: an LSE is a split's score, and its output is its value."""
-
-    softmax: Softmax
-    acc: Array  # [rows, head_dim]
-
-    @classmethod
-    def empty(cls, zeros: Array, acc: Array) -> "SplitSoftmax":
-        return cls(Softmax.empty(zeros), acc)
-
-    def add(self, partials: list[tuple[Array, Array]]) -> "SplitSoftmax":
-        """Takes in [rows, head_dim] outputs and their [rows] LSEs."""
-        scores = [lse * math.log2(math.e) for _, lse in partials]
-        row_max = functools.reduce(jnp.maximum, scores, self.softmax.row_max)
-        alpha = jnp.exp2(self.softmax.row_max - row_max)
-        row_sum, acc = self.softmax.row_sum * alpha, self.acc * by_row(alpha, self.acc)
-        for (out, _), score in zip(partials, scores, strict=True):
-            weight = jnp.exp2(score - row_max)
-            row_sum, acc = row_sum + weight, acc + out * by_row(weight, out)
-        return SplitSoftmax(Softmax(row_max, row_sum), acc)
-
-    def finish(self) -> tuple[Array, Array]:
-        return self.softmax.finish(self.acc, jnp.bool_(False))
 
 
 def by_row(column: Array, like: Array) -> Array:

@@ -6,24 +6,31 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import kernel_refs
-from jax_attn._src.kernels.arch.base import Generation
-from jax_attn._src.kernels.common import ptx
-from jax_attn._src.kernels.common.append import NewTokens
-from jax_attn._src.kernels.common.epilogue import THREADS
-from jax_attn._src.kernels.common.sequences import Sequences
-from jax_attn._src.kernels.refs import Index
+from jax_attn._src.kernels.blocks.append import NewTokens
+from jax_attn._src.kernels.cards import Target
+from jax_attn._src.kernels.ops import ptx
+from jax_attn._src.kernels.ops.ptx import THREADS
+from jax_attn._src.kernels.ops.refs import Index
+from jax_attn._src.kernels.schedule.work import Sequences
 
 
-def append(cache: Cache, new: NewTokens, meta: Metadata, arch: Generation) -> Cache:
+def appended(call: Call, card: Target) -> Call:
+    """XLA stands in where the kernel cannot run."""
+    new = NewTokens.of(call.new or (), call.params)
+    if card.interpret or not new.convertible(call.cache):
+        return call.appended()
+    return dataclasses.replace(call, cache=append(call.cache, new, call.meta, card), new=None)
+
+
+def append(cache: Cache, new: NewTokens, meta: Metadata, card: Target) -> Cache:
     total_q, written = new.tokens[0].shape[0], kernel_refs(cache.arrays)
 
-    def kernel(
-        arch: Generation, row: Index, cache: Cache, new: NewTokens, meta: Metadata, scratch: object
-    ) -> None:
+    def kernel(row: Index, cache: Cache, new: NewTokens, meta: Metadata, scratch: object) -> None:
         cache, thread = dataclasses.replace(cache, arrays=written), ptx.thread()
         lane = rem(thread, ptx.LANES)
         sequences = Sequences.checked(meta, total_q, lane)
@@ -47,6 +54,6 @@ def append(cache: Cache, new: NewTokens, meta: Metadata, arch: Generation) -> Ca
                 wanted = cache.holds(page) & (head < cache.kv_heads)
                 pl.when(wanted)(lambda: new.write(cache, row, head, vector, page, slot))
 
-    launch = arch.launch(kernel, name="paged_append", blocks=total_q, warpgroups=1, out_type=(), scratch=())
+    launch = card.launch(kernel, name="paged_append", blocks=total_q)
     launch(dataclasses.replace(cache, arrays=()), new, dataclasses.replace(meta, key_range=None, tree=None))
     return dataclasses.replace(cache, arrays=jax.tree.map(jax.freeze, written))

@@ -8,7 +8,6 @@ Integer arithmetic only. The functions run on arrays under XLA and on scalars in
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -111,35 +110,6 @@ class Quota:
         first = lax.div(start + jnp.minimum(self.slack, cost - 1), self.tiles)
         last = lax.div(jnp.maximum(start + cost - self.slack - 1, 0), self.tiles)
         return first, jnp.maximum(last - first, 0) + 1
-
-
-@dataclasses.dataclass(frozen=True)
-class TileSpace:
-    """`runs` runs of `repeats` equally costly work tiles, in which a block can find its own range."""
-
-    runs: int
-    repeats: int
-    cost: Callable[[Array], Array]  # of each work tile in a run
-    before: Callable[[Array], Array]  # the sum of `cost` over all earlier runs
-
-    def split_point(self, place: Array, quota: Quota) -> SplitPoint:
-        """The one near `place`, at most the space's length, where the next ones follow a quota apart."""
-        steps = (self.runs - 1).bit_length()
-
-        def halve(step: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-            run = jnp.minimum(found[0] + (jnp.int32(1 << steps) >> (step + 1)), self.runs - 1)
-            start = self.before(run) * self.repeats
-            return jnp.where(start <= place, run, found[0]), jnp.where(start <= place, start, found[1])
-
-        run, start = lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, (jnp.int32(0), jnp.int32(0)))
-        cost = self.cost(run)
-        work_tile, offset = run * self.repeats + lax.div(place - start, cost), lax.rem(place - start, cost)
-        splits = _ceiling(jnp.maximum(cost - quota.slack - offset, 0), quota.tiles)
-        return SplitPoint.near(work_tile, offset, cost, quota.slack, splits)
-
-    def work_range(self, block: Array, length: Array, quota: Quota) -> WorkRange:
-        ends = block, block + 1
-        return WorkRange(*(self.split_point(jnp.minimum(at * quota.tiles, length), quota) for at in ends))
 
 
 def _ceiling(x: Array, y: Array) -> Array:

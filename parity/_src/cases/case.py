@@ -63,7 +63,7 @@ class Case:
     alibi: Literal["heads", "batch"] | None = None  # Slopes of [q_heads] or [batch, q_heads].
     sinks: bool = False
     kv_dtype: str | None = None  # The pool's, if not q's.
-    kv_scales: Literal["scalar", "heads"] | None = None  # With "heads", the first head's are negative.
+    kv_scales: Literal["scalar", "heads"] | None = None
     layers: int | None = None  # The length of the pool's layer axis, if it has one.
     layer: int = 0
     layout: str = "NHD"
@@ -183,8 +183,6 @@ class Case:
             arrays["sinks"] = uniform(-1, 7, self.q_heads)
         for name in ("k_scale", "v_scale")[: 1 if self.latent else 2] if self.kv_scales else ():
             arrays[name] = uniform(0.015, 0.06, *((self.kv_heads,) if self.kv_scales == "heads" else ()))
-            if self.kv_scales == "heads":
-                arrays[name][0] *= -1
         rng, queries = random.Random(self.seed), (self.query_counts, self.padded_rows)
         if self.key_range:
             arrays["key_range"] = row_masks.key_range(self.key_range, self.first_positions, *queries, rng)

@@ -9,7 +9,6 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from parity._src.cases.case import Case
 from tests import emulator
 from tests.emulator import batches
 from tests.gate.environments import needs_linux
@@ -60,14 +59,6 @@ def test_a_dropped_instruction_is_a_fault(gpu, case, edit, kinds):
     with pytest.raises(emulator.Fault) as raised:
         emulator.run_case(case, gpu, edit=edit)
     assert raised.value.kind in kinds, raised.value
-
-
-def test_a_dropped_fence_of_the_cluster_is_a_fault():
-    plain = {"decode": {"plain": True}}
-    case = Case(name="", kv_lens=(300,))
-    assert emulator.check(case, tuned=plain)[0].cluster[0] > 1
-    with pytest.raises(emulator.Fault, match="scope"):
-        emulator.run_case(case, tuned=plain, edit=replacing(r"fence\.acq_rel\.cluster;"))
 
 
 def test_a_wrong_result_with_no_fault_fails_the_rule():

@@ -26,10 +26,6 @@ def varied(kernel, **changes):
     return {"num_sms": 3, "tuned": {kernel: changes}}
 
 
-def plain(num_sms, **changes):
-    return {"num_sms": num_sms, "tuned": {"decode": {"plain": True}, "plain_decode": changes}}
-
-
 MIXED = case((400, 130, 0, 290), (30, 1, 2, 12), padded_rows=3)
 STRAY = (edits.overwrite("page_table", (0, 9), -1),)
 A100 = {"gpu": "A100", "num_sms": 3}
@@ -61,10 +57,6 @@ CASES = {
     "no-fused-append": full(case((200, 7)), varied("decode", fused_append=False)),
     "other-decode-stages": full(case((900, 7)), varied("decode", stages=3, blocks_per_sm=1)),
     "speculative": full(case((1100, 0, 65), (4, 2, 7)), {"num_sms": 3}),
-    "plain-cluster": full(case((600, 0, 65), q_heads=20, head_dim=128), plain(6)),
-    "plain-cluster-stray-page": full(case((700, 65), edits=STRAY), plain(4)),
-    "plain-stream-k": full(case((3, 1100, 0, 70), q_heads=4, kv_heads=2), plain(3)),
-    "plain-unfused": full(case((900, 7)), plain(3, cluster=1, fused_append=False, block_kv=128, stages=3)),
 }
 
 
@@ -109,8 +101,3 @@ def test_no_read_passes_the_end_of_the_metadata(gpu, kernel, batch):
     )
     if batch == 131:
         emulator.check(usual, gpu, kernel=kernel, num_sms=4)
-
-
-@pytest.mark.parametrize("batch", [131, full(7), full(35), full(257)])
-def test_nor_does_one_of_the_plain_decode_kernel(batch):
-    emulator.check(case((*(1,) * (batch - 1), 2000), page_size=16), **plain(4))

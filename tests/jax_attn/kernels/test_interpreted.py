@@ -12,7 +12,7 @@ from tests.jax_attn.kernels.test_emulated import MIXED, case, full
 INTERPRETED = {
     "decode": (case((3, 600, 0, 70)), "interpret"),
     "prefill": (MIXED, "interpret"),
-    "cluster": full(case((600, 0, 65), q_heads=20, head_dim=128), Pallas(interpret=True, num_sms=6)),
+    "wide-group": full(case((600, 0, 65), q_heads=20, head_dim=128), Pallas(interpret=True, num_sms=6)),
     "converted-pool": full(case((70, 9), (5, 9), page_size=12, kv_dtype="float8_e4m3fn"), "interpret"),
     "a10-decode": full(case((3, 300, 0, 70)), Pallas(gpu="A10", interpret=True, num_sms=1)),
     "a100-prefill": full(MIXED, Pallas(gpu="A100", interpret=True, num_sms=1)),

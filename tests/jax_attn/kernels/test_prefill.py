@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from jax_attn._src.core.mask import Mask
-from jax_attn._src.kernels.arch.select import architecture
 from jax_attn._src.scheduler.costs import CostModel
 from jax_attn._src.scheduler.tiles import KVTiles
 from jax_attn._tools import CARDS
@@ -66,7 +65,7 @@ def test_the_kernel_makes_the_plan_that_the_schedule_tests_judge(setting, batch,
     def both(kv_lens, bounds):
         call = walks.call_of(setting, kv_lens, bounds)
         planner = walks.planner(setting, total_q, call)
-        plans = planner.plan(call, architecture(CARDS["H100"])), planner.under_xla(call)
+        plans = planner.plan(call, CARDS["H100"]), planner.under_xla(call)
         return [(each.query_tiles[:], each.schedules[:], infos and infos[:]) for each, infos in plans]
 
     def steps():

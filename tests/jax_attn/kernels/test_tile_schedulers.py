@@ -35,7 +35,7 @@ def assert_covers(walk, setting, q_lens, kv_lens, total_q):
         assert [tile for split in splits for tile in split.tiles] == list(needed)
         if [split.partial for split in splits] != [UNSPLIT]:  # These are the partials that the merge reads.
             opener = splits[0].block
-            partials = [2 * (opener + part * walk.block_stride) + (part == 0) for part in range(len(splits))]
+            partials = [2 * (opener + part) + (part == 0) for part in range(len(splits))]
             assert [split.partial for split in splits] == partials
             opened[opener] = len(splits)
     assert {
@@ -69,16 +69,15 @@ def test_random_batches_are_covered_exactly_once(setting):
         ).tolist()
         q_lens = (rng.integers(0, 43, 7) >> rng.integers(0, 5, 7)).tolist()
         assert_covers(walks.prefill(setting, q_lens, kv_lens, 300), setting, q_lens, kv_lens, 300)
-        assert_covers(walks.decode(setting, kv_lens), setting, [1] * 7, kv_lens, 7)
 
 
 @pytest.mark.parametrize("kv_heads", [1, 8, 40])
 @pytest.mark.parametrize("short", [1, 100, 1000])
 def test_one_long_sequence_among_200_short_ones(kv_heads, short):
     setting, q_lens, kv_lens = Setting(kv_heads), [1] * 201, [short] * 77 + [100_000] + [short] * 123
-    for walk in walks.decode(setting, kv_lens), walks.prefill(setting, q_lens, kv_lens, 201):
-        assert_covers(walk, setting, q_lens, kv_lens, 201)
-        assert_balanced(walk)
+    walk = walks.prefill(setting, q_lens, kv_lens, 201)
+    assert_covers(walk, setting, q_lens, kv_lens, 201)
+    assert_balanced(walk)
 
 
 # The median and the 99th percentile of the prompts in Azure's and Mooncake's conversation traces.
@@ -92,7 +91,6 @@ def test_batches_like_a_trace_are_balanced(median, tail):
         )
         live = np.arange(128) < rng.integers(1, 129)
         kv_lens, q_lens = lengths * live, live.astype(int)
-        assert_balanced(walks.decode(setting, kv_lens))
         q_lens[0] = min(kv_lens[0], rng.integers(1, 1921))  # One chunk of a prompt beside the decodes.
         walk = walks.prefill(setting, q_lens, kv_lens, 2048)
         assert_balanced(walk)
@@ -117,7 +115,6 @@ def test_a_few_queries_on_a_long_prefix_occupy_every_sm():
 @pytest.mark.parametrize("num_splits", [1, 2, 16])
 def test_num_splits_gives_equal_sequences_that_many_splits(num_splits):
     setting = Setting(capacity=4096, num_splits=num_splits)
-    for walk in walks.decode(setting, [2048] * 3), walks.prefill(setting, [4] * 3, [2048] * 3, 12):
-        assert [len(split.tiles) * walk.block_kv for split in walk.splits] == [2048 // num_splits] * (
-            24 * num_splits
-        )
+    walk = walks.prefill(setting, [4] * 3, [2048] * 3, 12)
+    keys = [len(split.tiles) * walk.block_kv for split in walk.splits]
+    assert keys == [2048 // num_splits] * (24 * num_splits)

@@ -1,9 +1,8 @@
-"""What each block of a kernel would do, worked out by the kernels' own schedule code under XLA."""
+"""What each block of Hopper's prefill would do, worked out by its own schedule code under XLA."""
 
 import collections
 import dataclasses
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +14,10 @@ from jax_attn._src.core.metadata import Entry, Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.scores import ScoreParams
 from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.common.wgmma.pack_gqa import PackGQA
-from jax_attn._src.kernels.decode.plain import lengths
-from jax_attn._src.kernels.decode.plain.tile_scheduler import TileScheduler as DecodeScheduler
-from jax_attn._src.kernels.prefill.wgmma.planner import Planner
+from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor
+from jax_attn._src.kernels.schedule.persistent import Planner
 from jax_attn._src.scheduler.costs import CostModel
 from jax_attn._src.scheduler.stream_k import UNSPLIT
-from jax_attn._src.scheduler.tiles import QueryTile
 
 TUNING = tuning.look_up("H100", 128)
 PAGE_SIZE = 64
@@ -44,9 +40,8 @@ class Setting:
 class Walk:
     splits: list[Split]
     split_counts: np.ndarray  # of the work_tile that each block opens
-    block_stride: int
     block_kv: int
-    tile_cost: int = 1  # of a whole KV tile
+    tile_cost: int  # of a whole KV tile
 
     def tiles_by_sm(self, num_sms):
         """With the blocks placed on the SMs in turn. Writing the zeros of a padding row counts as a tile."""
@@ -65,16 +60,7 @@ def prefill(setting, q_lens, kv_lens, total_q):
     bounds = np.cumsum([0, *q_lens], dtype=np.int32)
     work, counts, split_counts = _plan_prefill(setting, total_q, np.int32(kv_lens), bounds)
     splits = _splits(counts, functools.partial(_prefill_split, setting, total_q, work))
-    return Walk(splits, np.asarray(split_counts), 1, work.block_kv, CostModel.counted(work.block_kv).tile)
-
-
-def decode(setting, kv_lens):
-    kv_lens = np.int32(kv_lens)
-    call = jax.eval_shape(functools.partial(call_of, setting), kv_lens)
-    work = DecodeScheduler.plan(call, setting.kv_heads, TUNING.plain_decode, setting.num_sms)
-    ranges, counts, split_counts = _plan_decode(setting, work, kv_lens)
-    splits = _splits(counts, functools.partial(_decode_split, setting, work, kv_lens, ranges))
-    return Walk(splits, np.asarray(split_counts), work.side_by_side, TUNING.plain_decode.block_kv)
+    return Walk(splits, np.asarray(split_counts), work.block_kv, CostModel.counted(work.block_kv).tile)
 
 
 def call_of(setting, kv_lens, bounds=None):
@@ -118,7 +104,7 @@ def _plan_prefill(setting, total_q, kv_lens, bounds):
 
 
 def planner(setting, total_q, call):
-    return Planner.of(call, PackGQA(128, 64, setting.group, total_q), TUNING.prefill, setting.num_sms)
+    return Planner.of(call, HeadMajor(128, 64, setting.group, total_q), TUNING.prefill, setting.num_sms)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -127,30 +113,9 @@ def _prefill_split(setting, total_q, work, block, number):
     return (
         work_tile.queries.first_row,
         work_tile.queries.tokens,
-        work_tile.head,
+        work_tile.rows.kv_head,
         work_tile.tiles.start,
         work_tile.tiles.stop,
-        work_tile.partial,
+        work_tile.split,
         CostModel.counted(work.block_kv).of(work_tile.tiles, work_tile.queries.tokens * setting.group <= 64),
     )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _plan_decode(setting, work, kv_lens):
-    with mock.patch.object(
-        lengths, "load", lambda entries: [(jnp.arange(work.batch), entries)]
-    ):  # No kernel.
-        ranges = jax.vmap(lambda block: work.work_range(block, call_of(setting, kv_lens)))(
-            jnp.arange(work.blocks)
-        )
-    return ranges, ranges.count, ranges.opened_splits
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _decode_split(setting, work, kv_lens, ranges, block, number):
-    call = call_of(setting, kv_lens)
-    split = jax.tree.map(lambda field: field[block], ranges).split(number, block)
-    seq, head = work.seq_and_head_tile(block, split.work_tile)
-    query = QueryTile.of_decode(seq, call.meta.entries[seq], call.meta, call.cache, setting.mask)
-    tiles = query.kv_tiles(setting.mask, work.tuned.block_kv).split(split.first, split.stop)
-    return seq, jnp.ones_like(seq), head, tiles.start, tiles.stop, split.partial, tiles.cost

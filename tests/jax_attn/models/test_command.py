@@ -79,7 +79,7 @@ def test_the_stream_and_the_json_keep_the_space_after_the_prompt(own_copy, gener
 CHECK = "--prompt=a", "--max_new_tokens=2", "--implementation=interpret", "--check"
 WRONG_KERNEL = """
 import sys
-from jax_attn._src.kernels import entry
+from jax_attn._src.kernels import select
 from jax_attn._src.models import command
 from jax_attn._src.xla import attention
 
@@ -87,7 +87,7 @@ def attend(call, target):
     out, lse = attention.attend(call := call.appended())
     return out * 1.05, lse, call.cache
 
-entry.attend, sys.modules["torch"] = attend, None
+select.attend, sys.modules["torch"] = attend, None
 command.run()
 """
 

@@ -1,0 +1,1 @@
+"""The steps of attention that the kernels share, each once."""

@@ -1,0 +1,118 @@
+"""The epilogue: from the warps' registers, through shared memory, to the output or to a partial."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jax_attn._src.core.integers import cdiv, div, rem
+from jax_attn._src.core.scores import ScoreParams
+from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
+from jax_attn._src.kernels.blocks.softmax import RowState
+from jax_attn._src.kernels.blocks.split_kv import Combine
+from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.ops import ptx
+from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, SmemAddress
+from jax_attn._src.kernels.ops.refs import GmemRef, Index
+
+
+@dataclasses.dataclass(frozen=True)
+class RowBuffer:
+    """Shared memory for [copies, rows] of float32: the channels, `row_max`, `row_sum` and padding.
+
+    Each copy holds a row's state over the keys that one warp took.
+    """
+
+    copies: int
+    rows: int
+    channels: int
+
+    @property
+    def _statistics(self) -> int:
+        return 4 * pl.cdiv(self.channels, 32) * 32
+
+    @property
+    def _pitch(self) -> int:
+        return self._statistics + 16  # Rows then start four banks apart, which spreads a warp's stores.
+
+    @property
+    def size(self) -> int:
+        return self.copies * self.rows * self._pitch
+
+    def row(self, base: SmemAddress, copy: Index | int, row: Index) -> SmemAddress:
+        return base + (copy * self.rows + row) * self._pitch
+
+    def store_statistics(self, row: SmemAddress, state: RowState) -> None:
+        ptx.store(row, [state.row_max, state.row_sum], self._statistics)
+
+    def load(self, row: SmemAddress, channel: Index) -> RowState:
+        row_max, row_sum = ptx.load(row, 2, jnp.float32, self._statistics)
+        return RowState(row_max, row_sum, ptx.load(row + 4 * channel, VECTOR, jnp.float32))
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """A work tile's rows of the output and of the LSE."""
+
+    params: ScoreParams
+    out_ref: GmemRef  # [total_q, q_heads, channels]
+    lse_ref: GmemRef | None  # [total_q, q_heads]
+    rows: PackedRows
+    thread: Index
+    value_unit: float  # what the accumulated values are to be multiplied by
+
+    def each_vector(
+        self, visit: Callable[[Index, Index], None], part: tuple[Index, int] | None = None
+    ) -> None:
+        """Shares out the rows and their channels among the block's threads, or the ith `part` of n."""
+        across, (first, step) = self.out_ref.shape[-1] // VECTOR, part or (jnp.int32(0), 1)
+
+        @pl.loop(first, cdiv(self.rows.count * across, THREADS), step=step)
+        def _(turn: Index) -> None:
+            vector = turn * THREADS + self.thread
+            row = div(vector, across)
+            pl.when(self.rows.has_query(row))(lambda: visit(row, rem(vector, across) * VECTOR))
+
+    def store(self, row: Index, channel: Index, state: RowState) -> None:
+        """Of a row's state over all its keys, the vectors from `channel` on."""
+        params, (_, q_heads, channels), dtype = self.params, self.out_ref.shape, self.out_ref.dtype
+        if params.sinks is not None:
+            state = state.with_sink(params.sinks[self.rows.head(row)])
+        out, lse = state.finish(params.real_values(jnp.float32(self.value_unit), self.rows.kv_head))
+        vector = self.rows.vector_index(row, q_heads)
+        target = Pointer(self.out_ref).plus(vector, channels * dtype.itemsize).plus(channel, dtype.itemsize)
+        ptx.store_vectors(target, out, dtype)
+        if (lse_ref := self.lse_ref) is not None:
+            pl.when(channel == 0)(lambda: ptx.store(Pointer(lse_ref).plus(vector, 4), [lse]))
+
+    def send(self, combine: Combine | None, row: Index, channel: Index, state: RowState) -> None:
+        """Of a row's state over this block's keys: to a partial if other blocks have the rest."""
+        if combine is None:
+            self.store(row, channel, state)
+        else:
+            lax.cond(combine.split.count > 1, combine.store_partial, self.store, row, channel, state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """For warps that have divided the keys."""
+
+    output: Output
+    buffer: RowBuffer
+    smem: SmemAddress
+
+    def run(self, combine: Combine | None) -> None:
+        """Once each warp has stored its rows in the buffer, which is free again when this returns."""
+
+        def send(row: Index, channel: Index) -> None:
+            copies = (self.buffer.row(self.smem, copy, row) for copy in range(self.buffer.copies))
+            state = RowState.combined(*(self.buffer.load(address, channel) for address in copies))
+            self.output.send(combine, row, channel, state)
+
+        ptx.sync_block()
+        self.output.each_vector(send)
+        ptx.sync_block()
+        if combine is not None:
+            combine.run(self.output.each_vector, self.output.store)

@@ -1,0 +1,154 @@
+"""How a kernel reads and writes what a pool stores. No other part of a kernel knows the formats."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_attn._src.call import Call
+from jax_attn._src.core.integers import rem
+from jax_attn._src.core.kv_format import is_quantised
+from jax_attn._src.kernels.cards import Target
+from jax_attn._src.kernels.jax_private.inline_ptx import Pointer, asm
+from jax_attn._src.kernels.ops import ptx
+from jax_attn._src.kernels.ops.ptx import Packed, Real
+from jax_attn._src.kernels.ops.refs import Index
+from jax_attn._src.kernels.ops.tiles import TileReader
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Of a pool in q's dtype, which the tensor cores take as it lies.
+
+    Prefill uses `widened` to fill a tile. Decode takes `operands` straight from the stored bytes, as left
+    operands of `mma`, and arranges its queries and outputs to suit the order in which they come.
+    """
+
+    dtype: np.dtype
+    q_dtype: np.dtype
+    converts: ClassVar[bool] = False
+    weight_gain: ClassVar[float] = 1.0  # for the softmax's weights, to keep them in the operands' range
+
+    @staticmethod
+    def of(call: Call, card: Target) -> "Reader":
+        dtypes = call.cache.dtype, call.q.dtype
+        return _Fp8Reader(*dtypes, card.converts_fp8) if is_quantised(call.cache.dtype) else Reader(*dtypes)
+
+    @property
+    def unit(self) -> float:
+        """What a value that was read must be multiplied by to be the stored one."""
+        return 1.0
+
+    def widened(self, words: Sequence[Packed]) -> list[Packed]:
+        """The same channels as pairs in q's dtype."""
+        return list(words)
+
+    @property
+    def operand_dtype(self) -> np.dtype:
+        return self.q_dtype
+
+    def operands(self, tile: TileReader, key: int, count: int, *, transposed: bool) -> Iterator[list[Packed]]:
+        """Of 16 keys and 16 channels, each loaded as it is needed."""
+        return (tile.matrices(key, 32 * i, transposed=transposed) for i in range(count))
+
+    def query_channels(self, row: Pointer, t: Index, first: int, *, whole: bool) -> list[Packed]:
+        """Of the 16 channels from `first` on, or the 8 that are left, the four of lane 4g + t."""
+        low = ptx.load(row.plus(t, 4), 1, jnp.int32, 2 * first)
+        return low + (ptx.load(row.plus(t, 4), 1, jnp.int32, 2 * first + 16) if whole else [jnp.int32(0)])
+
+    def output_channels(self, g: Index) -> tuple[Index, int]:
+        """Of every 16, the first of the two that lane 4g + t adds up, and how far apart they are."""
+        return g, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fp8Reader(Reader):
+    """By way of float16, which is exact for every value, NaN and the subnormals included."""
+
+    in_hardware: bool
+    converts = True
+    weight_gain = 2.0**14  # This takes the weights' underflow down to 2^-38.
+
+    @property
+    def unit(self) -> float:
+        return 1.0 if self.in_hardware or self.dtype == jnp.float8_e5m2 else 256.0
+
+    def widened(self, words: Sequence[Packed]) -> list[Packed]:
+        pairs = [pair for word in words for pair in self._halves(word)]
+        return list(map(_short_half_to_bfloat16, pairs)) if self.q_dtype == jnp.bfloat16 else pairs
+
+    @property
+    def operand_dtype(self) -> np.dtype:
+        return np.dtype(jnp.float16)
+
+    def operands(self, tile: TileReader, key: int, count: int, *, transposed: bool) -> Iterator[list[Packed]]:
+        """One load holds two operands. Transposed, a lane's bytes alternate between two channels."""
+        matrices: list[Packed] = []
+        for i in range(count):
+            matrices = matrices[2:] or tile.matrices(key, 16 * i, transposed=transposed)
+            (a, c), (b, d) = (self._halves(each, interleaved=transposed) for each in matrices[:2])
+            yield [a, c, b, d] if transposed else [a, b, c, d]
+
+    def query_channels(self, row: Pointer, t: Index, first: int, *, whole: bool) -> list[Packed]:
+        """`ldmatrix` gives a lane four adjacent channels of K, so it takes the same ones of q."""
+        pairs = ptx.load(row.plus(t if whole else rem(t, 2), 8), 2, jnp.int32, 2 * first)
+        return pairs if whole else [jnp.where(t < 2, pair, jnp.int32(0)) for pair in pairs]
+
+    def output_channels(self, g: Index) -> tuple[Index, int]:
+        return 2 * g, 1
+
+    def _halves(self, four: Packed, *, interleaved: bool = False) -> list[Packed]:
+        """Bytes 0 and 1, and bytes 2 and 3; or `interleaved`, 0 and 2, and 1 and 3."""
+        if self.in_hardware and self.dtype == jnp.float8_e4m3fn:
+            order = "prmt.b32 all, $2, 0, 0x3120;" if interleaved else "mov.b32 all, $2;"
+            halves = "mov.b32 {x, y}, all; cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y;"
+            text = f"{{ .reg .b32 all; .reg .b16 x, y; {order} {halves} }}"
+            return asm(text, four, results=[jnp.int32] * 2, pure=True)
+        # e5m2 is the high byte of a float16.
+        selectors = ("0x2404", "0x3414") if interleaved else ("0x1404", "0x3424")
+        rest = "mov.b32 $0, x;" if self.dtype == jnp.float8_e5m2 else _E4M3_FROM_THE_HIGH_BYTE
+        texts = (f"{{ .reg .b32 x, m, n; prmt.b32 x, $1, 0, {each}; {rest} }}" for each in selectors)
+        return [asm(text, four, results=[jnp.int32], pure=True)[0] for text in texts]
+
+
+def write_vector(target: Pointer, values: Sequence[Real], dtype: np.dtype) -> None:
+    """Four channels into a pool."""
+    if is_quantised(dtype):
+        a, b, c, d = (_to_fp8(x, dtype) for x in values)
+        ptx.store(target, [a | b << 8 | c << 16 | d << 24])
+    else:
+        ptx.store_vectors(target, values, dtype)
+
+
+def _short_half_to_bfloat16(pair: Packed) -> Packed:
+    """For values that were FP8, whose digits fit."""
+    low, high = map(ptx.as_bits, ptx.unpack(pair, jnp.float16))
+    return asm("prmt.b32 $0, $1, $2, 0x7632;", low, high, results=[jnp.int32], pure=True)[0]
+
+
+# The exponent moves one bit down, which leaves the value 2^8 too small. Only NaN, which is all ones, carries
+# into the bit that this frees. Each `lop3` is (a & b) | c.
+_E4M3_FROM_THE_HIGH_BYTE = (
+    "shr.u32 m, x, 1; and.b32 m, m, 0x3f803f80; add.u32 n, m, 0x00800080;"
+    " lop3.b32 m, n, 0x40004000, m, 0xea; lop3.b32 $0, x, 0x80008000, m, 0xea;"
+)
+
+
+def _to_fp8(x: Real, dtype: np.dtype) -> Packed:
+    """Rounds to nearest even and saturates. In integers, because cards before 8.9 have no instruction."""
+    info = jnp.finfo(dtype)
+    dropped, rebias = 23 - info.nmant, (126 + info.minexp) << info.nmant
+    magnitude = jnp.minimum(ptx.as_bits(x) & 0x7FFFFFFF, _bits(float(info.max)))
+    normal = ((magnitude + ((1 << dropped - 1) - 1) + (magnitude >> dropped & 1)) >> dropped) - rebias
+    # Beside this number, float32's last bit weighs what a subnormal's does, so the sum rounds it.
+    anchor = float(info.smallest_subnormal) * 2**23
+    subnormal = ptx.as_bits(ptx.as_real(magnitude) + anchor) - _bits(anchor)
+    code = jnp.where(magnitude < _bits(float(info.smallest_normal)), subnormal, normal)
+    is_nan = ptx.as_bits(x) & 0x7FFFFFFF > _bits(np.inf)
+    return jnp.where(is_nan, jnp.int32(0x7F), code) | (ptx.as_bits(x) >> 24 & 0x80)
+
+
+def _bits(x: float) -> int:
+    return int(np.float32(x).view(np.int32))

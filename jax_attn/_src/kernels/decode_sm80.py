@@ -1,0 +1,568 @@
+"""The decode kernel: a block of four warps reads one KV head of one sequence at a time, for its whole group.
+
+Memory bounds it, so it is built to keep bytes in flight: each warp runs a `cp.async` pipeline of its own, and
+the warps meet only at the end of a work tile. One launch schedules, appends, attends and combines.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jax_attn._src.call import Call
+from jax_attn._src.core.integers import div, rem
+from jax_attn._src.core.pool import Cache, Pool
+from jax_attn._src.core.transforms import kernel_refs
+from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.blocks.append import NewTokens
+from jax_attn._src.kernels.blocks.epilogue import Epilogue, Output, RowBuffer
+from jax_attn._src.kernels.blocks.kv_format import Reader
+from jax_attn._src.kernels.blocks.mask import gaps
+from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
+from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather, sees_bad_page
+from jax_attn._src.kernels.blocks.scores import RowScores
+from jax_attn._src.kernels.blocks.softmax import RowState
+from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
+from jax_attn._src.kernels.cards import Target
+from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.ops import ptx
+from jax_attn._src.kernels.ops.ptx import THREADS, Packed, Real, SmemAddress
+from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate, SmemRef
+from jax_attn._src.kernels.ops.tiles import TileLayout, TileReader
+from jax_attn._src.kernels.schedule.stream_k import StreamK
+from jax_attn._src.kernels.schedule.work import Tiling, WorkTile
+from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
+
+WARPS = 4
+MMA_KEYS, MMA_QUERIES = 16, 8
+PARKED_PRODUCT_BYTES = 8 * 32 * WARPS  # two registers a thread
+_STAGE_BYTES = 32 * 1024  # of K and V, for the whole block: what the table's `stages` count
+_MAX_TWO_QUERY_TILES = 192  # channels. Past them, a warp has registers for one.
+_MAX_Q_IN_REGISTERS = 448  # channels. The rest waits in shared memory.
+_KEY_LANES = (4, 8, 16)  # the bits of a lane's number that are g's
+_HALF_EXPONENT = 14  # of a row's largest channel, once it is in float16
+
+# With `cu_q_lens`, shapes bound only the mean number of queries a sequence. A prompt that hides behind such a
+# mean has its keys read again for every few queries. Steps that hold prompts seldom have so few rows.
+# A step with no more rows than sequences is decode at any size.
+_MAX_MEAN_QUERIES = 8
+_MAX_TOTAL_QUERIES = 512
+
+
+def refusal(call: Call, card: Target) -> str | None:
+    if call.batch_invariant:  # The kernels round differently, so one must serve all.
+        return "prefill's rounding for batch_invariant"
+    total_q, batch = call.q.shape[0], call.meta.batch
+    tokens = pl.cdiv(total_q, batch)
+    few = total_q <= max(_MAX_TOTAL_QUERIES, batch) and tokens * call.group <= _max_rows(call)
+    if call.meta.cu_q_lens is None or (tokens <= _MAX_MEAN_QUERIES and (few or call.grouped)):
+        return None
+    return "few queries a sequence"
+
+
+def fuses_append(call: Call, card: Target) -> bool:
+    """The block that reads a token appends it. Offsets or masks may leave none, `cu_q_lens` several."""
+    meta, tuned = call.meta, card.tuning(call.cache.head_dim).decode
+    one_reader = meta.entries.q_offset is None and meta.cu_q_lens is None and not meta.has_row_masks
+    return (
+        tuned.fused_append
+        and one_reader
+        and NewTokens.of(call.new or (), call.params).convertible(call.cache)
+    )
+
+
+def tuning_space(card: Target, head_dim: int) -> list[dict[str, int]]:
+    """Stages and blocks share an SM's shared memory, so they move together."""
+    tuned = card.tuning(head_dim).decode
+    stages, blocks, tiles = tuned.stages, tuned.blocks_per_sm, tuned.min_tiles_per_split
+    sizes = [(stages + more, blocks) for more in (0, 1, -1)]
+    sizes += [(2 * stages, blocks // 2), (2 * stages - 1, blocks // 2), (stages // 2, 2 * blocks)]
+    return [
+        *({field: on} for field in ("fused_append", "dependent_launch") for on in (False, True)),
+        *({"stages": stages, "blocks_per_sm": blocks} for stages, blocks in sizes if stages > 1 and blocks),
+        *({"min_tiles_per_split": count} for count in sorted({tiles, max(tiles // 2, 1), 2 * tiles})),
+    ]
+
+
+def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
+    rows, pools = call.q.shape[:2], call.cache.arrays
+    scheduler = StreamK.plan(call, config.tiling, config.resident_blocks)
+    partials = None
+    if scheduler.max_splits > 1:
+        tile_rows = config.tokens * config.heads
+        partials = Partials.declare(2 * scheduler.blocks, scheduler.max_splits, tile_rows, config.channels)
+    written = kernel_refs(pools) if call.new else ()
+
+    def kernel(
+        block: Index, call: Call, out: GmemRef, lse: GmemRef | None, partials: Partials | None, smem: SmemRef
+    ) -> None:
+        call = call.with_pools(written or call.cache.arrays)
+        if config.tuned.dependent_launch:
+            config.card.wait_for_previous_kernel()
+        thread = _Thread(call, config, out, lse, partials, ptx.shared_address(smem), ptx.thread())
+        scheduler.for_each(call, block, thread.lane, thread.attend)
+
+    out, lse, _ = config.card.launch(
+        kernel,
+        name="paged_decode",
+        blocks=scheduler.blocks,
+        out_type=(
+            jax.ShapeDtypeStruct((*rows, config.channels), call.out_dtype),
+            jax.ShapeDtypeStruct(rows, jnp.float32) if call.with_lse else None,
+            partials,
+        ),
+        scratch=ptx.raw_buffer(config.shared_bytes),
+    )(call.with_pools(() if written else pools))
+    return out, lse, call.with_pools(jax.tree.map(jax.freeze, written) or pools).cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The warps form `kv_warps` pipelines, which divide the keys. The `q_warps` of each divide the rows."""
+
+    card: Target
+    tuned: tuning.Decode
+    tokens: int  # of a work tile
+    heads: int
+    q_warps: int
+    k: TileLayout  # of a pipeline's stage
+    v: TileLayout
+    latent: bool  # V is read from K's tile.
+    head_dim: int
+    channels: int  # of V
+    stages: int
+    reader: Reader
+
+    @classmethod
+    def of(cls, call: Call, card: Target) -> Config:
+        """With as many pipelines as the rows and the card's shared memory leave room for."""
+        cache, tuned = call.cache, card.tuning(call.cache.head_dim).decode
+        slices = pl.cdiv(call.group, _max_rows(call))
+        heads, tokens = pl.cdiv(call.group, slices), pl.cdiv(call.q.shape[0], call.meta.batch)
+        if call.meta.cu_q_lens is not None:  # The columns of one product are there in any case.
+            rows = _max_rows(call) if call.grouped else MMA_QUERIES
+            tokens = min(max(tokens, rows // heads), _max_rows(call) // heads, call.q.shape[0])
+        k_bytes, latent = cache.head_dim * cache.dtype.itemsize, cache.latent is not None
+        v_bytes = 0 if latent else cache.v_head_dim * cache.dtype.itemsize
+        sizes, reader = (latent, cache.head_dim, cache.v_head_dim), Reader.of(call, card)
+        for q_warps in 1, 2, 4:
+            row_bytes = TileLayout(1, k_bytes).size + TileLayout(1, v_bytes).size
+            kv_warps = WARPS // q_warps
+            keys = 2 * MMA_KEYS if 2 * MMA_KEYS * kv_warps * row_bytes <= _STAGE_BYTES else MMA_KEYS
+            stages = max(tuned.stages * _STAGE_BYTES // (keys * kv_warps * row_bytes), 2)
+            layouts = TileLayout(keys, k_bytes), TileLayout(keys, v_bytes)
+            config = cls(card, tuned, tokens, heads, q_warps, *layouts, *sizes, stages, reader)
+            if config.stages > 2 and config.shared_bytes > card.shared_bytes:
+                config = dataclasses.replace(config, stages=config.stages - 1)
+            has_registers = config.query_tiles * MMA_QUERIES * WARPS <= _max_rows(call)
+            if has_registers and config.shared_bytes <= card.shared_bytes:
+                break
+        return config
+
+    @property
+    def kv_warps(self) -> int:
+        return WARPS // self.q_warps
+
+    @property
+    def block_kv(self) -> int:
+        return self.kv_warps * self.k.rows
+
+    @property
+    def query_tiles(self) -> int:
+        """Of a warp, each the columns of one `mma`."""
+        return pl.cdiv(self.tokens * self.heads, self.q_warps * MMA_QUERIES)
+
+    @property
+    def tiling(self) -> Tiling:
+        """More rows make a larger partial, which one block must read again."""
+        least = self.tuned.min_tiles_per_split * pl.cdiv(self.tokens * self.heads, MMA_QUERIES)
+        return Tiling(self.tokens, self.heads, self.block_kv, least)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.k.size + self.v.size
+
+    @property
+    def row_buffer(self) -> RowBuffer:
+        """It takes the pipelines' memory once they are drained."""
+        return RowBuffer(self.kv_warps, self.q_warps * self.query_tiles * MMA_QUERIES, self.channels)
+
+    @property
+    def parked_products(self) -> int:
+        """Of the products that make up QK, how many have their part of q in shared memory."""
+        return pl.cdiv(max(self.head_dim - _MAX_Q_IN_REGISTERS, 0), MMA_KEYS)
+
+    @property
+    def parking_offset(self) -> int:
+        return max(self.kv_warps * self.stages * self.stage_bytes, self.row_buffer.size)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.parking_offset + self.parked_products * PARKED_PRODUCT_BYTES
+
+    @property
+    def resident_blocks(self) -> int:
+        fitting = self.card.blocks_that_fit(self.shared_bytes)
+        return self.card.num_sms * min(self.tuned.blocks_per_sm, fitting)
+
+
+def _max_rows(call: Call) -> int:
+    widest = max(call.cache.head_dim, call.cache.v_head_dim)
+    return WARPS * MMA_QUERIES * (2 if widest <= _MAX_TWO_QUERY_TILES else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Thread:
+    call: Call
+    config: Config
+    out_ref: GmemRef
+    lse_ref: GmemRef | None
+    partials: Partials | None
+    smem: SmemAddress
+    index: Index
+
+    def attend(self, work: WorkTile[SplitInfo]) -> None:
+        q = self._load_q(work)
+        if self.call.new:
+            self._append(work, NewTokens.of(self.call.new, self.call.params))
+        mainloop = Mainloop(self.config, self._pipeline(work), self.lane)
+        bad_page = mainloop.prologue()
+        combine = Combine(self.partials, work.split, self.index) if self.partials else None
+        if combine:
+            combine.prepare()  # while the first tiles are on their way
+        q, scores = self._scores(work, q, mainloop)
+        states, bad_page = mainloop.run(q, scores, bad_page)  # QK, mask, softmax and PV, tile by tile
+        self._store(mainloop, states, self._is_invalid(work, bad_page))
+        self._epilogue(work).run(combine)
+
+    @property
+    def lane(self) -> Index:
+        return rem(self.index, ptx.LANES)
+
+    @property
+    def q_warp(self) -> Index:
+        return rem(div(self.index, ptx.LANES), self.config.q_warps)
+
+    @property
+    def kv_warp(self) -> Index:
+        return div(self.index, ptx.LANES * self.config.q_warps)
+
+    @property
+    def first_row(self) -> Index:
+        """Of the work tile, in this warp."""
+        return self.q_warp * (self.config.query_tiles * MMA_QUERIES)
+
+    def _load_q(self, work: WorkTile[SplitInfo]) -> list[QueryOperand]:
+        firsts = (self.first_row + tile * MMA_QUERIES for tile in range(self.config.query_tiles))
+        return [QueryOperand.load(self.call.q, work.rows, first, self.lane, self.config) for first in firsts]
+
+    def _append(self, work: WorkTile[SplitInfo], new: NewTokens) -> None:
+        """The block that will read a sequence's newest token first writes it."""
+        call, queries = self.call, work.queries
+
+        @pl.when((work.tiles.count > 0) & (work.split.index == work.split.count - 1))
+        def _() -> None:
+            page = call.meta.page(queries.table_start, div(queries.position, call.cache.page_size))
+            slot = rem(queries.position, call.cache.page_size)
+
+            @pl.when(call.cache.holds(page) & ~call.cache.lacks_layer())
+            def _() -> None:
+                for first in range(0, new.vectors, THREADS):
+                    new.write(
+                        call.cache, queries.first_row, work.rows.kv_head, first + self.index, page, slot
+                    )
+
+            ptx.sync_block()
+
+    def _pipeline(self, work: WorkTile[SplitInfo]) -> KVPipeline:
+        call, config, queries = self.call, self.config, work.queries
+        (first_key, end_key), rows = queries.key_range(call.mask), config.k.rows // config.q_warps
+        paged_kv = WarpGather(
+            call.meta,
+            call.cache,
+            queries.table_start,
+            work.rows.kv_head,
+            first_key,
+            jnp.minimum(end_key, work.tiles.stop * config.block_kv),
+            self.q_warp * rows,
+            rows,
+            self.lane,
+            gaps(call.meta, call.mask, queries),
+        )
+        return KVPipeline(config, call.cache.pools(), paged_kv, work.tiles, self.kv_warp, self.smem)
+
+    def _scores(
+        self, work: WorkTile[SplitInfo], q: list[QueryOperand], mainloop: Mainloop
+    ) -> tuple[list[QueryOperand], ByRow[RowScores]]:
+        if self.config.reader.operand_dtype != self.call.q.dtype:
+            q = [each.bfloat16_to_half() for each in q]
+        if self.config.parked_products:  # So wide a head leaves a warp one query operand.
+            q = [
+                q[0].park(
+                    self.config.parked_products, self.smem + self.config.parking_offset + 8 * self.index
+                )
+            ]
+        scores = [
+            RowScores.of(
+                self.call, work.rows, row, q[i // 2].unit_of(rem(row, MMA_QUERIES)) * self.config.reader.unit
+            )
+            for i, row in enumerate(mainloop.rows(self.first_row))
+        ]
+        return q, scores
+
+    def _is_invalid(self, work: WorkTile[SplitInfo], bad_page: Predicate) -> Predicate:
+        """Also a barrier of the block, after which no warp reads its pipeline."""
+        call, queries = self.call, work.queries
+        if call.meta.cu_q_lens is not None:
+            checks = ~work.whole_sequence & (work.split.index == 0)
+            bad_page |= lax.cond(checks, lambda: self._others_see_bad_page(queries), lambda: jnp.bool_(False))
+        return ptx.any_thread(bad_page | (queries.invalid != 0) | call.cache.lacks_layer())
+
+    def _others_see_bad_page(self, queries: QueryTile) -> Predicate:
+        """A bad page spoils all of a sequence. This looks at the keys that this query tile does not read."""
+        sees = functools.partial(sees_bad_page, self.call.meta, self.call.cache, self.call.mask)
+        if self.call.meta.key_range is not None:
+            return sees(queries, self.lane)
+        first, end = queries.key_range(self.call.mask)
+        earlier = dataclasses.replace(queries, end_key=jnp.minimum(first, queries.end_key))
+        later = dataclasses.replace(queries, first_key=jnp.maximum(end, queries.first_key))
+        return sees(earlier, self.lane) | sees(later, self.lane)
+
+    def _store(self, mainloop: Mainloop, states: ByRow[RowState], invalid: Predicate) -> None:
+        for state, row in zip(states, mainloop.rows(self.first_row), strict=True):
+            state = dataclasses.replace(
+                state, row_sum=jnp.where(invalid, jnp.float32(jnp.nan), state.row_sum)
+            )
+            mainloop.store(state, self.config.row_buffer.row(self.smem, self.kv_warp, row))
+
+    def _epilogue(self, work: WorkTile[SplitInfo]) -> Epilogue:
+        unit = self.config.reader.unit / self.config.reader.weight_gain
+        output = Output(self.call.params, self.out_ref, self.lse_ref, work.rows, self.index, unit)
+        return Epilogue(output, self.config.row_buffer, self.smem)
+
+
+type ByRow[T] = list[T]  # two for each query operand
+type _Carry = tuple[ByRow[RowState], PageLookup, Predicate]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mainloop:
+    """The keys are the rows of each product and the queries its columns, eight at a time.
+
+    So a small GQA group is padded to 8, and K and V are left operands, which can be converted in registers.
+    Lane 4g + t has the query rows 2t and 2t + 1, with the scores of keys g and g + 8 of every 16.
+    """
+
+    config: Config
+    pipeline: KVPipeline
+    lane: Index
+
+    def prologue(self) -> Predicate:
+        """Fills the pipeline, and returns whether this lane met a bad page."""
+
+        def load(step: Index, bad_page: Predicate) -> Predicate:
+            return bad_page | self.pipeline.load(step, self.pipeline.look_up(step))
+
+        return lax.fori_loop(jnp.int32(0), jnp.int32(self.config.stages), load, jnp.bool_(False))
+
+    def run(
+        self, q: list[QueryOperand], scores: ByRow[RowScores], bad_page: Predicate
+    ) -> tuple[ByRow[RowState], Predicate]:
+        pipeline, stages = self.pipeline, self.config.stages
+
+        def attend(step: Index, carry: _Carry) -> _Carry:
+            states, lookup, bad_page = carry
+            k, v = pipeline.wait(step)
+            qk = self._qk(k, q)
+            masked = self._masked(qk, scores, pipeline.first_key(step))
+            states, p = self._softmax(states, masked)
+            states = self._pv(v, p, states)
+            pipeline.release()
+            bad_page |= pipeline.load(step + stages, lookup)
+            return states, pipeline.look_up(step + stages + 1), bad_page  # The table is read a step ahead.
+
+        empty = [RowState.empty(2 * pl.cdiv(self.config.channels, MMA_KEYS)) for _ in scores]
+        carry = empty, pipeline.look_up(jnp.int32(stages)), bad_page
+        states, _, bad_page = lax.fori_loop(jnp.int32(0), pipeline.tiles.count, attend, carry)
+        return [state.summed(_KEY_LANES) for state in states], bad_page
+
+    def store(self, state: RowState, row: SmemAddress) -> None:
+        """Into the epilogue's buffer."""
+        g = div(self.lane, 4)
+        first, apart = self.config.reader.output_channels(g)
+        address = row + 4 * first
+        for i, x in enumerate(state.acc):
+            ptx.store(address, [x], 4 * (i // 2 * MMA_KEYS + i % 2 * apart))
+        pl.when(g == 0)(lambda: self.config.row_buffer.store_statistics(row, state))
+
+    def rows(self, first_row: Index) -> ByRow[Index]:
+        """This lane's, given the warp's first."""
+        first = first_row + 2 * rem(self.lane, 4)
+        return [first + (8 * tile + i) for tile in range(self.config.query_tiles) for i in (0, 1)]
+
+    def _qk(self, k: TileReader, q: list[QueryOperand]) -> ByRow[list[Real]]:
+        products: ByRow[list[Real]] = [[] for _ in range(2 * len(q))]
+        operands = [functools.cache(each.operand) for each in q]  # What is parked is loaded once a tile.
+        for key in range(0, self.config.k.rows, MMA_KEYS):
+            sums = [[jnp.float32(0)] * 4 for _ in q]
+            for depth, keys in enumerate(self.config.reader.operands(k, key, len(q[0]), transposed=False)):
+                sums = [self._mma(keys, each(depth), c) for each, c in zip(operands, sums, strict=True)]
+            for row, each in enumerate(products):
+                each += sums[row // 2][row % 2 :: 2]
+        return products
+
+    def _masked(self, qk: ByRow[list[Real]], scores: ByRow[RowScores], first_key: Index) -> ByRow[list[Real]]:
+        keys = [first_key + div(self.lane, 4) + key for key in range(0, self.config.k.rows, 8)]
+
+        def masked(rows: Iterable[RowScores]) -> ByRow[list[Real]]:
+            return [list(map(row.score, products, keys)) for row, products in zip(rows, qk, strict=True)]
+
+        if (prefix := scores[0].query.prefix) is None:
+            return masked(scores)
+        before_the_tree = first_key + self.config.k.rows <= prefix
+        return lax.cond(
+            before_the_tree, lambda: masked(row.in_the_prefix() for row in scores), lambda: masked(scores)
+        )
+
+    def _softmax(
+        self, states: ByRow[RowState], scores: ByRow[list[Real]]
+    ) -> tuple[ByRow[RowState], list[list[Packed]]]:
+        """The weights come as right operands: for each query operand, a matrix for every 8 keys."""
+        updates = [state.update(row, _KEY_LANES) for state, row in zip(states, scores, strict=True)]
+        gain = self.config.reader.weight_gain
+        weights = [row if gain == 1 else [x * gain for x in row] for _, row in updates]
+        p = [
+            [
+                ptx.transpose(ptx.pack(x, y, self.config.reader.operand_dtype))
+                for x, y in zip(even, odd, strict=True)
+            ]
+            for even, odd in zip(weights[::2], weights[1::2], strict=True)
+        ]
+        return [state for state, _ in updates], p
+
+    def _pv(self, v: TileReader, p: list[list[Packed]], states: ByRow[RowState]) -> ByRow[RowState]:
+        accs = [list(state.acc) for state in states]
+        for key in range(0, self.config.v.rows, MMA_KEYS):
+            for i, values in enumerate(
+                self.config.reader.operands(v, key, len(accs[0]) // 2, transposed=True)
+            ):
+                for weights, even, odd in zip(p, accs[::2], accs[1::2], strict=True):
+                    c: Sequence[Real] = even[2 * i], odd[2 * i], even[2 * i + 1], odd[2 * i + 1]
+                    c = self._mma(values, weights[key // 8 : key // 8 + 2], c)
+                    even[2 * i], odd[2 * i], even[2 * i + 1], odd[2 * i + 1] = c
+        return [dataclasses.replace(state, acc=acc) for state, acc in zip(states, accs, strict=True)]
+
+    def _mma(self, a: list[Packed], b: list[Packed], c: Sequence[Real]) -> list[Real]:
+        return ptx.mma(a, b, c, self.config.reader.operand_dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class KVPipeline:
+    """Filled by the warps that read it, with its keys of each KV tile. Step s is in stage s mod stages."""
+
+    config: Config
+    pools: tuple[Pool, Pool]
+    paged_kv: WarpGather
+    tiles: KVTiles
+    number: Index  # among the block's pipelines
+    smem: SmemAddress  # of the block
+
+    def first_key(self, step: Index) -> Index:
+        return (self.tiles.start + step) * self.config.block_kv + self.number * self.config.k.rows
+
+    def look_up(self, step: Index) -> PageLookup:
+        return self.paged_kv.look_up(self.first_key(step))
+
+    def load(self, step: Index, lookup: PageLookup) -> Predicate:
+        """Starts a step's copies, if there is such a step. Returns whether this lane met a bad page."""
+        config, stage, (keys, values) = self.config, self._stage(step), self.pools
+        tiles = [(keys, config.k, stage), (values, config.v, stage + config.k.size)][
+            : 1 if config.latent else 2
+        ]
+        pl.when(step < self.tiles.count)(lambda: self.paged_kv.copy(lookup, *tiles))
+        ptx.commit_copies()  # Even if empty, so that `wait` can count groups.
+        return self.paged_kv.is_bad(lookup)
+
+    def wait(self, step: Index) -> tuple[TileReader, TileReader]:
+        """K's tile and V's."""
+        ptx.wait_for_copies(in_flight=self.config.stages - 1)
+        self._sync()
+        config, stage, lane = self.config, self._stage(step), self.paged_kv.lane
+        layout, address = (config.k, stage) if config.latent else (config.v, stage + config.k.size)
+        v = layout.reader(address, lane, across_first=not config.reader.converts)  # It is transposed.
+        return config.k.reader(stage, lane), v
+
+    def release(self) -> None:
+        """After it, no lane reads the stage any more."""
+        self._sync()
+
+    def _stage(self, step: Index) -> SmemAddress:
+        stage = self.number * self.config.stages + rem(step, self.config.stages)
+        return self.smem + stage * self.config.stage_bytes
+
+    def _sync(self) -> None:
+        ptx.sync_warps(self.config.q_warps, self.number)
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryOperand:
+    """Eight query rows. Lane 4g + t holds four channels of row g for each product."""
+
+    products: list[list[Packed]]
+    unit: Real | None = None  # what this lane's row was divided by
+    parked: tuple[SmemAddress, ...] = ()  # where this thread finds its operands of the later products
+
+    @classmethod
+    def load(
+        cls, q_ref: GmemRef, rows: PackedRows, first_row: Index, lane: Index, config: Config
+    ) -> QueryOperand:
+        _, q_heads, head_dim = q_ref.shape
+        row = Pointer(q_ref).plus(rows.vector_index(first_row + div(lane, 4), q_heads), 2 * head_dim)
+        t, firsts = rem(lane, 4), range(0, head_dim, MMA_KEYS)
+        return cls(
+            [config.reader.query_channels(row, t, at, whole=at + MMA_KEYS <= head_dim) for at in firsts]
+        )
+
+    def bfloat16_to_half(self) -> QueryOperand:
+        """FP8 keys convert cheaply only to float16, whose range is small. So each row is scaled into it.
+
+        The scale is a power of two, and float16 has more digits, so only channels 2^31 times smaller than the
+        row's largest lose any.
+        """
+        values = [[ptx.unpack(pair, jnp.bfloat16) for pair in product] for product in self.products]
+        largest = functools.reduce(
+            ptx.maximum, (jnp.abs(x) for product in values for pair in product for x in pair)
+        )
+        for bit in 1, 2:
+            largest = ptx.maximum(largest, ptx.shuffle_xor(largest, bit))
+        exponent = (
+            jnp.clip(ptx.as_bits(largest) >> 23, 64, 254) - _HALF_EXPONENT
+        )  # with float32's bias of 127
+        inverse = ptx.as_real((254 - exponent) << 23)
+        products = [[ptx.pack(x * inverse, y * inverse, jnp.float16) for x, y in each] for each in values]
+        return QueryOperand(products, ptx.as_real(exponent << 23))
+
+    def park(self, count: int, own: SmemAddress) -> QueryOperand:
+        """Frees the registers of the last `count` products. No other thread uses this memory."""
+        kept = len(self.products) - count
+        places = tuple(own + i * PARKED_PRODUCT_BYTES for i in range(count))
+        for place, operand in zip(places, self.products[kept:], strict=True):
+            ptx.store(place, operand)
+        return dataclasses.replace(self, products=self.products[:kept], parked=places)
+
+    def __len__(self) -> int:
+        return len(self.products) + len(self.parked)
+
+    def operand(self, product: int) -> list[Packed]:
+        if product < len(self.products):
+            return self.products[product]
+        return ptx.load(self.parked[product - len(self.products)], 2, jnp.int32)
+
+    def unit_of(self, row: Index) -> float | Real:
+        return 1.0 if self.unit is None else ptx.shuffle(self.unit, 4 * row)

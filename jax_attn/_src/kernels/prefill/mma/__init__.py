@@ -1,1 +1,0 @@
-"""Prefill on `cp.async` and `mma`, which every card has. It is built from `common/`."""

@@ -1,1 +1,0 @@
-"""Hopper's prefill kernel, on TMA and `wgmma`. Start at `kernel.py`."""

@@ -1,0 +1,597 @@
+"""Prefill on any card: a block of four warps takes one tile of queries on one KV head, for its GQA group.
+
+The warps divide the rows, and all of them load and compute. One launch schedules, attends and combines.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jax_attn._src.call import Call
+from jax_attn._src.core.integers import div, rem
+from jax_attn._src.core.pool import Cache, Pool
+from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.blocks.epilogue import Output
+from jax_attn._src.kernels.blocks.kv_format import Reader
+from jax_attn._src.kernels.blocks.mask import gaps
+from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
+from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather, sees_bad_page, warps_share
+from jax_attn._src.kernels.blocks.scores import RowScores
+from jax_attn._src.kernels.blocks.softmax import RowState
+from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
+from jax_attn._src.kernels.cards import Target
+from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.ops import ptx
+from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, VECTORS_APART, Real, SmemAddress
+from jax_attn._src.kernels.ops.refs import GmemRef, Index, SmemRef
+from jax_attn._src.kernels.ops.tiles import CHUNK, LINE, TileLayout, TileReader
+from jax_attn._src.kernels.schedule.longest_first import LongestFirst
+from jax_attn._src.kernels.schedule.work import Tiling, WorkTile
+from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
+
+WARPS = 4
+MMA_ROWS = MMA_DEPTH = 16
+PARKING_BYTES = 256
+# Of a thread's 255 registers, the most for its share of the output, and of one tile's scores.
+_OUTPUT_REGISTERS, _SCORE_REGISTERS = 128, 64
+_ROOMY_OUTPUT_REGISTERS = 96  # With more, the options that need registers take them from the scores.
+_MAX_COLUMNS = _OUTPUT_REGISTERS * 32 // MMA_ROWS
+_PASS_ALIGNMENT = 64  # columns
+_BLOCKS_PER_SM = 2  # that the registers hold
+_KEY_LANES = (1, 2)  # the bits of a lane's number that are t's
+_MIN_SCALE = 2.0**-126  # A masked score is -inf, and 0 times that is NaN.
+
+
+def refusal(call: Call, card: Target) -> str | None:
+    return None
+
+
+def fuses_append(call: Call, card: Target) -> bool:
+    return False
+
+
+def tuning_space(card: Target, head_dim: int) -> list[dict[str, int]]:
+    """`Config` shrinks a tile that the registers or shared memory cannot hold."""
+    tuned = card.tuning(head_dim).mma_prefill
+    keys, tiles = tuned.block_kv, tuned.min_tiles_per_split
+    sizes = [size for size in (keys, keys // 2, 2 * keys) if MMA_DEPTH <= size <= 128]
+    return [
+        *({"block_q": rows, "block_kv": size} for size in sizes for rows in (64, 128)),
+        *({"min_tiles_per_split": count} for count in sorted({tiles, max(tiles // 2, 1), 2 * tiles})),
+    ]
+
+
+def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
+    rows, channels = call.q.shape[:2], config.passes[-1].stop
+    scheduler, partials = LongestFirst.plan(call, config.tiling, config.resident_blocks), None
+    if scheduler.partials:
+        tile_rows = min(config.tiling.tokens, rows[0]) * config.tiling.heads
+        partials = Partials.declare(scheduler.partials, scheduler.max_splits, tile_rows, channels)
+
+    def kernel(
+        block: Index, call: Call, out: GmemRef, lse: GmemRef | None, partials: Partials | None, smem: SmemRef
+    ) -> None:
+        thread = _Thread(call, config, out, lse, partials, ptx.shared_address(smem), ptx.thread())
+        scheduler.for_own(call, block, thread.lane, thread.attend)
+
+    out, lse, _ = config.card.launch(
+        kernel,
+        name="paged_prefill",
+        blocks=scheduler.blocks,
+        out_type=(
+            jax.ShapeDtypeStruct((*rows, channels), call.out_dtype),
+            jax.ShapeDtypeStruct(rows, jnp.float32) if call.with_lse else None,
+            partials,
+        ),
+        scratch=ptx.raw_buffer(config.shared_bytes),
+    )(call)
+    return out, lse, call.cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Shared memory holds Q's tile, K's, V's, the staging buffer of an FP8 pool, and the parked work tile."""
+
+    card: Target
+    tuned: tuning.MmaPrefill
+    block_q: int  # rows. Below 64, some warps only load.
+    block_kv: int
+    group: int
+    head_dim: int
+    passes: tuple[slice, ...]  # V's columns, as many at a time as the registers hold
+    reader: Reader
+
+    @classmethod
+    def of(cls, call: Call, card: Target) -> Config:
+        """With the table's tiles or the largest that fit. No length has a say, for `batch_invariant`."""
+        cache, tuned = call.cache, card.tuning(call.cache.head_dim).mma_prefill
+        passes, row_tile, reader = _passes(cache.v_head_dim), WARPS * MMA_ROWS, Reader.of(call, card)
+        block_q = min(tuned.block_q, row_tile * (2 if 2 * passes[0].stop <= _MAX_COLUMNS else 1))
+        block_kv = min(tuned.block_kv, _SCORE_REGISTERS * 32 * WARPS // block_q)
+        if call.meta.tree is not None:  # On an edge, each score needs a register for its entry of the tree.
+            block_kv = max(block_kv // 2, MMA_DEPTH)
+        if _needs_registers(call, reader) and block_q * passes[0].stop > _ROOMY_OUTPUT_REGISTERS * 32 * WARPS:
+            block_kv = min(block_kv, _SCORE_REGISTERS // 2 * 32 * WARPS // block_q)
+        config = cls(card, tuned, block_q, block_kv, call.group, cache.head_dim, passes, reader)
+        while config.shared_bytes > card.shared_bytes and config.block_q > MMA_ROWS:
+            if config.block_kv > MMA_DEPTH and 2 * config.block_kv >= config.block_q:
+                config = dataclasses.replace(config, block_kv=config.block_kv // 2)
+            else:
+                config = dataclasses.replace(config, block_q=config.block_q // 2)
+        return config
+
+    @property
+    def warp_rows(self) -> int:
+        return max(self.block_q // WARPS, MMA_ROWS)
+
+    @property
+    def tiling(self) -> Tiling:
+        heads = pl.cdiv(self.group, pl.cdiv(self.group, self.block_q))
+        return Tiling(self.block_q // heads, heads, self.block_kv, self.tuned.min_tiles_per_split)
+
+    @property
+    def q(self) -> TileLayout:
+        return TileLayout(self.block_q, 2 * self.head_dim)
+
+    @property
+    def k(self) -> TileLayout:
+        return TileLayout(self.block_kv, 2 * self.head_dim)
+
+    @property
+    def v(self) -> TileLayout:
+        """In the widest pass."""
+        return TileLayout(self.block_kv, 2 * self.passes[0].stop)
+
+    @property
+    def staging_offset(self) -> int:
+        return self.q.size + self.k.size + self.v.size
+
+    @property
+    def parking_offset(self) -> int:
+        staging = TileLayout(self.block_kv, max(self.head_dim, self.passes[0].stop))
+        return self.staging_offset + (staging.size if self.reader.converts else 0)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.parking_offset + PARKING_BYTES
+
+    @property
+    def resident_blocks(self) -> int:
+        return self.card.num_sms * min(_BLOCKS_PER_SM, self.card.blocks_that_fit(self.shared_bytes))
+
+
+def _needs_registers(call: Call, reader: Reader) -> bool:
+    """Each of these makes ptxas spill the largest tiles."""
+    params = call.params
+    traced = any(each is not None for each in (params.scale, params.k_scale, params.slopes))
+    unusual_pool = reader.converts or call.cache.page_size % 8 != 0
+    return traced or unusual_pool or call.softcap is not None or call.meta.has_row_masks
+
+
+def _passes(columns: int) -> tuple[slice, ...]:
+    width = pl.cdiv(columns, pl.cdiv(columns, _MAX_COLUMNS) * _PASS_ALIGNMENT) * _PASS_ALIGNMENT
+    return tuple(slice(left, min(left + width, columns)) for left in range(0, columns, width))
+
+
+class _Keys(NamedTuple):
+    """What the loader needs to know of a work tile."""
+
+    table_start: Index
+    head: Index
+    first_key: Index
+    end_key: Index
+    zero: Index  # Once it is parked, the compiler does not know that.
+    layer: tuple[Index] | None
+    queries: QueryTile | None  # if each has a mask of its own
+
+
+@dataclasses.dataclass(frozen=True)
+class _Thread:
+    call: Call
+    config: Config
+    out_ref: GmemRef
+    lse_ref: GmemRef | None
+    partials: Partials | None
+    smem: SmemAddress
+    index: Index
+
+    def attend(self, work: WorkTile[SplitInfo]) -> None:
+        start_q(self.config, self.call.q, work.rows, self.smem, self.index)
+        lookup = self._start_k(work)
+        if combine := self._combine(work):
+            combine.prepare()  # This and the next two steps pass while the copies are on their way.
+        keys, parked = self._park(self._checked(work))
+        self._make_the_scale_positive(work)
+        for columns in self.config.passes:
+            if columns.start:
+                ptx.sync_block()
+                lookup = self._start_k(work)
+            states = self._mainloop(work, columns, keys, parked).run(lookup)  # QK, mask, softmax and PV
+            work = parked.load()
+            self._anew(keys.load())._store(work, columns, states)
+        if combine := self._combine(work):
+            combine.run(self._output(work).each_vector, self._output(work).store)
+
+    @property
+    def lane(self) -> Index:
+        return rem(self.index, ptx.LANES)
+
+    @property
+    def warp(self) -> Index:
+        return div(self.index, ptx.LANES)
+
+    @property
+    def rows(self) -> ByRow[Index]:
+        first = self.warp * self.config.warp_rows + div(self.lane, 4)
+        return [first + row for row in range(0, self.config.warp_rows, 8)]
+
+    def _keys(self, work: WorkTile[SplitInfo]) -> _Keys:
+        first, end = work.queries.key_range(self.call.mask)
+        end = jnp.minimum(end, work.tiles.stop * self.config.block_kv)
+        return _Keys(
+            work.queries.table_start,
+            work.rows.kv_head,
+            first,
+            end,
+            jnp.int32(0),
+            None if self.call.cache.layer is None else (self.call.cache.layer[0],),
+            work.queries if self.call.meta.has_row_masks else None,
+        )
+
+    def _operands(self, keys: _Keys, columns: slice) -> Operands:
+        call, config, rows = self.call, self.config, self.config.block_kv // WARPS
+        in_a_gap = None if keys.queries is None else gaps(call.meta, call.mask, keys.queries)
+        cache = dataclasses.replace(call.cache, layer=keys.layer)
+        paged_kv = WarpGather(call.meta, cache, *keys[:4], self.warp * rows, rows, self.lane, in_a_gap)
+        (k_pool, v_pool), shared = cache.pools(), (self.smem + config.staging_offset, paged_kv)
+        k = KVBuffer(config, k_pool, self.smem + config.q.size, *shared)
+        v = KVBuffer(config, dataclasses.replace(v_pool, columns=columns), k.address + config.k.size, *shared)
+        q = self.smem + rem(self.warp * config.warp_rows, config.block_q) * (config.q.lines * LINE)
+        return Operands(config.q.reader(q, self.lane), k, v, self.lane)
+
+    def _start_k(self, work: WorkTile[SplitInfo]) -> PageLookup:
+        k = self._operands(self._keys(work), self.config.passes[0]).k
+        lookup = k.paged_kv.look_up(work.tiles.start * self.config.block_kv)
+        k.start(lookup)
+        return lookup
+
+    def _park(self, work: WorkTile[SplitInfo]) -> tuple[Parked[_Keys], Parked[WorkTile[SplitInfo]]]:
+        area = self.smem + self.config.parking_offset
+        keys = Parked.store(self._keys(work), area, self.index)
+        parked = Parked.store(work, area, self.index, keys.end)
+        ptx.sync_block()
+        return keys, parked
+
+    def _anew(self, keys: _Keys) -> _Thread:
+        """What follows from its index is worked out here, and not ahead of the mainloop."""
+        return dataclasses.replace(self, index=self.index + keys.zero)
+
+    def _checked(self, work: WorkTile[SplitInfo]) -> WorkTile[SplitInfo]:
+        """A bad page spoils all of a sequence. If it is one query tile, each split checks its own keys."""
+        call, queries, own = self.call, work.queries, self._keys(work)
+        first = jnp.maximum(own.first_key, work.tiles.start * self.config.block_kv)
+        first = jnp.where(work.whole_sequence, first, queries.first_key)
+        end = jnp.where(work.whole_sequence, own.end_key, queries.end_key)
+        share = warps_share(queries, first, end, self.warp, WARPS)
+        invalid = sees_bad_page(call.meta, call.cache, call.mask, share, self.lane) | (queries.invalid != 0)
+        invalid = ptx.any_thread(invalid | call.cache.lacks_layer())
+        queries = dataclasses.replace(queries, invalid=invalid.astype(jnp.int32))
+        return dataclasses.replace(work, rows=dataclasses.replace(work.rows, queries=queries))
+
+    def _sign(self, work: WorkTile[SplitInfo]) -> float | Real:
+        gain = self.call.params.gain(self.call.scale, work.rows.kv_head)
+        if isinstance(gain, float | int):
+            return -1.0 if gain < 0 else 1.0
+        return jnp.where(gain < 0, jnp.float32(-1), jnp.float32(1))
+
+    def _make_the_scale_positive(self, work: WorkTile[SplitInfo]) -> None:
+        """The softmax finds the largest score before it scales them."""
+        pl.when(self._sign(work) < 0)(lambda: negate_q(self.config, self.smem, self.index))
+
+    def _mainloop(
+        self,
+        work: WorkTile[SplitInfo],
+        columns: slice,
+        keys: Parked[_Keys],
+        parked: Parked[WorkTile[SplitInfo]],
+    ) -> Mainloop:
+        unit = self._sign(work) * self.config.reader.unit
+
+        def scores(thread: _Thread, work: WorkTile[SplitInfo]) -> ByRow[RowScores]:
+            return [RowScores.of(self.call, work.rows, row, unit) for row in thread.rows]
+
+        def operands() -> Operands:
+            own = keys.load()
+            return self._anew(own)._operands(own, columns)
+
+        return Mainloop(
+            self.config,
+            columns.stop - columns.start,
+            scores(self, work),
+            operands,
+            masks=lambda: scores(self._anew(keys.load()), parked.load()),
+            tiles=lambda: parked.load().tiles,
+        )
+
+    def _store(self, work: WorkTile[SplitInfo], columns: slice, states: ByRow[RowState]) -> None:
+        for row, state in zip(self.rows, states, strict=True):
+            row_sum = jnp.where(work.queries.invalid != 0, jnp.float32(jnp.nan), state.row_sum)
+            state = dataclasses.replace(state, row_sum=row_sum)
+            store_row(self._output(work), self._combine(work), row, columns.start, state)
+
+    def _output(self, work: WorkTile[SplitInfo]) -> Output:
+        return Output(
+            self.call.params, self.out_ref, self.lse_ref, work.rows, self.index, self.config.reader.unit
+        )
+
+    def _combine(self, work: WorkTile[SplitInfo]) -> Combine | None:
+        return Combine(self.partials, work.split, self.index) if self.partials else None
+
+
+type ByRow[T] = list[T]  # two for every 16 rows of the warp
+type Matrix = ByRow[list[Real]]
+type _Carry = tuple[Index, PageLookup, ByRow[RowState]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    """Where one thread finds them."""
+
+    q: TileReader  # of this warp's rows
+    k: KVBuffer
+    v: KVBuffer
+    lane: Index
+
+
+@dataclasses.dataclass(frozen=True)
+class Mainloop:
+    """FlashAttention-2's. Lane 4g + t has rows g and g + 8 of every 16, and keys 2t and 2t + 1 of every 8."""
+
+    config: Config
+    channels: int  # of V
+    scores: ByRow[RowScores]
+    # These are fetched anew for each use, from `Parked`.
+    operands: Callable[[], Operands]
+    masks: Callable[[], ByRow[RowScores]]
+    tiles: Callable[[], KVTiles]
+
+    def run(self, lookup: PageLookup) -> ByRow[RowState]:
+        """Once the copies of Q and of K's first tile have started."""
+
+        def attend(carry: _Carry, *, on_edge: bool) -> _Carry:
+            (tile, lookup, states), own = carry, self.operands()
+            own.k.wait()
+            own.v.start(lookup)
+            lookup = own.k.paged_kv.look_up((tile + 1) * self.config.block_kv)
+            qk, own = self._qk(own), self.operands()
+            own.v.wait()
+            own.k.start(lookup)  # Past the last tile, it reads nothing.
+            scores, scale = self._scores(qk, tile, own.lane, on_edge=on_edge)
+            states, weights = self._softmax(states, scores, scale)
+            return tile + 1, lookup, self._pv(own, weights, states)
+
+        empty = [RowState.empty(self.channels // 4) for _ in self.scores]
+        _, _, states = _fold_tiles(self.tiles, attend, (self.tiles().start, lookup, empty))
+        ptx.wait_for_copies(in_flight=0)
+        return [state.summed(_KEY_LANES) for state in states]
+
+    def _qk(self, own: Operands) -> Matrix:
+        config, k = self.config, own.k.layout.reader(own.k.address, own.lane, across_first=True)
+        products = [[jnp.float32(0)] * (config.block_kv // 4) for _ in self.scores]
+        for depth in range(0, config.head_dim, MMA_DEPTH):
+            q = [own.q.matrices(row, 2 * depth) for row in range(0, config.warp_rows, MMA_ROWS)]
+            for key in range(0, config.block_kv, 16):
+                self._multiply(q, k.matrices(key, 2 * depth), products, key)
+        return products
+
+    def _scores(self, qk: Matrix, tile: Index, lane: Index, *, on_edge: bool) -> tuple[Matrix, Real]:
+        """A key that is seen gets the same arithmetic on an edge and off it, for `batch_invariant`."""
+        first = tile * self.config.block_kv + 2 * rem(lane, 4)
+        keys = [first + (key + i) for key in range(0, self.config.block_kv, 8) for i in (0, 1)]
+        modified = [list(map(row.unmasked, x, keys)) for row, x in zip(self.scores, qk, strict=True)]
+        scores, scale = [[x for x, _ in row] for row in modified], jnp.float32(modified[0][0][1])
+        if on_edge:
+            scores = [
+                [jnp.where(row.sees(key), x, jnp.float32(-jnp.inf)) for x, key in zip(own, keys, strict=True)]
+                for row, own in zip(self.masks(), scores, strict=True)
+            ]
+        return scores, jnp.where(scale == 0, jnp.float32(_MIN_SCALE), scale)
+
+    def _softmax(
+        self, states: ByRow[RowState], scores: Matrix, scale: Real
+    ) -> tuple[ByRow[RowState], Matrix]:
+        updates = [state.update(row, _KEY_LANES, scale) for state, row in zip(states, scores, strict=True)]
+        return [state for state, _ in updates], [weights for _, weights in updates]
+
+    def _pv(self, own: Operands, weights: Matrix, states: ByRow[RowState]) -> ByRow[RowState]:
+        v = own.v.layout.reader(own.v.address, own.lane)
+        accs = [list(state.acc) for state in states]
+        for key in range(0, self.config.block_kv, MMA_DEPTH):
+            # A product's result lies in the lanes as its left operand must.
+            p = [
+                [
+                    ptx.pack(row[at], row[at + 1], self.config.reader.q_dtype)
+                    for at in (key // 4, key // 4 + 2)
+                    for row in weights[upper : upper + 2]
+                ]
+                for upper in range(0, len(weights), 2)
+            ]
+            for channel in range(0, self.channels, 16):
+                self._multiply(p, v.matrices(key, 2 * channel, transposed=True), accs, channel)
+        return [dataclasses.replace(state, acc=acc) for state, acc in zip(states, accs, strict=True)]
+
+    def _multiply(
+        self, lefts: list[list[ptx.Packed]], right: list[ptx.Packed], sums: Matrix, column: int
+    ) -> None:
+        """Adds to 16 columns of `sums`, or to the 8 that are left."""
+        for half in range(min(2, pl.cdiv(len(sums[0]) - column // 4, 2))):
+            at, b = slice(column // 4 + 2 * half, column // 4 + 2 * half + 2), right[2 * half : 2 * half + 2]
+            for a, upper, lower in zip(lefts, sums[::2], sums[1::2], strict=True):
+                result = ptx.mma(a, b, upper[at] + lower[at], self.config.reader.q_dtype)
+                upper[at], lower[at] = result[:2], result[2:]
+
+
+def _fold_tiles(tiles: Callable[[], KVTiles], attend: Callable[..., _Carry], carry: _Carry) -> _Carry:
+    """In the order of the keys, with one copy of the code for both edges."""
+
+    def until(stop: Index, carry: _Carry, *, on_edge: bool) -> _Carry:
+        return lax.while_loop(
+            lambda carry: carry[0] < stop, functools.partial(attend, on_edge=on_edge), carry
+        )
+
+    def inside_and_edge(carry: _Carry) -> _Carry:
+        own = tiles()
+        inner_stop = jnp.where(carry[0] < own.inner_start, carry[0], jnp.minimum(own.inner_stop, own.stop))
+        carry = until(inner_stop, carry, on_edge=False)
+        own = tiles()
+        edge_stop = jnp.where(carry[0] < own.inner_start, jnp.minimum(own.inner_start, own.stop), own.stop)
+        return until(edge_stop, carry, on_edge=True)
+
+    return lax.while_loop(lambda carry: carry[0] < tiles().stop, inside_and_edge, carry)
+
+
+def start_q(config: Config, q_ref: GmemRef, rows: PackedRows, tile: SmemAddress, thread: Index) -> None:
+    at_once, chunk = THREADS * CHUNK // LINE, rem(thread, 8)
+
+    @pl.loop(0, config.block_q // at_once)
+    def _(turn: Index) -> None:
+        row = turn * at_once + div(thread, 8)
+        source = Pointer(q_ref).plus(chunk, CHUNK)
+        source = source.plus(rows.vector_index(row, q_ref.shape[1]), config.q.row_bytes)
+        config.q.copy_row(tile + config.q.offset(row, chunk), source, thread, jnp.bool_(False))
+
+    ptx.commit_copies()
+
+
+def negate_q(config: Config, tile: SmemAddress, thread: Index) -> None:
+    ptx.wait_for_copies(in_flight=0)
+    ptx.sync_block()
+
+    @pl.loop(0, config.q.size // (THREADS * CHUNK))
+    def _(turn: Index) -> None:
+        ptx.negate_chunk(tile + (turn * THREADS + thread) * CHUNK)
+
+
+@dataclasses.dataclass(frozen=True)
+class KVBuffer:
+    """K's tile or V's. One of each is enough: either loads while the other is multiplied."""
+
+    config: Config
+    pool: Pool
+    address: SmemAddress
+    staging: SmemAddress  # FP8 lands here. K and V take turns, with a barrier between them.
+    paged_kv: WarpGather
+
+    @property
+    def layout(self) -> TileLayout:
+        return TileLayout(self.config.block_kv, 2 * self.pool.width)
+
+    def start(self, lookup: PageLookup) -> None:
+        """The other buffer's `wait` must lie between this and the last read of the tile."""
+        layout, target = (
+            (self._staged, self.staging) if self.config.reader.converts else (self.layout, self.address)
+        )
+        self.paged_kv.copy(lookup, (self.pool, layout, target))
+        ptx.commit_copies()
+
+    def wait(self) -> None:
+        """Also a barrier of the block."""
+        ptx.wait_for_copies(in_flight=0)
+        if self.config.reader.converts:
+            ptx.sync_warp()
+            self._convert()
+        ptx.sync_block()
+
+    @property
+    def _staged(self) -> TileLayout:
+        return TileLayout(self.config.block_kv, self.pool.width)
+
+    def _convert(self) -> None:
+        """The rows that this warp copied. At the products, each warp would convert them all."""
+        rows, lane = self.config.block_kv // WARPS, self.paged_kv.lane
+        down, chunks = min(rows, 8), pl.cdiv(self.pool.width, CHUNK)
+        across = ptx.LANES // down
+        for top in range(0, rows, down):
+            for left in range(0, chunks, across):
+                row, chunk = self.paged_kv.first_row + top + rem(lane, down), left + div(lane, down)
+                whole = left + across <= chunks
+                pl.when(whole or chunk < chunks)(functools.partial(self._convert_chunk, row, chunk))
+
+    def _convert_chunk(self, row: Index, chunk: Index) -> None:
+        words = ptx.load(self.staging + _offset(self._staged, row, chunk), 4, jnp.int32)
+        pairs = self.config.reader.widened(words)
+        for half in 0, 1:
+            target = self.address + _offset(self.layout, row, 2 * chunk + half)
+            ptx.store(target, pairs[4 * half : 4 * half + 4])
+
+
+def _offset(layout: TileLayout, row: Index, chunk: Index) -> Index:
+    """Of a chunk in any line."""
+    return layout.offset(row, rem(chunk, 8)) + div(chunk, 8) * (8 * LINE)
+
+
+def store_row(output: Output, combine: Combine | None, row: Index, left: int, state: RowState) -> None:
+    """The epilogue, straight from the registers. `state` has channels 2t and 2t + 1 of 8, from `left` on.
+
+    Neighbouring lanes trade halves. Each then has four in a row, and a store fills whole sectors of 32 bytes.
+    """
+    t, whole = rem(output.thread, 4), len(state.acc) // VECTOR * VECTOR
+    odd = rem(t, 2) == 1
+    channel = left + jnp.where(odd, 2 * t + 6, 2 * t)
+
+    def traded(four: list[Real]) -> list[Real]:
+        pairs = list(zip(four[:2], four[-2:], strict=True))
+        got = [ptx.shuffle_xor(jnp.where(odd, low, high), 1) for low, high in pairs]
+        first = [jnp.where(odd, x, low) for x, (low, _) in zip(got, pairs, strict=True)]
+        return first + [jnp.where(odd, high, x) for x, (_, high) in zip(got, pairs, strict=True)]
+
+    acc = [x for at in range(0, len(state.acc), VECTOR) for x in traded(state.acc[at : at + VECTOR])]
+    live, head, tail = output.rows.has_query(row), acc[:whole], acc[whole:]
+    if head:
+        pl.when(live)(lambda: output.send(combine, row, channel, dataclasses.replace(state, acc=head)))
+    if tail:  # of 8 channels
+        last = channel + whole // VECTOR * VECTORS_APART
+        pl.when(live & ~odd)(lambda: output.send(combine, row, last, dataclasses.replace(state, acc=tail)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Parked[T]:
+    """Integers that all threads agree on, in shared memory while the mainloop's matrices fill the registers.
+
+    ptxas would work out every address ahead of the loop, and spill them. It cannot move a load past a
+    barrier, and one must lie between `store` and `load`.
+    """
+
+    value: T
+    area: SmemAddress
+    offset: int
+
+    @classmethod
+    def store(cls, value: T, area: SmemAddress, thread: Index, offset: int = 0) -> Parked[T]:
+        parked = cls(value, area, offset)
+        assert parked.end <= PARKING_BYTES
+
+        @pl.when(thread == 0)
+        def _() -> None:
+            for i, field in enumerate(jax.tree.leaves(value)):
+                ptx.store(area, [field.astype(jnp.int32)], offset + 4 * i)
+
+        return parked
+
+    @property
+    def end(self) -> int:
+        return self.offset + 4 * len(jax.tree.leaves(self.value))
+
+    def load(self) -> T:
+        """The assembler joins the loads, and drops those that are not used."""
+        fields, tree = jax.tree.flatten(self.value)
+        words = (ptx.load(self.area, 1, jnp.int32, self.offset + 4 * i)[0] for i in range(len(fields)))
+        return jax.tree.unflatten(tree, (x.astype(like.dtype) for x, like in zip(words, fields, strict=True)))
