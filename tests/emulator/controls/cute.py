@@ -26,7 +26,7 @@ _recorders = []
 @dataclasses.dataclass(frozen=True)
 class Plan:
     results: list[tuple[int, int]]  # the arrays that follow the operands: their elements, and bytes in each
-    out: int  # its number among all the arrays
+    returned: list[int]  # their numbers among all the arrays
     launches: list[tuple[str, host.Request]]  # with the PTX
 
 
@@ -64,9 +64,9 @@ class _Recorder:
         self.arrays = {each.untyped_storage(): each.itemsize for each in self.operands.values()}
         self.launches, self._kept = [], []
 
-    def plan(self, out):
+    def plan(self, returned):
         sizes = [(storage.nbytes() // itemsize, itemsize) for storage, itemsize in self.arrays.items()]
-        return Plan(sizes[len(self.operands) :], self._number(out), self.launches)
+        return Plan(sizes[len(self.operands) :], list(map(self._number, returned)), self.launches)
 
     def _number(self, tensor):
         self.arrays.setdefault(tensor.untyped_storage(), tensor.itemsize)

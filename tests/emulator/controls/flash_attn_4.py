@@ -15,7 +15,7 @@ from tests.gate import cache, environments, worker
 _PACKAGES = ("flash-attn-4", "nvidia-cutlass-dsl")
 
 
-def attend(case, gpu="H100", **settings):
+def attend(case, gpu="H100", *, return_lse=False, **settings):
     inputs = case.inputs()
     q = inputs.q if case.q_lens else inputs.q[:, None]
     tensors = {
@@ -28,6 +28,7 @@ def attend(case, gpu="H100", **settings):
         **{"max_seqlen_q": max(case.query_counts), "max_seqlen_k": max(case.kv_lens)},
         **{"softmax_scale": case.scale, "causal": case.causal, "softcap": case.softcap or 0.0},
         "window_size": tuple(None if side < 0 else side for side in case.window_size),
+        "return_lse": return_lse,
     }
     types = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
     plan = _plan(types, options, CARDS[gpu].num_sms)
@@ -36,8 +37,13 @@ def attend(case, gpu="H100", **settings):
     ]
     buffers += [direct.result(f"result {number}", *size) for number, size in enumerate(plan.results)]
     launches = [direct.run("flash_attn_4", *each, buffers, gpu, **settings) for each in plan.launches]
-    out = torch.from_numpy(buffers[plan.out].data).view(q.dtype).reshape(len(q), case.q_heads, -1)
-    return Outcome(case, inputs, out, launches)
+    out, *lse = (torch.from_numpy(buffers[number].data) for number in plan.returned)
+    out = out.view(q.dtype).reshape(len(q), case.q_heads, -1)
+    if not return_lse:
+        return Outcome(case, inputs, out, launches)
+    lse = lse[0].view(torch.float32)
+    lse = lse.reshape(case.q_heads, -1).T if case.q_lens else lse.reshape(-1, case.q_heads)
+    return Outcome(case, inputs, out, launches, lse)
 
 
 def _plan(*call):
@@ -56,5 +62,5 @@ def _record(types, options, sms):
         from flash_attn.cute import interface
 
         interface.is_fake_mode = lambda: False  # It would compile and not launch.
-        out, _ = interface.flash_attn_varlen_func(**recorder.operands, **options)
-        return recorder.plan(out)
+        out, lse = interface.flash_attn_varlen_func(**recorder.operands, **options)
+        return recorder.plan([out, lse] if options["return_lse"] else [out])

@@ -16,6 +16,7 @@ class Outcome:
     inputs: Inputs
     out: torch.Tensor
     launches: list[Launch]
+    lse: torch.Tensor | None = None
 
     @functools.cached_property
     def expected(self):
@@ -24,4 +25,4 @@ class Outcome:
 
     @property
     def verdict(self):
-        return self.expected.judge(self.out)
+        return self.expected.judge(self.out, self.lse)

@@ -3,6 +3,7 @@
 It has no pages, so the case must be one sequence in one page, with a query for each key.
 """
 
+import functools
 import types
 from unittest import mock
 
@@ -34,24 +35,26 @@ def _attend(arrays, case, gpu, config):
     theirs = packages.load(
         f"tokamax._src.ops.attention.pallas_mosaic_gpu_kernel_sm{card.capability[0]}0", unused
     )
-
-    def attention(q, k, v):
-        return theirs.flash_attention_kernel(
-            *(q, k, v, None, None, None, None),
-            is_causal=case.causal,
-            logits_soft_cap=case.softcap,
-            logits_scale=case.scale or case.head_dim**-0.5,
-            out_dtype=q.dtype,
-            normalize_output=True,
-            return_residuals=False,
-            use_stable_softmax=True,
-            rescale_threshold=1.0,
-            config=theirs.Config(**config),
-        )[0]
-
     device = mock.Mock(get_default_device=lambda: types.SimpleNamespace(core_count=card.num_sms))
     with (
         mock.patch.object(theirs.mgpu_lib, "backend", device),
         mock.patch.object(*architecture_guess(), lambda: card.capability),
     ):
-        return np.asarray(jax.jit(attention)(*arrays))
+        return np.asarray(_attention(theirs, case, gpu, theirs.Config(**config), *arrays))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _attention(theirs, case, gpu, config, q, k, v):
+    del gpu  # Each card needs a lowering of its own.
+    return theirs.flash_attention_kernel(
+        *(q, k, v, None, None, None, None),
+        is_causal=case.causal,
+        logits_soft_cap=case.softcap,
+        logits_scale=case.scale or case.head_dim**-0.5,
+        out_dtype=q.dtype,
+        normalize_output=True,
+        return_residuals=False,
+        use_stable_softmax=True,
+        rescale_threshold=1.0,
+        config=config,
+    )[0]

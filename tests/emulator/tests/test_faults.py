@@ -188,6 +188,29 @@ KERNELS["wgmma"] = Kernel(
     },
 )
 
+# Each of these three is outside the ISA's text, and FlashAttention-4 does it.
+KERNELS["a warp counts twice at a barrier"] = Kernel(
+    f"""st.shared.b32 [mine], tid; bar.arrive 1, 160; setp.ne.u32 p0, warp, 0; @p0 ret; bar.sync 1, 160;
+    {NEIGHBOUR} ld.shared.b32 r0, [r9]; st.global.b32 [own1], r0;""",
+    {"two arrivals": ("barrier", "bar.arrive 1, 160;", "bar.arrive 1, 160; bar.arrive 1, 160;")},
+)
+
+KERNELS["a whole warp issues a store"] = Kernel(
+    """st.shared.v4.b32 [mine], {tid, tid, tid, tid}; fence.proxy.async; bar.sync 0; mov.b32 r0, smem;
+    cp.async.bulk.global.shared::cta.bulk_group [a1], [r0], 512; cp.async.bulk.commit_group;
+    cp.async.bulk.wait_group.read 0;""",
+    {"each lane has its own source": ("wait", "r0, smem", "r0, mine")},
+    launch={"threads": 32},
+)
+
+ARRIVAL = f"cp.async.mbarrier.arrive.noinc.shared.b64 [{BARRIER}]; {wait(BARRIER)}"
+KERNELS["wgmma after cp.async"] = Kernel(
+    f"""@first mbarrier.init.shared.b64 [{BARRIER}], 128; bar.sync 0; ld.global.v4.b32 {FOUR}, [own0];
+    cp.async.cg.shared.global [mine], [own0], 16; {ARRIVAL} mov.b64 d0, 0x800080040; wgmma.fence.sync.aligned;
+    {PRODUCT}, 0, 1, 1, 0; wgmma.commit_group.sync.aligned; {WAIT} st.global.b32 [own1], r11;""",
+    {"no mbarrier and no proxy fence": ("proxy fence", ARRIVAL, "cp.async.wait_all; bar.sync 0;")},
+)
+
 KERNELS["setmaxnreg"] = Kernel(
     """setp.lt.u32 p0, warp, 4; @p0 setmaxnreg.dec.sync.aligned.u32 40;
     @!p0 setmaxnreg.inc.sync.aligned.u32 232;
