@@ -39,15 +39,20 @@ def shard_heads(
 ) -> Callable[..., Any]:
     """Wraps `paged_attention`, `append_kv` or `append_and_attend` for heads that are sharded over `axis`.
 
-    The result takes the same arguments, whole, and is meant to be called under `jit`. Each device attends
-    with its own heads, and nothing passes between devices. Whatever has no heads is replicated, and so is a
-    pool with fewer KV heads than devices. A pool may instead repeat its heads until each device has one;
-    the new tokens and the scales are then repeated to match.
+    The result takes the same arguments, whole, for every layout and option. Call it under `jit`, on an
+    automatic or an explicit mesh; across processes, pass global arrays as to any jitted function.
+
+    Each device attends with its own heads, and nothing passes between devices.
+    Whatever has no heads is replicated, and so is a pool with fewer KV heads than devices. A pool may instead
+    repeat its heads until each device has one; the new tokens and the scales are then repeated to match.
 
     With `data_axis`, the rows, the pages and the metadata are those of independent batches, end to end, one
-    for each index along that axis. Each numbers its own pages, and its own `cu_q_lens`, from 0.
+    for each index along that axis. Each numbers its own pages, and its own `cu_q_lens`, from 0. Metadata
+    then counts as on the device: if it is invalid, the result is NaN.
 
-    A pool that is sharded in any other way would be gathered, so the call raises an error.
+    A pool that is sharded in any other way would be gathered, so the call raises an error. Explicit axes are
+    always checked. Under `jit` with automatic axes the error comes from the compiler, and only if the mesh
+    has an axis that you did not name.
     """
     if function not in (jax_attn.paged_attention, jax_attn.append_kv, jax_attn.append_and_attend):
         raise TypeError(

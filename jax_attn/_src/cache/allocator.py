@@ -62,7 +62,8 @@ class PageAllocator:
         """Starts a sequence on the published pages that `prompt` begins with, and returns its length.
 
         The prompt's last token is always left to be computed, because its logits are needed. Only pages
-        published under an equal `salt` are reused: it stands for whatever else the keys depend on.
+        published under an equal `salt` are reused: it stands for whatever else the keys depend on. With
+        `groups`, it reuses the longest prefix whose last window is still cached.
         """
         self._vacant(seq)
         if not _hashable(salt):

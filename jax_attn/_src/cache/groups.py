@@ -16,10 +16,12 @@ class LayerGroups:
     """Puts layers with the same window into groups of one size. Its `len` is the number of groups.
 
     A page holds the layers of one group, and any page can serve any group. So a group frees the pages
-    behind its window while others keep theirs, and no share of the memory is fixed in advance.
+    behind its window while others keep theirs, and no share of the memory is fixed in advance. To keep
+    the tables few, a window's last group may have empty places, up to an eighth of that window's layers.
 
     Attributes:
-        windows: For each layer, the left side of its `window_size`. None or -1 is unbounded.
+        windows: For each layer, the left side of its `window_size`. That is one less than transformers'
+            `sliding_window`. None or -1 is unbounded.
     """
 
     windows: Sequence[int | None]

@@ -72,7 +72,11 @@ class Copy(tuple[int, int]):
         return self.entry.pair
 
 
-jax.tree_util.register_pytree_node(Copy, lambda copy: (copy.read(), None), lambda _, pair: tuple(pair))
+def _plain(_: None, pair: Iterable[Any]) -> Any:
+    return tuple(pair)
+
+
+jax.tree_util.register_pytree_node(Copy, lambda copy: (copy.read(), None), _plain)
 
 
 class Journal:

@@ -149,7 +149,7 @@ class PagedKVCache:
         pool, entries = (self.k.shape, self.k.dtype), []
         runs: list[tuple[Any, Any]] = [(unit, copies)]
         if not isinstance(copies, Array | np.ndarray):
-            given = [x.entry if isinstance(x, journal.Copy) else x for x in copies]
+            given: list[Any] = [x.entry if isinstance(x, journal.Copy) else x for x in copies]
             given = [x for x in given if not isinstance(x, journal.Entry) or x.needed]
             entries = [x for x in given if isinstance(x, journal.Entry)]
             for entry in (entry for entry in entries if unit not in (None, entry.unit)):

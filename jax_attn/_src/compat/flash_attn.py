@@ -190,7 +190,8 @@ def flash_attn_varlen_func(
         The output, like `q`; with `return_attn_probs`, `(out, lse, empty)`.
 
     Raises:
-        NotImplementedError: For dropout.
+        NotImplementedError: For dropout, and for a gradient.
+        ValueError: If `cu_seqlens_q` does not start at 0. In a JAX array, that makes all output NaN.
     """
     del max_seqlen_q, max_seqlen_k, deterministic
     if arguments.number("dropout_p", dropout_p) != 0:

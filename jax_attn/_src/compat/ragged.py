@@ -41,6 +41,7 @@ def ragged_paged_attention(
 
     `kv_pages` is [pages, page_size, 2 * kv_heads, head_dim], with K in the even heads and V in the odd.
     Metadata past the first `num_seqs` sequences may hold anything, and rows of `q` past theirs give 0.
+    The same holds in the stacks' versions for the last entry of `distribution`. `sm_scale` may be traced.
     """
     shapes = Shapes()
     shapes.floats("q", q, "total_q", "q_heads", "head_dim")

@@ -19,9 +19,15 @@ FLAGS = flags.FlagValues()
 MODEL = flags.DEFINE_string(
     "model", DEFAULT_MODEL, "A folder, or a model's name on the Hugging Face hub.", flag_values=FLAGS
 )
-PROMPT = flags.DEFINE_multi_string("prompt", None, "The text to continue", flag_values=FLAGS)
+PROMPT = flags.DEFINE_multi_string(
+    "prompt", None, "The text to continue. Up to 64 run at once", flag_values=FLAGS
+)
 MAX_NEW_TOKENS = flags.DEFINE_integer(
-    "max_new_tokens", 64, "The most to generate for each prompt.", 1, flag_values=FLAGS
+    "max_new_tokens",
+    64,
+    "The most for each prompt. Both must fit the model's context and the pool.",
+    1,
+    flag_values=FLAGS,
 )
 DTYPE = flags.DEFINE_enum(
     "dtype",
@@ -46,7 +52,11 @@ IMPLEMENTATION = flags.DEFINE_enum(
     flag_values=FLAGS,
 )
 TENSOR_PARALLEL = flags.DEFINE_integer(
-    "tensor_parallel", 1, "Devices that share the heads and the MLP.", 1, flag_values=FLAGS
+    "tensor_parallel",
+    1,
+    "Devices that share the heads and the MLP, a divisor of the KV heads. On a CPU, set JAX_NUM_CPU_DEVICES.",
+    1,
+    flag_values=FLAGS,
 )
 CHECK = flags.DEFINE_bool(
     "check",
@@ -54,7 +64,9 @@ CHECK = flags.DEFINE_bool(
     "Compute every attention call with XLA too, and fail if the kernels differ.",
     flag_values=FLAGS,
 )
-CHAT = flags.DEFINE_bool("chat", False, "Put each prompt in the model's chat template.", flag_values=FLAGS)
+CHAT = flags.DEFINE_bool(
+    "chat", False, "Put each prompt in the model's chat template, as one user message.", flag_values=FLAGS
+)
 JSON = flags.DEFINE_bool("json", False, "Print a line of JSON for each prompt, in order.", flag_values=FLAGS)
 
 

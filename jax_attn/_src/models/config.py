@@ -45,6 +45,8 @@ class Config:
         """Takes keys of the types in `schema.Model`. Raises ValueError if they do not go together."""
         kind = given["model_type"]
         given = _DEFAULTS[kind] | given
+        if not given["max_position_embeddings"]:
+            raise ValueError("max_position_embeddings is None; it must be a positive integer")
         # A base model has what a tied causal one needs.
         known = [kind.capitalize() + end for end in ("ForCausalLM", "Model")]
         for name in given.get("architectures") or ():

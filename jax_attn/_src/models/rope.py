@@ -21,7 +21,7 @@ def parse(given: Json, head_dim: int) -> Rope:
     """transformers 4 keeps the base beside `rope_scaling`, and 5 keeps everything in `rope_parameters`."""
     own = given.get("rope_scaling") or given.get("rope_parameters") or {}
     merged = given | (given.get("rope_parameters") or {}) | own
-    rope = {key: value for key, value in merged.items() if value is not None}
+    rope: Json = {key: value for key, value in merged.items() if value is not None}
     kind = own.get("rope_type", own.get("type", "default"))
     for key in (key for key in _NEEDED.get(kind, ()) if key not in rope):
         raise ValueError(f"{key} is missing, and the RoPE type {kind!r} needs it")

@@ -73,7 +73,7 @@ class Model(Generation, _RopeNumbers, _Kind):
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
-    max_position_embeddings: Size = 1  # The defaults are `Config`'s; one here only makes the key optional.
+    max_position_embeddings: Size | None = None
     rms_norm_eps: pydantic.PositiveFloat | None = None
     attention_bias: Flag | None = None
     mlp_bias: Flag | None = None

@@ -72,7 +72,9 @@ def _load(model: str | Path) -> Any:
     bare = not (folder / "tokenizer.json").exists() and (folder / "merges.txt").exists()
     files.needed(folder / ("vocab.json" if bare else "tokenizer.json"))
     given = files.read_json(folder / "config.json")
-    chooses_a_class = {key: given[key] for key in ("model_type", "tokenizer_class") if key in given}
+    chooses_a_class = {
+        key: given[key] for key in ("model_type", "model_name", "tokenizer_class") if key in given
+    }
     with tempfile.TemporaryDirectory() as clean:  # transformers reads only UTF-8 without a byte order mark.
         for path in filter(Path.exists, (folder / name for name in files.TOKENIZER)):
             text = json.dumps(files.read_json(path)) if path.suffix == ".json" else files.read_text(path)
