@@ -16,6 +16,7 @@ import pytest
 from hypothesis import Phase, settings, stateful
 from hypothesis import strategies as st
 
+from jax_attn._src.cache import copies as copying
 from jax_attn.cache import LayerGroups, OutOfPages, PageAllocator, PagedKVCache, StepBuilder
 
 SIZE, ROWS, LONGEST, WIDTH = 2, 16, 16, 4
@@ -237,7 +238,7 @@ def test_the_outputs_agree_and_no_page_salt_or_reset_is_crossed(windows):
     [
         (PageAllocator, "reset_prefix_cache", lambda _: None),
         (PageAllocator, "add", lambda *given, salt, add=PageAllocator.add: add(*given)),
-        (PagedKVCache, "copy_slots", lambda cache, _: cache),
+        (copying, "slots", lambda cache, _: cache),
     ],
 )
 def test_a_planted_fault_is_seen(owner, name, fault, monkeypatch):
