@@ -31,7 +31,7 @@ def parse(given: Json, head_dim: int) -> Rope:
         return Rope(plain, length)
     if kind == "linear":
         return Rope(plain / rope["factor"], length)
-    trained: float = rope.get("original_max_position_embeddings", length)
+    trained = rope.get("original_max_position_embeddings") or length
     if kind == "yarn":
         return _yarn(rope, plain, base, trained, length)
     # Llama 3 slows only the waves that made few turns in the length that it was first trained on.
