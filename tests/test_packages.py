@@ -21,6 +21,8 @@ LAYERS = [
     ["kernels.prefill_sm80", "kernels.prefill_sm90", "kernels.append", "kernels.cascade"],
     ["kernels.decode_sm80"],
     ["kernels.select", "self_check"],
+    ["launch"],
+    ["first_use"],
     ["dispatch"],
     ["options"],
     ["api"],

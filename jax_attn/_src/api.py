@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
+import numpy as np
 from jax import Array
 
 from jax_attn._src import append, dispatch, observers
@@ -174,16 +175,38 @@ def append_kv(
     Nor is one that invalid metadata on the device leaves without a place. Nothing is written if `layer` or
     `cu_q_lens` is invalid.
 
+    With `implementation` "pallas" or a `Pallas`, one kernel writes K and V. It needs a pool of 16 bits or FP8
+    and a head_dim that is a multiple of 8, and otherwise raises NotImplementedError. None, "xla" and the
+    interpreter use an XLA scatter, which gives the same bits.
+
     Under `jit` with the caches donated, the write is in place. For an FP8 pool on a CPU, XLA still makes one
     quick pass over the pool, or in a large pool one for each 524,288 tokens' worth of pages.
     """
     cache = arrays.cache(k_cache, v_cache, options["layer"], options["layout"], options["v_head_dim"])
     new = arrays.new_tokens(k_new, v_new, cache)
-    dispatch.parse(options["implementation"])
     given = arrays.given_metadata(page_table, kv_lens, cu_q_lens, options["page_starts"])
     meta = arrays.metadata(given, cache, Mask(0, 0), "k_new", k_new.shape[0])
-    params = scales.as_divisors(scales.checked(options["k_scale"], options["v_scale"], cache))
-    return _pair(append.append(cache, append.as_stored(new, params, dtype=cache.dtype), meta).arrays)
+    params = scales.checked(options["k_scale"], options["v_scale"], cache)
+    if not dispatch.asks_for_compiled_kernels(options["implementation"]):
+        stored = append.as_stored(new, scales.as_divisors(params), dtype=cache.dtype)
+        return _pair(append.append(cache, stored, meta).arrays)
+    # As a call without query heads, the append gets attention's rules for `vmap` and its checks.
+    q = np.zeros((len(k_new), 0, cache.head_dim), np.float32)
+    call = Call(
+        q,
+        cache,
+        new,
+        meta,
+        params,
+        scale=1.0,
+        mask=Mask(0, 0),
+        softcap=None,
+        out_dtype=q.dtype,
+        with_lse=False,
+        num_splits=None,
+        batch_invariant=False,
+    )
+    return _pair(dispatch.attend(call, options["implementation"])[2])
 
 
 @overload

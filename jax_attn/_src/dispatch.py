@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -24,10 +24,10 @@ from jax_attn._src.xla import attention as xla
 
 _NO_KERNELS: str | None = None
 try:  # Only the kernels use JAX's experimental and private parts, so XLA serves whatever becomes of those.
-    from jax_attn._src import self_check
-    from jax_attn._src.kernels import select
+    from jax_attn._src import launch, self_check
+    from jax_attn._src.first_use import trial
     from jax_attn._src.kernels.cards import CARDS, Target
-    from jax_attn._src.kernels.jax_private import installed, lowering
+    from jax_attn._src.kernels.jax_private import installed
     from jax_attn._src.kernels.tuning import Tuning
 except (ImportError, AttributeError, TypeError) as error:
     _NO_KERNELS = f"the Pallas kernels cannot be imported with JAX {jax.__version__} ({error})"
@@ -40,12 +40,33 @@ _INTERPRETED_SMS = 3
 class Pallas:
     """Asks for the Pallas kernels. A call that they cannot serve raises; it never falls back.
 
+    It is hashable. "pallas" stands for `Pallas()`, and "interpret" for `Pallas(interpret=True)`.
+
     Attributes:
-        gpu: "H100", "H200", "A100", "A10", "L40S", "B200" or "RTX5090" selects that card's kernel and tuning,
-            whatever the host has. None is the host's GPU, or the H100 in the interpreter.
-        interpret: Run the kernel's body on the host, with race detection. Slow; for tests.
-        num_sms: Plan for this many SMs. None is all of the card's, or a few in the interpreter.
-        check: Also compute the call with XLA, and raise if the two differ by more than rounding.
+        gpu: "H100", "H200", "A100", "A10", "L40S", "B200" or "RTX5090" selects that card's kernels, SM count
+            and tuning whatever the host has, for ahead-of-time compilation. None is the host's GPU, or the
+            H100 in the interpreter. JAX's CUDA plugin keeps the first compute capability that it compiles
+            for, so a process that lowers for a device with a second one is refused.
+        interpret: Run Hopper's prefill kernel on the host, for every call and card, with race detection.
+            It takes about 0.1 s a tile of keys, and needs JAX 0.12.1 or later. Set 64-bit mode through
+            `jax.config`, which its threads see, and not in a `with` block.
+        num_sms: Plan for this many SMs. None is all of the card's, or 3 in the interpreter.
+        check: Also compute each call with XLA, on the same device, and raise if the two differ by more than
+            rounding. It needs no torch, returns the kernel's own bits, and works wherever the call does,
+            with donated caches too. It costs XLA's time, a wait for the host and, with an append, two
+            passes over the pools.
+
+            The output, and the LSE if the call returns it, are judged for each query and head by parity's
+            pass rule, against XLA in float32 and with `eta` counted twice. Rows without keys must be
+            exactly 0 and -inf, and rows with invalid metadata NaN. After an append, a checksum of every
+            vector in all layers is compared, so a stray write shows too. A row is not judged if it has a
+            non-finite query or key, or a non-finite value in its sequence and KV head, or if it appends to
+            the same slot as another. Nor is attention whose output and LSE are both unused.
+
+            The error is a `jax.errors.JaxRuntimeError` from a host callback, at the latest when a result is
+            read. It says "the Pallas kernels and XLA differ", and names the worst row and head, the card
+            and JAX's version. Under `shard_map`, rows and heads count within one device. JAX raises it once
+            more at the next `jax.effects_barrier()`, or at exit.
     """
 
     gpu: str | None = None
@@ -94,17 +115,22 @@ def choose(implementation: Implementation, call: Call) -> Target | None:
         return None
     try:
         target = _target(request or Pallas())
-        _check_support(call, target)
-        installed.check(interpret=target.interpret, will_be_tried=False)
+        launch.kernel_name(call, target)
+        installed.check(interpret=target.interpret, will_be_tried=trial.device_for(target) is not None)
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(call))
         if not (target.interpret or traced):  # A trace may be for another machine.
             _gpu()
     except NotImplementedError as reason:
         if request is not None:
             raise
-        _warn_once(f"jax_attn is using XLA, which is slower than its Pallas kernels: {reason}")
+        _warn_once(str(reason))
         return None
     return dataclasses.replace(target, optional=request is None)
+
+
+def asks_for_compiled_kernels(implementation: Implementation) -> bool:
+    request = parse(implementation)
+    return isinstance(request, Pallas) and not request.interpret
 
 
 def attend(call: Call, implementation: Implementation) -> Result:
@@ -122,15 +148,32 @@ def _attend(call: Call, *, target: Target | None, check: bool) -> Result:
     def serves(call: Call) -> bool:
         try:
             if target is not None:
-                _check_support(call, target)
+                launch.kernel_name(call, target)
         except NotImplementedError:
             return False
         return True
 
     def run(call: Call) -> Result:
-        return _run(call, target, check)
+        return _run(call, _if_proven(call, target, check), check)
 
     return batching.mappable(run, serves, functools.partial(_usual_settings, target))(call)
+
+
+def _if_proven(call: Call, target: Target | None, check: bool) -> Target | None:
+    """None unless the call needs a kernel, and that has passed on the card. `vmap` may change the kernel."""
+    if target is None:
+        return None
+    try:
+        if launch.kernel_name(call, target) is None:
+            return None
+        if not check and target.candidate is None:  # Those are judged on every call, or by the tuner.
+            trial.require_passed(call, target)
+    except NotImplementedError as reason:
+        if not target.optional:
+            raise
+        _warn_once(str(reason))
+        return None
+    return target
 
 
 def _run(call: Call, target: Target | None, check: bool) -> Result:
@@ -142,16 +185,16 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
 
     def by_xla() -> Result:
         appended = _with_divisors(call).appended()
+        if call.q.size == 0:
+            out = jnp.zeros((*call.q.shape[:2], call.cache.v_head_dim), jnp.float32)
+            return result(out, out[..., 0], appended.cache)
         return result(*xla.attend(vary_like(appended, call)), appended.cache)
 
     def by_kernel(target: Target) -> Result:
-        kernel = functools.partial(_launch, target=target)
+        kernel = functools.partial(launch.attend, target=target)
         own = _with_divisors(call) if target.interpret else call  # There the append is XLA's.
         return result(*(self_check.checked(kernel, own, target) if check else kernel(own)))
 
-    if call.q.size == 0:
-        out = jnp.zeros((*call.q.shape[:2], call.cache.v_head_dim), jnp.float32)
-        return result(out, out[..., 0], _with_divisors(call).appended().cache)
     if target is None:
         return by_xla()
     if target.optional:  # A host with a GPU can still place this call on its CPU.
@@ -159,25 +202,13 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
     return by_kernel(target)
 
 
-def _launch(call: Call, target: Target) -> self_check.Results:
-    attend = functools.partial(select.attend, target=target)
-    return lowering.with_kernels(attend, call, interpret=target.interpret)
-
-
 def _with_divisors(call: Call) -> Call:
     """XLA fuses this into its append. Ahead of a kernel it would be a launch of its own."""
     return call if call.new is None else dataclasses.replace(call, params=scales.as_divisors(call.params))
 
 
-@contextlib.contextmanager
-def _usual_settings(target: Target | None) -> Iterator[None]:
-    """For tracing a kernel. JAX's leak checker trips on the refs that Pallas's own scoped memory holds."""
-    with contextlib.ExitStack() as stack:
-        if target is not None:
-            stack.enter_context(jax.check_tracer_leaks(False))
-            stack.enter_context(jax.numpy_rank_promotion("allow"))
-            stack.enter_context(jax.numpy_dtype_promotion("standard"))
-        yield
+def _usual_settings(target: Target | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if target is None else launch.usual_settings()
 
 
 def _on_a_page(call: Call) -> Call:
@@ -185,13 +216,6 @@ def _on_a_page(call: Call) -> Call:
     pools = tuple(np.zeros([max(size, 1) for size in pool.shape], pool.dtype) for pool in call.cache.arrays)
     meta = dataclasses.replace(call.meta, page_table=np.full(call.meta.page_table.shape, -1, np.int32))
     return dataclasses.replace(call.with_pools(pools), new=None, meta=meta)
-
-
-def _check_support(call: Call, target: Target) -> None:
-    if any(map(jax.export.is_symbolic_dim, shape := call.cache.arrays[0].shape)):
-        raise NotImplementedError(f"the Pallas kernels need a pool of fixed size, and {shape} is symbolic")
-    if call.q.shape[1]:
-        select.kernel_for(call, target)
 
 
 def _target(request: Pallas) -> Target:
@@ -222,5 +246,8 @@ def _host_device() -> jax.Device:
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent),))
+def _warn_once(reason: str) -> None:
+    """Names the user's line, which may lie beyond JAX's tracing of our functions."""
+    message = f"jax_attn is using XLA, which is slower than its Pallas kernels: {reason}"
+    ours, theirs = (f"{Path(file).parent}{os.sep}" for file in (__file__, jax.__file__))
+    warnings.warn(message, skip_file_prefixes=(ours, theirs))

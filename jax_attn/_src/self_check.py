@@ -1,4 +1,4 @@
-"""`Pallas(check=True)`: judges a kernel's results against XLA's, on the device that ran both."""
+"""Judges a kernel's results against XLA's, for `Pallas(check=True)` and for a kernel's first use."""
 
 import dataclasses
 import functools
@@ -40,8 +40,26 @@ class _WrongVectors(NamedTuple):
     first: tuple[Array, ...]  # its index in the pool
 
 
+class Findings(NamedTuple):
+    rows: dict[str, _Worst]
+    pools: list[_WrongVectors]
+
+
 def checked(kernel: Callable[[Call], Results], call: Call, target: Target) -> Results:
     """The kernel's results, unchanged. The program raises instead if they are wrong."""
+    (out, lse, cache), findings = judged(kernel, call)
+    report = functools.partial(_report, setting=_setting(call, target))
+    passed = jax.pure_callback(report, jax.ShapeDtypeStruct((), bool), findings)
+    # A callback runs only if something depends on it.
+    if not out.size:
+        first = (0,) * cache.arrays[0].ndim
+        pools = tuple(x.at[first].set(jnp.where(passed, x[first], jnp.nan)) for x in cache.arrays)
+        cache = dataclasses.replace(cache, arrays=pools)
+    out, lse = jax.tree.map(lambda x: jnp.where(passed, x, jnp.nan), (out, lse))
+    return out, lse, cache
+
+
+def judged(kernel: Callable[[Call], Results], call: Call) -> tuple[Results, Findings]:
     pools: list[_WrongVectors] = []
     contested = jnp.zeros(len(call.q), bool)
     if call.new is None:
@@ -52,13 +70,25 @@ def checked(kernel: Callable[[Call], Results], call: Call, target: Target) -> Re
         out, lse, cache = kernel(call.with_pools(arrays))
         pools, contested = _judge_append(call, before, _fingerprints(cache))
     out, lse = out.astype(call.out_dtype), lse if call.with_lse else None
-    rows = _judge_rows(vary_like(dataclasses.replace(call, cache=cache, new=None), call), out, lse, contested)
+    appended = vary_like(dataclasses.replace(call, cache=cache, new=None), call)
+    return (out, lse, cache), Findings(_judge_rows(appended, out, lse, contested) if out.size else {}, pools)
 
-    report = functools.partial(_report, setting=_setting(call, target))
-    passed = jax.pure_callback(report, jax.ShapeDtypeStruct((), bool), rows, pools)
-    # A callback runs only if something depends on it.
-    out, lse = jax.tree.map(lambda x: jnp.where(passed, x, jnp.nan), (out, lse))
-    return out, lse, cache
+
+def faults(findings: Findings) -> str:
+    """In words. Empty if there is none."""
+    rows, pools = jax.tree.map(lambda x: np.asarray(x).item(), findings)
+    in_pools = [
+        f"after the append, {name} is wrong in {pool.number} vector(s), the first at {list(pool.first)}"
+        for name, pool in zip(("k_cache", "v_cache"), pools, strict=False)
+        if pool.number
+    ]
+    in_rows = [
+        f"the {name} is worst at row {worst.row}, head {worst.head} (sequence {worst.sequence}), "
+        f"with an error of {worst.error:.3g} where rounding allows {worst.allowance:.3g}"
+        for name, worst in rows.items()
+        if worst.share > 1
+    ]
+    return "; ".join(in_pools + in_rows)
 
 
 def _judge_rows(call: Call, out: Array, lse: Array | None, contested: Array) -> dict[str, _Worst]:
@@ -147,18 +177,7 @@ def _setting(call: Call, target: Target) -> str:
     )
 
 
-def _report(rows: dict[str, _Worst], pools: list[_WrongVectors], *, setting: str) -> np.bool_:
-    rows, pools = jax.tree.map(lambda x: np.asarray(x).item(), (rows, pools))
-    faults = [
-        f"after the append, {name} is wrong in {pool.number} vector(s), the first at {list(pool.first)}"
-        for name, pool in zip(("k_cache", "v_cache"), pools, strict=False)
-        if pool.number
-    ] + [
-        f"the {name} is worst at row {worst.row}, head {worst.head} (sequence {worst.sequence}), "
-        f"with an error of {worst.error:.3g} where rounding allows {worst.allowance:.3g}"
-        for name, worst in rows.items()
-        if worst.share > 1
-    ]
-    if faults:
-        raise RuntimeError(f"the Pallas kernels and XLA differ: {'; '.join(faults)}. {setting}")
+def _report(findings: Findings, *, setting: str) -> np.bool_:
+    if found := faults(findings):
+        raise RuntimeError(f"the Pallas kernels and XLA differ: {found}. {setting}")
     return np.True_

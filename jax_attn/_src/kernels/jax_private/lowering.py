@@ -37,6 +37,8 @@ def with_kernels[T, R](function: Callable[[T], R], arrays: T, *, interpret: bool
 
 _kernels = Primitive("jax_attn_kernels")
 _kernels.multiple_results = True
+# JAX would ask for a rule to rewrite its own high-level primitives inside. `lower_fun` does that.
+_kernels.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 
 
 @_kernels.def_impl

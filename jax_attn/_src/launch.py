@@ -1,0 +1,65 @@
+"""The way into the kernels, for a call with queries and for an append alone, which has no query heads."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from jax_attn._src.call import Call
+from jax_attn._src.kernels import append, select
+from jax_attn._src.kernels.blocks.append import NewTokens
+from jax_attn._src.kernels.cards import Target
+from jax_attn._src.kernels.jax_private import lowering
+
+_MAX_VECTORS = 2**31  # The append counts them in an int32.
+
+
+def kernel_name(call: Call, target: Target) -> str | None:
+    """Raises NotImplementedError with the reason if none serves the call. None if it needs no kernel."""
+    if any(map(jax.export.is_symbolic_dim, shape := call.cache.arrays[0].shape)):
+        raise NotImplementedError(f"the Pallas kernels need a pool of fixed size, and {shape} is symbolic")
+    if call.q.shape[1]:
+        name = select.name_of(select.kernel_for(call, target))
+    elif call.new is not None and not target.interpret:  # The interpreter's append is XLA's.
+        name = _append_kernel(call, target)
+    else:
+        return None
+    return name if len(call.q) else None
+
+
+def attend(call: Call, target: Target) -> select.Results:
+    def kernels(call: Call) -> select.Results:
+        if call.q.shape[1]:
+            return select.attend(call, target)
+        out = jnp.zeros((len(call.q), 0, call.cache.v_head_dim), jnp.float32)
+        return out, out[..., 0], append.appended(call, target).cache
+
+    return lowering.with_kernels(kernels, call, interpret=target.interpret)
+
+
+@contextlib.contextmanager
+def usual_settings() -> Iterator[None]:
+    """For tracing a kernel. JAX's leak checker trips on the refs that Pallas's own scoped memory holds."""
+    with (
+        jax.check_tracer_leaks(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def _append_kernel(call: Call, card: Target) -> str:
+    cache, new = call.cache, NewTokens.of(call.new or (), call.params)
+    widths, vectors = [x.shape[-1] for x in new.tokens], cache.arrays[0].size // cache.head_dim
+    limits = {
+        f"compute capability 8.0 to 12.x, and the {card.name} has {card.compute_capability}": card.is_known,
+        f"a pool of 16 bits or FP8, and k_cache has dtype {cache.dtype}": cache.dtype.itemsize <= 2,
+        f"a head_dim that is a multiple of 8, and the tokens have {widths}": all(x % 8 == 0 for x in widths),
+        "tokens that come in FP8 to have the pool's dtype and no scale": new.convertible(cache),
+        f"k_cache to hold under {_MAX_VECTORS} vectors, and it holds {vectors}": vectors < _MAX_VECTORS,
+    }
+    for need, met in limits.items():
+        if not met:
+            raise NotImplementedError(f"the Pallas kernels need {need}")
+    return "append"

@@ -1,0 +1,309 @@
+"""A kernel's first use on a card is checked against XLA. The emulator is the card."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import re
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from jax_attn import Pallas
+from jax_attn._src import dispatch, launch
+from jax_attn._src.first_use import sample, trial
+from jax_attn._src.kernels import select
+from jax_attn._src.kernels.cards import CARDS
+from jax_attn._src.xla import attention
+from jax_attn.sharding import shard_heads
+from parity._src import bridge
+from parity._src.cases import options
+from tests import emulator
+from tests.gate.environments import needs_linux
+from tests.jax_attn.calls import DECODE, PREFILL, arrays, assert_passes, pretend_gpu, program
+
+H100 = Pallas(gpu="H100")
+
+
+def as_a_new_process():
+    trial._REFUSALS.clear()
+    dispatch._attend.clear_cache()
+    dispatch._warn_once.cache_clear()
+
+
+@contextlib.contextmanager
+def on_a_card(folder, gpu="H100"):
+    """The CPU stands for the card."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("JAX_ATTN_CACHE_DIR", str(folder))
+        pretend_gpu(monkeypatch, gpu, CARDS[gpu].compute_capability, CARDS[gpu].shared_bytes // 1024)
+        monkeypatch.setattr(trial, "device_for", lambda target: jax.local_devices()[0])
+        as_a_new_process()
+        try:
+            yield monkeypatch
+        finally:
+            as_a_new_process()
+
+
+def first_uses(folder, gpu, shapes, keywords):
+    """In the emulator: the default's warnings, whether it keeps a kernel, and what a request raises."""
+    function = jax_attn.append_and_attend if "k_new" in shapes else jax_attn.paged_attention
+
+    def traced(implementation):
+        return str(
+            jax.make_jaxpr(functools.partial(function, **keywords, implementation=implementation))(**shapes)
+        )
+
+    with on_a_card(folder, gpu), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        has_kernel, refusal = "jax_attn_kernels" in traced(None), None
+        try:
+            traced("pallas")
+        except NotImplementedError as error:
+            refusal = str(error)
+    return [str(each.message) for each in caught if each.category is UserWarning], has_kernel, refusal
+
+
+def emulated(folder, gpu="H100", *, total_q=None, edit=None, **keywords):
+    """A step of a server's size, with an append."""
+    rows, pool = total_q or 64, jax.ShapeDtypeStruct((5000, 64, 1, 64), jnp.bfloat16)
+    q, new = (jax.ShapeDtypeStruct((rows, heads, 64), jnp.bfloat16) for heads in (2, 1))
+    sizes = {"page_table": (64, 512), "kv_lens": (64,)} | ({"cu_q_lens": (65,)} if total_q else {})
+    shapes = {"q": q, "k_cache": pool, "v_cache": pool, "k_new": new, "v_new": new}
+    shapes |= {name: jax.ShapeDtypeStruct(size, jnp.int32) for name, size in sizes.items()}
+    found, launches = emulator.call(first_uses, folder, gpu, shapes, keywords, gpu=gpu, edit=edit)
+    return found, [each.name.removeprefix("paged_") for each in launches]
+
+
+def without_exponentials(kernel):
+    def edit(ptx):
+        return re.sub(r"ex2\.approx(\.ftz)?\.f32", "abs.f32", ptx) if f"paged_{kernel}_" in ptx else ptx
+
+    return edit
+
+
+@needs_linux
+def test_a_fault_in_the_ptx_gives_way_to_xla_and_is_remembered(tmp_path):
+    assert emulated(tmp_path / "right") == (([], True, None), ["decode"])
+    found, launches = emulated(tmp_path / "wrong", edit=without_exponentials("decode"))
+    (warning,), has_kernel, refusal = found
+    assert launches == ["decode"] and not has_kernel and "using XLA" in warning and refusal in warning
+    assert re.search(
+        r"decode_sm80 failed .* first use.* differs from XLA.* worst at row.*delete .*wrong", refusal
+    )
+    assert emulated(tmp_path / "wrong") == (found, [])
+
+
+@pytest.mark.full
+@needs_linux
+@pytest.mark.parametrize(("gpu", "kernel"), [("H100", "combine"), ("A100", "prefill")])
+def test_the_sample_reaches_prefill_and_its_splits(gpu, kernel, tmp_path):
+    found, launches = emulated(tmp_path / "right", gpu, total_q=4096)
+    assert found == ([], True, None) and {"append", "prefill", kernel} <= set(launches)
+    (_, has_kernel, refusal), _ = emulated(
+        tmp_path / "wrong", gpu, total_q=4096, edit=without_exponentials(kernel)
+    )
+    assert not has_kernel and "differs from XLA" in refusal
+
+
+@pytest.mark.full
+@needs_linux
+def test_the_sample_passes_through_shared_prefixes(tmp_path):
+    assert emulated(tmp_path, share_prefixes=True) == (([], True, None), ["append", "decode", "decode"])
+
+
+@pytest.fixture
+def card(tmp_path):
+    """Its kernels are XLA, and their output is multiplied by `gain`. `tried` counts the checks."""
+    state = types.SimpleNamespace(gain=1.0, tried=0)
+    tried = trial._tried
+
+    def attend(call, target):
+        out, lse = attention.attend(call := call.appended())
+        return out * state.gain, lse, call.cache
+
+    def counted(*arguments):
+        state.tried += 1
+        return tried(*arguments)
+
+    with on_a_card(tmp_path) as monkeypatch:
+        monkeypatch.setattr(select, "attend", attend)
+        monkeypatch.setattr(trial, "_tried", counted)
+        yield state
+
+
+def scanned(attend, q, **rest):
+    return jax.lax.scan(lambda _, q: (None, attend(q, **rest)), None, q[None])[1][0]
+
+
+def mapped(attend, q, **rest):
+    return jax.vmap(lambda q: attend(q, **rest))(q[None])[0]
+
+
+def sharded(attend, **arguments):
+    over_heads = shard_heads(jax_attn.paged_attention, jax.make_mesh((2,), ("heads",)), "heads")
+    return jax.jit(functools.partial(over_heads, **attend.keywords))(**jax.device_get(arguments))
+
+
+def jitted(attend, **arguments):
+    return jax.jit(attend)(**arguments)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [scanned, *(pytest.param(each, marks=pytest.mark.full) for each in (jitted, mapped, sharded))],
+)
+def test_the_first_use_may_be_under_a_transformation(transform, card):
+    def run(implementation):
+        attend = functools.partial(jax_attn.paged_attention, implementation=implementation)
+        return transform(attend, **arrays(DECODE))
+
+    card.gain = 1.05
+    with pytest.raises(NotImplementedError, match=r"first use.* differs from XLA"):
+        run("pallas")
+    with pytest.warns(UserWarning, match="using XLA.* differs from XLA") as caught:
+        assert_passes(DECODE, jnp.asarray(np.asarray(run(None))))
+    assert caught[0].filename == __file__
+
+
+def test_a_kernel_that_does_not_compile_gives_way(card, monkeypatch):
+    monkeypatch.setattr(select, "attend", lambda call, target: jax.lax.gone)
+    with pytest.warns(UserWarning, match="using XLA.* does not compile or run .AttributeError"):
+        assert_passes(DECODE, jax_attn.paged_attention(**arrays(DECODE)))
+
+
+def test_a_full_device_is_not_held_against_the_kernel(card, monkeypatch, tmp_path):
+    def attend(call, target):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(select, "attend", attend)
+    with pytest.raises(NotImplementedError, match=r"could not run.*Out of memory"):
+        program(DECODE, "cuda", implementation="pallas")
+    assert not list(tmp_path.rglob("*.json"))
+
+
+def test_the_check_adds_nothing_to_the_step(card, monkeypatch):
+    checked = program(DECODE, "cuda", implementation=H100)
+    as_a_new_process()
+    monkeypatch.setattr(trial, "device_for", lambda target: None)
+    assert program(DECODE, "cuda", implementation=H100) == checked and card.tried == 1
+
+
+def test_only_a_card_of_the_hosts_is_tried(monkeypatch):
+    a100 = types.SimpleNamespace(platform="gpu", compute_capability="8.0")
+    monkeypatch.setattr(jax, "local_devices", lambda: [a100])
+    assert trial.device_for(CARDS["A100"]) is a100 and trial.device_for(CARDS["H100"]) is None
+    assert trial.device_for(dataclasses.replace(CARDS["A100"], interpret=True)) is None
+
+
+@pytest.fixture
+def checks(card, monkeypatch):
+    """How many checks a trace takes. They all pass at once."""
+    tried = []
+    monkeypatch.setattr(trial, "_tried", lambda *arguments: tried.append(1) or trial.Verdict(None))
+
+    def count(batch=16, pages=100, implementation=H100, **keywords):
+        q, pool = (jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in ((batch, 2, 64), (pages, 64, 1, 64)))
+        metadata = np.zeros((batch, pages), int), np.ones(batch, int)
+        tried.clear()
+        attend = functools.partial(jax_attn.paged_attention, **keywords, implementation=implementation)
+        jax.eval_shape(attend, q, pool, pool, *metadata)
+        return len(tried)
+
+    return count
+
+
+def test_a_later_jax_is_served_once_the_kernel_has_passed(checks, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 99, 0))
+    assert checks() == 1
+
+
+def test_a_verdict_holds_for_any_size_but_no_other_options_or_software(checks, monkeypatch):
+    assert [checks(), checks(batch=99, pages=5000), checks(softcap=5.0)] == [1, 0, 1]
+    assert checks(implementation=Pallas(gpu="H100", num_sms=3)) == 1
+    as_a_new_process()
+    assert checks() == 0
+    as_a_new_process()
+    software = trial._software()
+    assert any(jax.__version__ in each and "jaxlib" in each for each in software)
+    monkeypatch.setattr(trial, "_software", lambda: (*software, "another ptxas"))
+    assert checks() == 1
+
+
+def test_a_corrupt_or_unwritable_cache_costs_only_a_check(checks, tmp_path, monkeypatch):
+    checks()
+    (path,) = tmp_path.rglob("*.json")
+    whole = path.read_bytes()
+    changed = [
+        json.dumps(json.loads(whole) | each).encode() for each in ({"fault": 1}, {"key": "x"}, {"version": 9})
+    ]
+    for content in (b"", whole[:-5], b"\xff\xfe\x00", b"[]", b"{}", *changed):
+        path.write_bytes(content)
+        as_a_new_process()
+        assert checks() == 1 and path.read_bytes() == whole
+    monkeypatch.setenv("JAX_ATTN_CACHE_DIR", str(path))  # A file cannot be a folder, even for root.
+    as_a_new_process()
+    assert [checks(), checks(batch=17)] == [1, 0]
+
+
+def test_the_stored_format(checks, tmp_path):
+    checks()
+    (path,) = tmp_path.rglob("*.json")
+    path.write_text(f'{{"version": 1, "key": "{path.stem}", "fault": "it was wrong"}}')
+    as_a_new_process()
+    with pytest.raises(NotImplementedError, match=f"it was wrong. To check again, delete {path}"):
+        checks()
+
+
+def call_of(case):
+    calls, inputs = [], case.inputs()
+    positional, keywords = jax.tree.map(
+        bridge.to_jax, ((inputs.q, inputs.k_cache, inputs.v_cache, *inputs.metadata), inputs.arrays)
+    )
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(dispatch, "attend", lambda call, _: calls.append(call) or (None, None, ()))
+        jax_attn.paged_attention(*positional, **keywords, **case.options)
+    return sample.without_data(calls[0])
+
+
+def sized(case, batch, queries, **fields):
+    q_lens = queries and (queries,) * batch
+    return dataclasses.replace(case, kv_lens=(max(queries or 0, 20),) * batch, q_lens=q_lens, **fields)
+
+
+SHAPES = [
+    sized(DECODE, 1, None),
+    sized(DECODE, 40, None, alibi="batch"),
+    sized(PREFILL, 40, 1),
+    sized(PREFILL, 40, 4, tree_columns=4, key_range="blocks"),
+    sized(PREFILL, 80, 8, flat_table=True, layers=3, layout="HPND"),
+    sized(PREFILL, 1, 300, page_size=1, traced_window=True, window_size=(9, 0)),
+    sized(PREFILL, 9, 30, page_size=5000, head_dim=8, q_offsets=(0,) * 9),
+]
+
+
+def assert_a_valid_sample(case):
+    call, kernel_of = call_of(case), functools.partial(launch.kernel_name, target=CARDS["H100"])
+    small = sample.filled(sample.shrunk(call, kernel_of))
+    assert kernel_of(small) == kernel_of(call) and jax.tree.structure(small) == jax.tree.structure(call)
+    assert len(small.q) <= 200 and small.meta.batch <= 8
+    out, lse = jax.jit(attention.attend)(small)
+    assert np.isfinite(np.float32(out)).all() and np.isfinite(lse).any()
+
+
+@pytest.mark.parametrize(
+    "case", [*SHAPES[:3], *(pytest.param(x, marks=pytest.mark.full) for x in SHAPES[3:])]
+)
+def test_the_sample_is_small_valid_and_takes_the_same_kernel(case):
+    assert_a_valid_sample(case)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", options.cases("interpreter")[::3], ids=lambda case: case.name)
+def test_with_any_option(case):
+    assert_a_valid_sample(case)
