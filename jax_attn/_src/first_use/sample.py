@@ -53,7 +53,7 @@ def filled(call: Call) -> Call:
         slopes=uniform(given.slopes, 0.001, 0.01),
         sinks=uniform(given.sinks, 2, 6),
     )
-    layer = None if cache.layer is None else np.int32([len(cache.arrays[0]) - 1])
+    layer = None if cache.layer is None else np.array([len(cache.arrays[0]) - 1], np.int32)
     q, pools, new = jax.tree.map(normal, (call.q, cache.arrays, call.new))
     return dataclasses.replace(
         call,
@@ -62,7 +62,7 @@ def filled(call: Call) -> Call:
         new=new,
         meta=_metadata(call, rng),
         params=params,
-        mask=jax.tree.map(lambda _: np.int32([2 * _longest(call) // 3]), call.mask),
+        mask=jax.tree.map(lambda _: np.array([2 * _longest(call) // 3], np.int32), call.mask),
     )
 
 
