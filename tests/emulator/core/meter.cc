@@ -173,7 +173,10 @@ bool Meter::run_with_addresses(BlockState& block, Warp& warp, const Instruction&
     u64 bytes = 2 * ins.out.size() * 32 / 4 + (ins.in.size() == 6 ? 0 : 16 * 32);
     counts.wavefronts = counts.ideal_wavefronts = (bytes + kWavefront - 1) / kWavefront;
   } else {
+    int first = std::countr_zero(lanes);
     FOR_LANES (lane, lanes) {
+      auto same = [&](int r) { return warp.registers.value(r, lane) == warp.registers.value(r, first); };
+      if (int(lane) != first && std::ranges::all_of(ins.in, same)) continue;  // as for one address
       std::vector<Span> far;
       for (const Chunk& chunk : chunks_of(warp, ins, lane, storing))
         far.push_back({chunk.far + chunk.first, u64(chunk.end - chunk.first)});

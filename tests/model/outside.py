@@ -1,0 +1,44 @@
+"""Makes the same calls of the emulator's controls, without the append and without padding."""
+
+import dataclasses
+
+import torch
+
+from bench._src.shape import FP8
+from parity._src.cases.case import Case, Inputs
+from tests.emulator.controls import flash_attn_4, vllm
+from tests.model import calls
+from tests.model.timing import GPU
+
+FA4, TRITON = "FlashAttention-4", "vLLM's Triton"
+_CONTROLS = {FA4: flash_attn_4, TRITON: vllm}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Prepared(Case):
+    prepared: Inputs
+
+    def inputs(self, device="cpu"):
+        return self.prepared
+
+
+def kernels_for(shape):
+    """On Hopper, FlashAttention-4 has no FP8 and does not split keys. Neither takes a latent pool."""
+    if shape.latent:
+        return []
+    return [FA4] * (not shape.fp8) + [TRITON] * (shape.fp8 or (shape.decode and shape.batch < 16))
+
+
+def launches(kernel, shape, sample=calls.SAMPLE):
+    *lists, pages = calls.metadata(dataclasses.replace(shape, append=False, empty_rows=0))
+    table, kv_lens, cu_q_lens = map(torch.from_numpy, lists)
+    q = torch.zeros(sum(shape.q_lens), shape.q_heads, shape.head_dim, dtype=getattr(torch, shape.dtype))
+    stored = getattr(torch, FP8.get(shape.kv_dtype, shape.dtype))
+    pool = torch.zeros(pages, shape.page_size, shape.kv_heads, shape.head_dim, dtype=stored)
+    case = _Prepared(
+        **{name: getattr(shape, name) for name in ("name", "kv_lens", "q_heads", "kv_heads", "head_dim")},
+        q_lens=None if shape.decode else shape.q_lens,
+        softcap=shape.softcap,
+        prepared=Inputs(q, pool, pool, table, kv_lens, None if shape.decode else cu_q_lens, None, None),
+    )
+    return _CONTROLS[kernel].attend(case, GPU, sample=sample).launches
