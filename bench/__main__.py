@@ -16,7 +16,7 @@ from bench._src import results, suites
 from bench._src.readers.records import plain
 from bench._src.shape import MAX_BATCH
 from bench._src.suites.suite import Field
-from jax_attn._tools import cli
+from jax_attn._tools import cli, tuning
 
 ABOUT = """Times jax_attn beside its peers, on the same inputs and with one clock.
 
@@ -188,7 +188,7 @@ def run() -> NoReturn:
     command.add_argument("--out", help="The folder for the table. By default the one that the kernels read.")
     command.add_argument("--budget", type=seconds, help="Seconds to search for. By default 500.")
     command.add_argument("--head_dim", help=TEXT_FLAGS["head_dim"])
-    tool.run()
+    tool.run(tuning.BadTable)
 
 
 if __name__ == "__main__":

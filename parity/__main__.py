@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NoReturn
 
-from jax_attn._tools import DEFAULT_MODEL, DTYPES, cli
+from jax_attn._tools import DEFAULT_MODEL, DTYPES, cli, tuning
 
 ABOUT = """Judges attention against a float64 PyTorch reference.
 
@@ -115,7 +115,7 @@ def run() -> NoReturn:
 
     for command in (runner, check, diff, model):
         command.add_switch("json", "Print JSON; for check, one line a file.")
-    tool.run()
+    tool.run(tuning.BadTable)
 
 
 if __name__ == "__main__":

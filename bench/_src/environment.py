@@ -11,7 +11,7 @@ import torch
 
 from bench._src.backends import command_buffers
 from bench._src.results import Environment
-from bench._src.sources import kernel_hash
+from bench._src.sources import kernel_hash, tuning_hash
 
 LIBRARIES = (
     "jax",
@@ -46,6 +46,7 @@ def current() -> Environment:
         versions=versions,
         kernel_hash=kernel_hash(),
         xla_flags=f"{os.environ.get('XLA_FLAGS', '')} {command_buffers.FLAGS}".strip(),
+        tuning_hash=tuning_hash(),
     )
 
 

@@ -1,7 +1,9 @@
 """What runs in a child process. The frameworks are imported there, so the parent never opens the GPU."""
 
+import functools
 from collections.abc import Callable, Collection
 
+from bench._src import sources
 from bench._src.process.finding import Finding, Result, gist
 from bench._src.process.supervisor import Supervisor
 from bench._src.results import BackendInfo, Environment
@@ -12,6 +14,7 @@ START_LIMIT_S = 120
 
 
 def identify(supervisor: Supervisor) -> tuple[Environment, list[BackendInfo]]:
+    sources.tuning_hash()  # Here a bad table is bad input. In the child it would be a crash.
     return _ask(supervisor, _identify).value
 
 
@@ -41,6 +44,17 @@ def _card() -> Finding:
     from bench._src.backends import candidates
 
     return Finding(Result.PASSED, value=candidates.table_name())
+
+
+def kernel(supervisor: Supervisor, card: str, case: Shape) -> str:
+    """The name of the kernel that serves the case on that card."""
+    return _ask(supervisor, functools.partial(_kernel, card, case)).kernel
+
+
+def _kernel(card: str, case: Shape) -> Finding:
+    from bench._src.backends import candidates
+
+    return Finding(Result.PASSED, kernel=candidates.serving(card, case))
 
 
 def ceilings() -> Finding:

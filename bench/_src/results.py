@@ -65,6 +65,7 @@ class Outcome:
     compile_s: float | None = None
     plan_us: float | None = None  # Ours is a part of the latency; a peer's comes on top of it.
     peak_bytes: int | None = None
+    kernel: str = ""  # Which of ours ran.
 
     def __post_init__(self) -> None:
         if self.timing and self.status != Status.OK:
@@ -133,6 +134,7 @@ class Environment:
     versions: dict[str, str]
     kernel_hash: str
     xla_flags: str = ""  # Under which the JAX backends were compiled.
+    tuning_hash: str = ""  # Of the user's tuning tables, if there are any.
 
     def __post_init__(self) -> None:
         if self.platform not in ("cpu", "gpu"):
@@ -196,6 +198,7 @@ class Results:
             "library versions": environment.versions,
             "peers": {each.name for each in self.backends if not each.obstacle},
             "XLA flags": environment.xla_flags,
+            "tuning tables": environment.tuning_hash,
             SOURCES: environment.kernel_hash,
         }
 

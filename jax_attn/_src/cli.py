@@ -65,14 +65,15 @@ class Tool:
         parser.set_defaults(run=command)
         return parser
 
-    def run(self) -> NoReturn:
+    def run(self, *users_faults: type[Exception]) -> NoReturn:
         def call() -> Exit:
             name = self._parser.parse_known_args()[0].command
             words = sys.argv[1:]
             words.remove(name)
             # Only a command's own parser lets flags stand between its files.
             arguments = self._commands.choices[name].parse_intermixed_args(words)
-            return arguments.run(arguments)
+            with bad_input(*users_faults):
+                return arguments.run(arguments)
 
         _exit_after(call, self._parser.prog, "all")
 

@@ -26,6 +26,7 @@ class Result:
     device: str
     steps: tuple[Step, ...] = ()
     reason: str | None = None  # Why the implementation refused the case, which then has no steps.
+    kernel: str | None = None  # The one that ran.
 
     @property
     def status(self) -> Literal["passed", "mismatch", "unsupported"]:
@@ -55,6 +56,7 @@ class Result:
         step = self.steps[self.decisive_step]
         return {
             **record,
+            "kernel": self.kernel,
             "step": self.decisive_step,
             **dataclasses.asdict(step.verdict),
             "cache_matches": step.cache_matches,

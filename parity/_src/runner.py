@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from torch import Tensor
 
 import jax_attn
-from jax_attn._tools import Implementation, is_interpreted
+from jax_attn._tools import Implementation, is_interpreted, kernel_name
 from parity._src import bridge, rule
 from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS, Case, Inputs
@@ -56,12 +57,22 @@ def run_case(case: Case, implementation: str, subject: Subject = LIBRARY) -> Res
     except NotImplementedError as refusal:
         return Result(case, implementation, device, reason=str(refusal))
 
-    steps = []
+    kernel, steps = kernel_of(case, first, implementation), []
     for inputs in itertools.chain([first], each_step):
         out, lse, caches = jax.block_until_ready(_append_and_attend(*static, caches, *_arguments(inputs)))
         verdict = rule.expect(case, inputs).judge(bridge.to_torch(out), bridge.to_torch(lse))
         steps.append(Step(verdict, _same_caches(caches, inputs) if case.append else None))
-    return Result(case, implementation, device, tuple(steps))
+    return Result(case, implementation, device, tuple(steps), kernel=kernel)
+
+
+def kernel_of(case: Case, inputs: Inputs, implementation: str | Implementation) -> str:
+    def like(tensor: Tensor) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(tensor.shape, jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
+
+    new = () if inputs.k_new is None else (inputs.k_new, inputs.v_new)
+    arguments = inputs.q, (inputs.k_cache, inputs.v_cache), new, inputs.metadata
+    shapes, arrays = jax.tree.map(like, (arguments, inputs.arrays))
+    return kernel_name(shapes, arrays, **static_options(case), implementation=implementation)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="caches")

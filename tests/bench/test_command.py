@@ -81,6 +81,13 @@ def test_bad_input_exits_2_with_one_line_before_any_work(refusal, tmp_path, monk
     assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "taken"]
 
 
+@pytest.mark.parametrize("command", ["run", "qualify", "tune"])
+def test_a_bad_tuning_table_is_bad_input_and_stays_as_it_is(refusal, tuning_folder, command):
+    (table := tuning_folder / "H100.json").write_text("{}")
+    assert f"{table} cannot be used: the key format_version is missing" in refusal(command)
+    assert table.read_text() == "{}"
+
+
 @pytest.mark.parametrize("missing", ["torch", "matplotlib"])
 def test_a_missing_extra_exits_2_and_is_named(missing):
     program = f"""
@@ -157,7 +164,7 @@ def test_the_short_run_times_xla_against_torch_and_only_checks_the_kernels(
     checked = [each.case for each, backend, _ in found.having(Status.OK) if backend.name == "pallas"]
     assert {case.decode for case in checked} == {True, False}
     for text in printed, (tmp_path / "report.html").read_text("utf-8"):
-        assert "checked, and not timed" in text
+        assert "checked, and not timed" in text and "ran prefill_sm90 on 3 cases" in text
         assert "It says nothing about any GPU" in text and "could not run" in text
 
 
@@ -181,6 +188,7 @@ def test_a_rehearsal_that_is_killed_and_run_again_takes_the_real_kernels_through
     assert record["checks"][0] == killed["checks"][0] and killed["checks"][-1]["result"] == "left out"
     assert "left out" not in {check["result"] for check in record["checks"]}
     passed = {check["stage"] for check in record["checks"] if check["result"] == "passed"}
+    assert {check["ran"] for check in record["checks"]} == {"", "prefill_sm90", "xla"}
     assert passed == {
         "provenance",
         "smallest",
@@ -198,5 +206,6 @@ def test_a_rehearsal_that_is_killed_and_run_again_takes_the_real_kernels_through
         "decode-goals",
         "prefill-goals",
         "mla-goals",
+        "server-calls",
         "xla-path",
     }

@@ -16,6 +16,11 @@ class OurProblem(Problem):
     empty_rows: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class OurPrepared(Prepared):
+    kernel: str = ""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backend:
     name: str  # Of those that share a name, the fastest on each case is reported.

@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 
 import jax_attn
 from bench._src.backends import command_buffers
-from bench._src.backends.backend import OurProblem
-from jax_attn._tools import Implementation
+from bench._src.backends.backend import OurPrepared, OurProblem
+from jax_attn._tools import Implementation, kernel_name
 from parity._tools import bridge
 from torch_ref.peers import Prepared, Problem
 
@@ -49,20 +49,24 @@ def step(attend: Attend, problem: Problem, *, empty_rows: int = 0, **options: Ha
     options |= {"v_head_dim": problem.v_cache.shape[-1]} if problem.latent else {}
     arrays = jax.tree.map(bridge.to_jax, problem.arrays)
     attend_only, append_and_attend = jitted(attend, **options)
+    kernel = ""
+    if attend is jax_attn.paged_attention:
+        kernel = kernel_name((q, caches, new, metadata), arrays, **options)
     if not new:
-        return prepared(attend_only, q, *caches, *metadata, **arrays)
+        return OurPrepared(**vars(prepared(attend_only, q, *caches, *metadata, **arrays)), kernel=kernel)
 
     def call() -> Array:
         nonlocal caches
         out, *caches = append_and_attend(q, *caches, *new, *metadata, **arrays)
         return out
 
-    return Prepared(
+    return OurPrepared(
         call,
         bridge.to_torch,
         (),
         None,
         lambda: _peak_bytes(append_and_attend, q, *caches, *new, *metadata, **arrays),
+        kernel,
     )
 
 

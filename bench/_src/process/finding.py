@@ -23,6 +23,7 @@ class Finding:
     result: Result
     detail: str = ""  # Its first line says what happened.
     value: Any = None  # Whatever was measured. The job's caller knows its type.
+    kernel: str = ""  # Which of ours ran.
 
 
 def gist(detail: str) -> str:

@@ -27,4 +27,4 @@ def compare(case: Shape, goal: float, *, on_hopper: bool) -> Finding:
     outcomes = measure(case, [backend, *(each for each in backends.on(device) if each.name == PEER)], device)
     ours = outcomes["ampere"] if alone.timing else alone
     found = BesideFa2(case.name, goal, ours, outcomes[PEER])
-    return Finding(timed_cases.RESULTS[ours.status], ours.reason, found)
+    return Finding(timed_cases.RESULTS[ours.status], ours.reason, found, ours.kernel)

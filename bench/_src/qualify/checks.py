@@ -30,7 +30,7 @@ def parity(case: Case | BuiltIn, implementation: Any, subject: runner.Subject = 
     detail = f"step {result.decisive_step + 1} of {len(result.steps)}: {describe(step.verdict)}"
     if step.cache_matches is False:
         detail = f"the caches differ after the append; {detail}"
-    return Finding(Result.PASSED if step.passed else Result.FAILED, detail)
+    return Finding(Result.PASSED if step.passed else Result.FAILED, detail, kernel=result.kernel or "")
 
 
 def repeat(case: Case | BuiltIn, implementation: Implementation, runs: int, torch_device: str) -> Finding:
@@ -49,39 +49,41 @@ def repeat(case: Case | BuiltIn, implementation: Implementation, runs: int, torc
     except NotImplementedError as refusal:
         return Finding(Result.UNSUPPORTED, str(refusal))
 
+    found = functools.partial(Finding, kernel=runner.kernel_of(case, inputs, implementation))
     first = [bridge.to_torch(array) for array in attend(*arrays)]
     out, lse, *caches = (tensor.to(torch_device) for tensor in first)
     verdict = rule.expect(case, inputs).judge(out, lse)
     if not verdict.passed:
-        return Finding(Result.FAILED, describe(verdict))
+        return found(Result.FAILED, describe(verdict))
     if not all(map(rule.same_bits, caches, inputs.caches)):
-        return Finding(Result.FAILED, "the caches differ after the append")
+        return found(Result.FAILED, "the caches differ after the append")
     for run in range(2, runs + 1):
         if not all(map(rule.same_bits, map(bridge.to_torch, attend(*arrays)), first)):
-            return Finding(Result.FAILED, f"run {run} has other bits than run 1")
-    return Finding(Result.PASSED, f"{runs} run(s); {describe(verdict)}")
+            return found(Result.FAILED, f"run {run} has other bits than run 1")
+    return found(Result.PASSED, f"{runs} run(s); {describe(verdict)}")
 
 
 def program(case: Case, implementation: Implementation) -> Finding:
     """The program that is timed must leave the pools where they lie, and its kernels in command buffers."""
-    arrays = arguments(case.inputs(bridge.default_device()))
+    arrays = arguments(inputs := case.inputs(bridge.default_device()))
     _, step = jitted_step.jitted(jax_attn.paged_attention, implementation=implementation, **case.options)
     try:
         lowered = step.lower(*arrays)
     except NotImplementedError as refusal:
         return Finding(Result.UNSUPPORTED, str(refusal))
 
+    found = functools.partial(Finding, kernel=runner.kernel_of(case, inputs, implementation))
     pools = arrays[1:3]
     pool_bytes, addresses = pools[0].nbytes, [pool.unsafe_buffer_pointer() for pool in pools]
     if [pool.unsafe_buffer_pointer() for pool in step(*arrays)[1:]] != addresses:
-        return Finding(Result.FAILED, "the donated pools came back in other memory")
+        return found(Result.FAILED, "the donated pools came back in other memory")
     if (temporary := jitted_step.memory_plan(lowered).temp_size_in_bytes) >= pool_bytes:
-        return Finding(Result.FAILED, f"its {temporary:,} temporary bytes could hold a copy of a pool")
+        return found(Result.FAILED, f"its {temporary:,} temporary bytes could hold a copy of a pool")
     calls = command_buffers.captured(command_buffers.dumped_thunks(lowered))
     if not calls:
-        return Finding(Result.NOT_RUN, "the pools stay in place; XLA's dump lists no kernel to be captured")
+        return found(Result.NOT_RUN, "the pools stay in place; XLA's dump lists no kernel to be captured")
     detail = f"the pools stay in place; command buffers hold {sum(calls)} of {len(calls)} kernel(s)"
-    return Finding(Result.PASSED if all(calls) else Result.FAILED, detail)
+    return found(Result.PASSED if all(calls) else Result.FAILED, detail)
 
 
 def arguments(inputs: Inputs) -> tuple[jax.Array, ...]:

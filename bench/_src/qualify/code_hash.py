@@ -6,6 +6,7 @@ It needs no GPU, no CUDA plugin and no torch. Each version of JAX generates othe
 import dataclasses
 import functools
 import hashlib
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from jaxlib.mlir import ir
 import jax_attn
 from bench._src.process import python
 from bench._src.process.finding import Finding, Result
+from jax_attn._tools import tuning
 
 SYMBOL = re.compile(r'@(?:"[^"]*"|[\w.$-]+)')
 PRINTED = re.compile(r"^code hash: (\w+)$", re.MULTILINE)
@@ -74,9 +76,9 @@ class CodeHash:
 
 
 def find(card: str, calls: Sequence[str] = tuple(CALLS), interpreter: str = sys.executable) -> Finding:
-    """In a process that sees no GPU, so that a machine without one gets the same hash."""
+    """In a process that sees no GPU and no tuning table, so that any machine gets the same hash."""
     command = python.command(__name__, card, *calls, interpreter=interpreter)
-    output = python.output(command, {"JAX_PLATFORMS": "cpu"})
+    output = python.output(command, {"JAX_PLATFORMS": "cpu", tuning.FOLDER_VARIABLE: os.devnull})
     if not (printed := PRINTED.search(output)):
         return Finding(Result.CRASHED, f"the kernels could not be lowered\n{output[-2000:]}")
     return Finding(Result.PASSED, printed[1], CodeHash(card, tuple(calls), printed[1]))

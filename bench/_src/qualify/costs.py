@@ -70,11 +70,12 @@ def measure(call: Case, option: str, implementation: Implementation) -> Finding:
         return Finding(Result.UNSUPPORTED, str(refusal))
     attend = functools.partial(lowered.compile(), *arrays, **traced)
     with _sole_use_of_the_device(device):
+        kernel = runner.kernel_of(subject, inputs, implementation)
         verdict = rule.expect(subject, inputs).judge(bridge.to_torch(jax.block_until_ready(attend())))
         if not verdict.passed:
-            return Finding(Result.FAILED, checks.describe(verdict))
+            return Finding(Result.FAILED, checks.describe(verdict), kernel=kernel)
         (timing,) = clock.time_in_turns([clock.Timed(attend, framework.JAX)], device)
-    return Finding(Result.PASSED, checks.describe(verdict), Cost(call.name, option, timing))
+    return Finding(Result.PASSED, checks.describe(verdict), Cost(call.name, option, timing, kernel), kernel)
 
 
 @contextlib.contextmanager

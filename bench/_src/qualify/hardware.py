@@ -57,6 +57,7 @@ def _row(record: Record) -> list[str]:
     others = [check for check in record.checks if check.stage != "sanitizer"]
     made = [environment.date[:10], f"JAX {environment.versions['jax']}"]
     made += dict.fromkeys(f"ptxas {each.version}" for each in record.ptxas)
+    made += ["with a tuning table of its own"] * bool(environment.tuning_hash)
     return [
         environment.device_kind,
         *(_tally(check for check in others if check.kernel == kernel) for kernel in KERNELS),

@@ -58,8 +58,6 @@ PATHS = (
     dataclasses.replace(STREAM_K, name="decode-speculative", q_lens=(3, 4, 1)),
     dataclasses.replace(STREAM_K, name="decode-fp8-page-1", kv_dtype="float8_e4m3fn", page_size=1),
 )
-# The plain decode kernel combines a short table's splits in a cluster, and a long one's in a second launch.
-PLAIN_PATHS = (dataclasses.replace(STREAM_K, name="decode-cluster", kv_lens=(3, 1400, 70)), STREAM_K)
 # What the workloads and the field cases leave at one value.
 SETTINGS: dict[str, dict[str, Any]] = {
     "float16": {"dtype": "float16"},
@@ -122,7 +120,7 @@ def batches(scale: Scale, suites: Sequence[Suite], memory: int, card: str) -> li
             sent = checks.BuiltIn(scale.size, case.name) if built_in else case
             yield _task(case, partial(checks.parity, sent, scale.implementation), limit_s)
 
-    hopper = CARDS[card].capability == (9, 0)
+    hopper = CARDS[card].has_wgmma
     settings = [
         dataclasses.replace(case, name=f"{case.name}-{label}", **fields)
         for label, fields in (SETTINGS if scale.on_gpu else {}).items()
@@ -167,11 +165,10 @@ def _provenance(scale: Scale, card: str) -> Iterator[Task]:
 
 
 def _variants(scale: Scale, card: str) -> Iterator[Task]:
-    """The interpreter runs only the plain decode kernel, so a rehearsal takes prefill's variants."""
-    cases = {"prefill": PATHS[:1], "decode": (STREAM_K,), "plain": PLAIN_PATHS}
-    cases = cases if scale.on_gpu else {"prefill": SMALLEST[:1], "decode": ()}
+    """The interpreter runs only prefill, so a rehearsal takes its variants."""
+    cases = {"prefill": PATHS[:1], "decode": (STREAM_K,)} if scale.on_gpu else {"prefill": SMALLEST[:1]}
     for variant in variants.of(card):
-        for case in cases.get(variant.field, cases[variant.kernel]):
+        for case in cases.get(variant.kernel, ()):
             run = partial(variants.parity, variant, case)
             yield _task(case, run, SMALL_LIMIT_S, f"{variant.name}/{case.name}")
 
@@ -210,7 +207,7 @@ def _sanitized(scale: Scale, implementation: Implementation) -> Iterator[Task]:
 
 
 def _timings(scale: Scale, suites: Sequence[Suite], memory: int) -> tuple[list[Task], list[Task]]:
-    """A case for every goal; and more of each suite, first of those whose goals span it."""
+    """The goals' cases and a server's calls; and more of each suite, first of those whose goals span it."""
 
     def tasks(suite: Suite) -> Iterator[Task]:
         for case in suite.in_order(memory)[: scale.timed_per_suite]:
@@ -220,7 +217,7 @@ def _timings(scale: Scale, suites: Sequence[Suite], memory: int) -> tuple[list[T
             yield Task(run, LARGE_LIMIT_S, f"{suite.name}/{case.name}", kernel, blank)
 
     waiting = {suite.name: tasks(suite) for suite in suites}
-    named = {goal.suite for goal in goals.GOALS}
+    named = {goal.suite for goal in goals.GOALS} | set(timed_cases.WHOLE)
     sampled = {goal.suite for goal in goals.GOALS if goal.unit == goals.Unit.SPEED}
     for_goals = [
         task
@@ -275,14 +272,15 @@ def _task(case: Case, run: Callable[[], Finding], limit_s: float, name: str = ""
 
 
 def kernel_of(case: Case | Shape) -> str:
-    """As the library chooses, by shapes alone: a few queries a sequence are speculative decode."""
+    """What a task that hangs is charged to. One that ends names its own kernel."""
     if isinstance(case, Case):
         if case.batch_invariant:
             return "paged_prefill"
         packed, rows = case.q_lens is not None, sum(case.query_counts) + case.padded_rows
     else:
-        packed, rows = not case.decode, sum(case.q_lens)
-    tokens, group = math.ceil(rows / len(case.kv_lens)), case.q_heads // case.kv_heads
+        packed, rows = not case.decode or bool(case.empty_rows), sum(case.q_lens)
+    batch = len(case.kv_lens) + (case.empty_rows if isinstance(case, Shape) else 0)
+    tokens, group = math.ceil(rows / batch), case.q_heads // case.kv_heads
     few = (
         tokens <= 8
         and (rows <= 512 or tokens == 1)

@@ -16,13 +16,14 @@ PLAIN = "plain"
 class Check:
     stage: str
     name: str
-    kernel: str | None
+    kernel: str | None  # paged_prefill or paged_decode, if it is evidence for one of them.
     result: Result = Result.LEFT_OUT  # Until it ends, so that a run that is cut short leaves a true record.
     detail: str = ""
     seconds: float = 0.0
+    ran: str = ""  # The kernel that served it, by the name that `select` gives it.
 
     def __str__(self) -> str:
-        return f"{self.stage}: {self.name}: {self.result}: {gist(self.detail)}"
+        return f"{self.stage}: {self.name}{self.ran and f' ({self.ran})'}: {self.result}: {gist(self.detail)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +51,10 @@ class Cost:
     call: str
     option: str
     timing: Timing
+    kernel: str = ""
 
     def among(self, costs: list["Cost"]) -> str:
-        line = f"{self.call}, {self.option}: {self.us:,.1f} µs"
+        line = f"{self.call}, {self.option}{self.kernel and f' ({self.kernel})'}: {self.us:,.1f} µs"
         for plain in costs:
             if (plain.call, plain.option) == (self.call, PLAIN) and plain is not self:
                 line += f", {self.us / plain.us:.2f} times the {PLAIN} call's"

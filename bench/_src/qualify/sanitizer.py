@@ -50,7 +50,8 @@ def judge(output: str, finding: Finding | None) -> Finding:
         return Finding(Result.NOT_RUN, f"compute-sanitizer refused: {refusal[0].lstrip('= ')}")
     if any(errors):
         report = "\n".join(line for line in output.splitlines() if line.startswith("==="))
-        return Finding(Result.FAILED, f"compute-sanitizer counted {sum(errors)} errors\n{report[:EXCERPT]}")
+        detail = f"compute-sanitizer counted {sum(errors)} errors\n{report[:EXCERPT]}"
+        return Finding(Result.FAILED, detail, kernel=finding.kernel if finding else "")
     if not errors:
         return Finding(Result.NOT_RUN, f"compute-sanitizer printed no summary\n{output[-EXCERPT:]}")
     return finding or Finding(Result.CRASHED, f"the sanitized process died\n{output[-EXCERPT:]}")

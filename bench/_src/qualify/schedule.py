@@ -67,7 +67,11 @@ class Schedule:
     def _take(self, task: Task, finding: Finding, seconds: float) -> None:
         if task.blank:
             finding = timed_cases.judge(task.blank, finding, on_gpu=not self.record.rehearsal)
-        self.record.put(Check(task.stage, task.name, task.kernel, finding.result, finding.detail, seconds))
+        if task.kernel and finding.kernel:  # The plan could only foresee it.
+            task = dataclasses.replace(task, kernel=_kind(finding.kernel))
+        self.record.put(
+            Check(task.stage, task.name, task.kernel, finding.result, finding.detail, seconds, finding.kernel)
+        )
         self.record.keep(finding.value)
         self.tally[_evidence_for(task), finding.result] += 1
         self._save()
@@ -76,6 +80,10 @@ class Schedule:
     def _save(self) -> None:
         self.record.goals = goals.standings(self.record)
         results.save(self.record, self.path)
+
+
+def _kind(kernel: str) -> str | None:
+    return None if kernel == "xla" else f"paged_{kernel.partition('_')[0]}"
 
 
 def _evidence_for(task: Task) -> str | None:

@@ -36,9 +36,12 @@ def show(record: Record) -> None:
 
 def _checks(record: Record) -> None:
     counts: dict[str, collections.Counter[Result]] = collections.defaultdict(collections.Counter)
+    by_kernel: dict[str, collections.Counter[Result]] = collections.defaultdict(collections.Counter)
     left_out = collections.defaultdict(list)
     for check in record.checks:
         counts[check.stage][check.result] += 1
+        if check.ran:
+            by_kernel[f"run by {check.ran}"][check.result] += 1
         if check.result == Result.LEFT_OUT:
             left_out[check.stage, check.detail or "the run was interrupted"].append(check.name)
         elif check not in record.faulty and (
@@ -48,7 +51,7 @@ def _checks(record: Record) -> None:
     for (stage, reason), names in left_out.items():
         more = f" and {len(names) - NAMED} more" if len(names) > NAMED else ""
         print(f"{stage}: left out, as {gist(reason)}: {', '.join(names[:NAMED])}{more}")
-    for stage, own in counts.items():
+    for stage, own in (counts | by_kernel).items():
         print(f"{stage}: {', '.join(f'{own[result]} {result}' for result in Result if own[result])}")
     if record.faulty:
         print("\nFaults:", *record.faulty, sep="\n")

@@ -67,8 +67,21 @@ FORKS, LONERS = ROLLOUTS.cases[1::2]
 _MODELS = built_in.open_models()
 MLA_16, MLA_128 = _MODELS.cases[:2]
 MLA_GOALS = Suite("mla-goals", "Decode on a latent pool, which the MLA goals name.", (MLA_16, MLA_128))
-# Each of their cases serves a goal.
-WHOLE = (DECODE_GOALS.name, PREFILL_GOALS.name, ROLLOUTS.name, MLA_GOALS.name)
+SERVER_CALLS = Suite(
+    "server-calls",
+    "What a server passes: cu_q_lens, an append and empty slots. Each is beside the call without the slots.",
+    tuple(
+        dataclasses.replace(case, name=f"{case.name}{f'-empty{slots}' * bool(slots)}", empty_rows=slots)
+        for case, empty in (
+            (uniform(4, 1, 1024, append=True), 60),
+            (uniform(60, 1, 4096, append=True), 4),
+            (uniform(1, 512, 512, append=True), 255),
+        )
+        for slots in (empty, 0)
+    ),
+)
+# All their cases are timed early, and most without peers.
+WHOLE = (SERVER_CALLS.name, DECODE_GOALS.name, PREFILL_GOALS.name, ROLLOUTS.name, MLA_GOALS.name)
 
 
 def suites(published: Suite | None = None) -> list[Suite]:
@@ -88,6 +101,7 @@ def suites(published: Suite | None = None) -> list[Suite]:
         PREFILL_GOALS,
         ROLLOUTS,
         MLA_GOALS,
+        SERVER_CALLS,
         dataclasses.replace(_MODELS, cases=_MODELS.cases[2:], landmarks=()),
         XLA_PATH,
         custom.from_flags(length=(4096, 9000, 77), queries=(4,), q_heads=64, kv_heads=8),
@@ -115,7 +129,7 @@ def judge(blank: Measurement, finding: Finding, *, on_gpu: bool) -> Finding:
     if found.fault:
         return Finding(finding.result, finding.detail, found)
     ours = found.outcomes["pallas" if on_gpu and blank.suite != XLA_PATH.name else "xla"]
-    return Finding(RESULTS[ours.status], ours.reason or finding.detail, found)
+    return Finding(RESULTS[ours.status], ours.reason or finding.detail, found, ours.kernel)
 
 
 def peers_that_crashed(record: Results) -> list[str]:

@@ -7,17 +7,15 @@ from bench._src.process.finding import Finding
 from bench._src.qualify import checks, timed_cases
 from bench._src.qualify.record import ABResult
 from bench._src.shape import Shape
-from jax_attn._tools import CARDS, cli, tuning
+from jax_attn._tools import CARDS, tuning
 from parity._tools import Case
 
 HEAD_DIM = 128
-# The cases on which an optimisation should matter. One that is not listed is timed on its kernel's goals.
+# The cases on which an optimisation should matter. One that is not listed is timed on its kernel's.
 TIMED_ON = {
-    "dependent_launch": (timed_cases.LAST_STEP,),
-    "fused_append": (timed_cases.LAST_STEP,),
     "narrow": (timed_cases.MIXED_STEP,),
     "prefill": (timed_cases.LONG_PREFILL,),
-    "decode": (*timed_cases.DECODE_GOALS.cases, timed_cases.LAST_STEP),
+    "decode": (timed_cases.LAST_STEP,),
 }
 
 
@@ -25,11 +23,10 @@ TIMED_ON = {
 class Variant:
     kernel: str
     field: str
-    plain: bool
 
     @property
     def name(self) -> str:
-        return f"{self.field}={str(self.plain).lower()}"
+        return f"{self.field}=false"
 
     @property
     def timed_on(self) -> tuple[Shape, ...]:
@@ -37,28 +34,21 @@ class Variant:
 
 
 def of(card: str) -> list[Variant]:
-    """One for each optimisation that the card's table turns on, and for the decode kernel as a whole."""
-    with cli.bad_input(ValueError):
-        entries = dataclasses.asdict(tuning.look_up(card, HEAD_DIM))
+    """One for each optimisation that the card's tuning turns on."""
+    entries = dataclasses.asdict(tuning.look_up(card, HEAD_DIM))
     # The other cards' prefill kernel has no variant.
-    kernels = ("prefill", "decode") if CARDS[card].capability == (9, 0) else ("decode",)
-    found = [
-        Variant(kernel, field, False)
-        for kernel in kernels
-        for field, on in entries[kernel].items()
-        if on is True and field != "plain"
+    kernels = ("prefill", "decode") if CARDS[card].has_wgmma else ("decode",)
+    return [
+        Variant(kernel, field) for kernel in kernels for field, on in entries[kernel].items() if on is True
     ]
-    return found
 
 
 def parity(variant: Variant, case: Case) -> Finding:
     """Apart from the default, so that it can pass where the default hangs."""
-    return checks.parity(
-        case, candidates.changed(variant.kernel, {variant.field: variant.plain}, case.head_dim)
-    )
+    return checks.parity(case, candidates.changed(variant.kernel, {variant.field: False}, case.head_dim))
 
 
 def compare(variant: Variant, case: Shape) -> Finding:
-    default, plain = candidates.compare(case, variant.kernel, {}, {variant.field: variant.plain})
+    default, plain = candidates.compare(case, variant.kernel, {}, {variant.field: False})
     found = ABResult(variant.name, case.name, default, plain)
-    return Finding(timed_cases.RESULTS[plain.status], plain.reason, found)
+    return Finding(timed_cases.RESULTS[plain.status], plain.reason, found, plain.kernel)

@@ -89,6 +89,7 @@ def latencies(
     origins = [f"{each.source} on {each.device}" if each else "" for each in published]
     distinct = set(filter(None, origins))
     notes = {
+        "kernel": [_kernels(each) for each in measurements],
         "published µs": [_figure(each.latency_us) if each else "" for each in published],
         "published by": origins if len(distinct) > 1 else [],
         "scaled to": [each.scaled and each.case.outline for each in measurements],
@@ -118,13 +119,15 @@ def latencies(
     caption = f"{unit}; then {versus.subject} over the fastest peer, and its rates"
     if len(distinct) == 1:
         caption += f". The published times are of {distinct.pop()}"
-    return Grid(caption, header, rows, 1, len(notes), (*SPEED[1:], "allowance used"))
+    return Grid(
+        caption, header, rows, 1, len(notes), (*SPEED[1:], "allowance used", *{"kernel"} & notes.keys())
+    )
 
 
 def details(results: Results, measurements: Sequence[Measurement]) -> Grid:
     """One row for each backend that was timed on each case."""
     header = ["case", "backend", "latency µs", "cold L2 µs", "host µs", "GB/s", "TFLOP/s", "of ceiling"]
-    header += ["plan µs", "compile s", "peak MiB", "setting"]
+    header += ["plan µs", "compile s", "peak MiB", "setting or kernel"]
     rows = [
         [
             summary.title(measurement),
@@ -134,7 +137,7 @@ def details(results: Results, measurements: Sequence[Measurement]) -> Grid:
             _figure(outcome.plan_us),
             "-" if outcome.compile_s is None else f"{outcome.compile_s:.2f}",
             _figure(None if outcome.peak_bytes is None else outcome.peak_bytes / 2**20),
-            outcome.setting,
+            outcome.setting or outcome.kernel,
         ]
         for measurement in measurements
         for name, outcome in measurement.outcomes.items()
@@ -157,6 +160,10 @@ def regressions(comparison: Comparison, most: int) -> Grid:
     header = ["suite", "case", "backend", "then µs", "now µs", "ratio", "the others"]
     caption = "Regressions, ours first. Where the others on a case slowed down too, suspect the machine"
     return Grid(caption, header, rows, 3, 0, ("suite",))
+
+
+def _kernels(measurement: Measurement) -> str:
+    return ", ".join(own.kernel for name, own in measurement.outcomes.items() if own.kernel not in ("", name))
 
 
 def _standing(ratios: Sequence[Ratio]) -> list[str]:

@@ -31,6 +31,7 @@ COLUMNS = (
     *PUBLISHED,
     *OPTIONS,
     "by_events",
+    "kernel",
 )
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

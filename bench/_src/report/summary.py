@@ -1,7 +1,7 @@
 """The sentences that the terminal and the page share."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from bench._src.report import figures
@@ -47,6 +47,8 @@ def setting(results: Results) -> str:
         text += f" Scaled down for the CPU: {scaled:,} of {count(len(results.measurements), 'case')}."
     if clock := fallback_clock(results):
         text += f" {clock}"
+    if environment.tuning_hash:
+        text += " The kernels read the user's own tuning tables."
     if not results.finished:
         text += " The run was interrupted."
     return text
@@ -101,6 +103,9 @@ def caveats(results: Results) -> list[str]:
         elif backend.interpreted:
             done = f"was interpreted on {count(len(outcomes), 'small case')}: checked, and not timed"
             lines.append(f"{backend.name} needs a GPU, and {done if outcomes else 'took no part'}")
+        if ran := Counter(each.kernel for each in outcomes if each.kernel not in ("", backend.name)):
+            kernels = (f"{kernel} on {count(number, 'case')}" for kernel, number in ran.items())
+            lines.append(f"{label(backend)} ran {', '.join(kernels)}")
         if differences := dict.fromkeys(each for outcome in outcomes for each in outcome.differences):
             lines.append(
                 f"{backend.name}'s work differs from ours, where it applies: {', '.join(differences)}"

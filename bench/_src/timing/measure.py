@@ -11,6 +11,7 @@ import torch
 
 from bench._src import environment
 from bench._src.backends import Backend
+from bench._src.backends.backend import OurPrepared
 from bench._src.process import interim
 from bench._src.results import Outcome, Status, Timing
 from bench._src.shape import Shape
@@ -155,6 +156,7 @@ def _judge(backend: Backend, prepared: Prepared, result: object, expectation: ru
         allowance_used=verdict.share,
         max_error=verdict.max_error,
         max_error_ratio=verdict.max_error_ratio,
+        kernel=prepared.kernel if isinstance(prepared, OurPrepared) else "",
     )
 
 

@@ -1,1 +1,1 @@
-"""`attn-bench tune`: searches for a card's tuning, and writes what it measured into the card's table."""
+"""`attn-bench tune`: searches for a card's tuning, and writes what it measured into the user's table."""

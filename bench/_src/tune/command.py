@@ -1,9 +1,10 @@
 """Takes the two kernels' searches in turn, and writes the table after every trial."""
 
 import dataclasses
+import importlib.util
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bench._src import archive, jobs
@@ -21,42 +22,51 @@ TRIAL_LIMIT_S = 150  # A new child compiles the incumbent too, for every case.
 
 def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.Exit:
     head_dim = head_dim or HEAD_DIM
+    if head_dim not in tuning.HEAD_DIMS:
+        raise cli.BadInput(f"--head_dim={head_dim} must be one of {', '.join(map(str, tuning.HEAD_DIMS))}")
+    if out is None and not importlib.util.find_spec("pydantic"):
+        raise cli.BadInput("the kernels need pydantic to read your table; install it, or write to --out")
     with Supervisor() as supervisor:
         environment, _ = jobs.identify(supervisor)
         card = _card(environment, supervisor)
-        with cli.bad_input(ValueError):
-            table = tuning.table(card)
-        if not (entries := table["head_dim"].get(str(head_dim))):
-            known = ", ".join(table["head_dim"])
-            raise cli.BadInput(f"--head_dim={head_dim} is not in the {card}'s table, which has {known}")
-        (path,) = cli.claim(out or tuning.TABLES, f"{card}.json")
-        if path.exists() and '"measured"' in path.read_text("utf-8", "replace"):
-            archive.keep(path, out or Path("out"))
-        deadline = time.monotonic() + (budget_s or BUDGET_S)
-
-        def ask(job: Callable[[], Finding]) -> Finding | None:
-            if (left_s := deadline - time.monotonic()) <= 0:
-                return None
-            finding = supervisor.ask(job, min(left_s, TRIAL_LIMIT_S))
-            return None if finding.result == Result.HUNG and left_s < TRIAL_LIMIT_S else finding
-
-        hopper, searches = CARDS[card].capability == (9, 0), []
-        for kernel in space.kernels(entries["decode"]["values"], hopper=hopper):
-            values = entries[kernel]["values"]
-            searches.append(
-                Search(kernel, space.cases(kernel, head_dim), values, space.moves(values, hopper=hopper))
-            )
-        turns = list(searches)
-        while turns:
-            search = turns.pop(0)
-            if done := search.step(ask):
-                cli.progress(f"{search.kernel}: {done}")
-                turns.append(search)
-                if search.measured:
-                    entries[search.kernel] = _entry(search, environment)
-                    cli.save(path, json.dumps(table, indent=2) + "\n")
+        (path,) = cli.claim(out or tuning.path_of(card).parent, f"{card}.json")
+        with archive.sole_writer(path):
+            table = tuning.read(path)
+            start = tuning.overridden(tuning.look_up(card, head_dim), table, head_dim)
+            target, searches = dataclasses.replace(CARDS[card], candidate=start), []
+            for workload in space.WORKLOADS:
+                cases = space.cases(workload, head_dim)
+                kernel = jobs.kernel(supervisor, card, cases[0])
+                values = dataclasses.asdict(start)[space.ENTRIES[kernel]]
+                searches.append(Search(kernel, cases, values, space.moves(kernel, target, head_dim)))
+            for saved, search in enumerate(_progress(searches, supervisor, budget_s or BUDGET_S)):
+                if not saved and path.exists():
+                    archive.keep(path, path.parent)
+                entries = table["head_dim"].setdefault(str(head_dim), {})
+                entries[space.ENTRIES[search.kernel]] = _entry(search, environment)
+                cli.save(path, json.dumps(table, indent=2) + "\n")
     _show(searches, path)
     return _exit_status(searches, environment)
+
+
+def _progress(searches: Sequence[Search], supervisor: Supervisor, budget_s: float) -> Iterator[Search]:
+    """Runs the trials, and yields a search each time that it has something new to save."""
+    deadline = time.monotonic() + budget_s
+
+    def ask(job: Callable[[], Finding]) -> Finding | None:
+        if (left_s := deadline - time.monotonic()) <= 0:
+            return None
+        finding = supervisor.ask(job, min(left_s, TRIAL_LIMIT_S))
+        return None if finding.result == Result.HUNG and left_s < TRIAL_LIMIT_S else finding
+
+    turns = list(searches)
+    while turns:
+        search = turns.pop(0)
+        if done := search.step(ask):
+            cli.progress(f"{search.kernel}: {done}")
+            turns.append(search)
+            if search.measured:
+                yield search
 
 
 def _card(environment: Environment, supervisor: Supervisor) -> str:

@@ -7,13 +7,13 @@ from bench._src.shape import Shape
 from bench._src.tune.space import Values
 
 
-def run(kernel: str, cases: Sequence[Shape], entries: Sequence[Values]) -> Finding:
+def run(entry: str, cases: Sequence[Shape], entries: Sequence[Values]) -> Finding:
     """By case, each entry's outcome. It stops after the first case on which one of them got no time."""
     from bench._src.backends import candidates
 
     outcomes = {}
     for case in cases:
-        outcomes[case.name] = candidates.compare(case, kernel, *entries)
+        outcomes[case.name] = candidates.compare(case, entry, *entries)
         if not all(outcome.timing for outcome in outcomes[case.name]):
             break
     return Finding(Result.PASSED, value=outcomes)

@@ -75,19 +75,21 @@ def _check(
 def _check_implementations(path: Path, dump: Dump, implementations: Sequence[str], sample: bool) -> Checked:
     if not len(dump.call.q):
         raise cli.BadInput("it has no out and q has no rows, so there is nothing to judge")
-    findings, skipped = {}, {}
+    findings, skipped, kernels = {}, {}, {}
     for name, run in check_backends.available(dump.call, implementations):
         cli.progress(f"{path}: running {name}")
         try:
-            out, lse = run()
+            out, lse, kernel = run()
         except NotImplementedError as refusal:
             skipped[name] = str(refusal)
         else:
+            if kernel:
+                kernels[name] = kernel
             result = dataclasses.replace(dump, out=out, lse=lse, unknown={})
             findings[name] = finding.examine(result, sample=sample, progress=_progress(f"{path} on {name}"))
     if not findings:
         raise cli.BadInput(f"it has no out, and nothing here can run it: {next(iter(skipped.values()))}")
-    return Checked(path, dump.step, dump.layer, findings, skipped)
+    return Checked(path, dump.step, dump.layer, findings, skipped, kernels)
 
 
 def _progress(label: str) -> Progress:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import jax_attn
+from jax_attn._tools import kernel_name, tuning
 from parity._src import bridge, calls, runner
 from parity._src.user_kernel import POSITIONAL
 from torch_ref.peers import PEERS, Peer, Problem
@@ -18,7 +19,8 @@ MAX_INTERPRETED_SCORES = 2**20  # Unless it is asked for by name.
 MAX_CPU_PEER_MASK = 2**26  # SDPA holds a sequence's whole mask.
 PEER_OPTIONS = {*POSITIONAL, "scale", "causal", "window_size", "softcap", "attention_chunk", "out_dtype"}
 
-Run = Callable[[], tuple[Tensor, Tensor | None]]  # Raises NotImplementedError for a call that it cannot take.
+# Gives the output, the LSE and our kernel's name. Raises NotImplementedError for a call that it cannot take.
+Run = Callable[[], tuple[Tensor, Tensor | None, str | None]]
 
 
 def available(call: Call, implementations: Sequence[str]) -> Iterator[tuple[str, Run]]:
@@ -32,7 +34,7 @@ def available(call: Call, implementations: Sequence[str]) -> Iterator[tuple[str,
             yield f"{peer.name} {peer.setting}".strip(), functools.partial(_peer, call, peer, device)
 
 
-def _ours(call: Call, implementation: Any) -> tuple[Tensor, Tensor]:
+def _ours(call: Call, implementation: Any) -> tuple[Tensor, Tensor, str]:
     if call.q.dtype == torch.float64:
         raise NotImplementedError("q is float64")
     device, arguments = runner.device_for(implementation), calls.keywords(call)
@@ -45,13 +47,19 @@ def _ours(call: Call, implementation: Any) -> tuple[Tensor, Tensor]:
     )
     try:
         attend.trace(**arrays)
+    except tuning.BadTable:
+        raise
     except (TypeError, ValueError) as refusal:  # Such as a pool of another dtype than q's.
         raise NotImplementedError(str(refusal).splitlines()[0]) from refusal
     out, lse = attend(**arrays)
-    return bridge.to_torch(out).cpu(), bridge.to_torch(lse).cpu()
+    q, k_cache, v_cache, *metadata = (arrays.pop(name, static.pop(name, None)) for name in POSITIONAL)
+    kernel = kernel_name(
+        (q, (k_cache, v_cache), (), metadata), arrays, **static, implementation=implementation
+    )
+    return bridge.to_torch(out).cpu(), bridge.to_torch(lse).cpu(), kernel
 
 
-def _peer(call: Call, peer: Peer, device: str) -> tuple[Tensor, None]:
+def _peer(call: Call, peer: Peer, device: str) -> tuple[Tensor, None, None]:
     call = calls.canonical(call)
     q_lens, (k, v) = calls.cu_q_lens(call).diff(), calls.pools(call)
     if extra := sorted(calls.keywords(call).keys() - PEER_OPTIONS):
@@ -79,4 +87,4 @@ def _peer(call: Call, peer: Peer, device: str) -> tuple[Tensor, None]:
     prepared = peer.prepare(problem)
     if prepared.plan:
         prepared.plan()
-    return prepared.output(prepared.call()).cpu(), None
+    return prepared.output(prepared.call()).cpu(), None, None

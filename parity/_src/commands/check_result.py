@@ -13,9 +13,9 @@ class Checked:
     step: int | None
     layer: int | None
     findings: dict[str, Finding]  # By the output's name, or by the implementation's. Never empty.
-    skipped: dict[str, str] | None = (
-        None  # Why the other implementations did not run. None if the file has outputs.
-    )
+    # Why the other implementations did not run. None if the file has outputs.
+    skipped: dict[str, str] | None = None
+    kernels: dict[str, str] = dataclasses.field(default_factory=dict)  # What ran for each of ours.
 
     @property
     def decisive(self) -> Finding:
@@ -30,7 +30,11 @@ class Checked:
         if self.skipped is None and len(self.findings) == 1:
             return [(self.title, self.decisive)]
         word = "," if self.skipped is None else " on"
-        return [(f"{self.title}{word} {name}", finding) for name, finding in self.findings.items()]
+        ran = {name: f" ({kernel})" for name, kernel in self.kernels.items() if kernel != name}
+        return [
+            (f"{self.title}{word} {name}{ran.get(name, '')}", finding)
+            for name, finding in self.findings.items()
+        ]
 
     def __str__(self) -> str:
         lines = [f"{title}: {finding}" for title, finding in self.titled_findings]
@@ -47,7 +51,7 @@ class Checked:
         record |= self.decisive.record()
         each = {name: finding.record() for name, finding in self.findings.items()}
         if self.skipped is not None:
-            record |= {"implementations": each, "skipped": self.skipped}
+            record |= {"implementations": each, "kernels": self.kernels, "skipped": self.skipped}
         elif len(each) > 1:
             record["outputs"] = each
         return record

@@ -55,7 +55,7 @@ def plan(suites: Sequence[str], implementations: Sequence[str]) -> Iterator[Grou
     for implementation in implementations or (("pallas", "xla") if on_gpu else ("xla", "interpret")):
         size: Size
         if implementation == "interpret":
-            size, where = "interpreter", "the Pallas kernels, interpreted on the CPU"
+            size, where = "interpreter", "Hopper's prefill kernel, interpreted on the CPU"
         elif on_gpu:
             size, where = "full", f"{implementation}, on {jax.devices()[0].device_kind}"
         else:

@@ -12,6 +12,7 @@ from parity._src.result import Result
 COLUMNS: tuple[tuple[str, JustifyMethod, int | None], ...] = (
     ("case", "left", 44),
     ("result", "left", 11),
+    ("kernel", "left", 12),
     ("output", "right", 8),
     ("LSE", "right", 8),
     ("ratio", "right", 6),
@@ -40,6 +41,7 @@ def row(result: Result) -> str:
     line = _line(
         result.case.name,
         "passed" if step.passed else "MISMATCH",
+        result.kernel or "",
         f"{verdict.out.share:.1%}",
         f"{verdict.lse.share:.2%}",
         "-" if verdict.max_error_ratio is None else f"{verdict.max_error_ratio:.2f}",

@@ -50,7 +50,9 @@ def test_repeat_finds_one_changed_bit(monkeypatch):
         return out, lse.at[0, 0].set(jnp.where(slips, jnp.nextafter(lse[0, 0], 99), lse[0, 0])), *caches
 
     monkeypatch.setattr(jax_attn, "append_and_attend", racy)
-    assert checks.repeat(TINY, "xla", 3, "cpu") == Finding(Result.FAILED, "run 3 has other bits than run 1")
+    assert checks.repeat(TINY, "xla", 3, "cpu") == Finding(
+        Result.FAILED, "run 3 has other bits than run 1", kernel="xla"
+    )
 
 
 @pytest.mark.parametrize(("spoilt", "detail"), [(0, "output used"), (3, "the caches differ")])
@@ -114,7 +116,7 @@ def test_a_variant_is_timed_beside_the_default(monkeypatch, plain, result, words
         return [made_up.outcome(plain if changes == {"overlap": False} else 10) for changes in entries]
 
     monkeypatch.setattr(candidates, "compare", compare)
-    found = variants.compare(variants.Variant("prefill", "overlap", False), timed_cases.LONG_PREFILL)
+    found = variants.compare(variants.Variant("prefill", "overlap"), timed_cases.LONG_PREFILL)
     assert found.result == result and words in str(found.value)
 
 

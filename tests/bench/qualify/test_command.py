@@ -119,6 +119,7 @@ def test_an_edited_record_is_kept_and_not_continued(in_process, rehearse, old, n
         ({"kernel_hash": "edited"}, "same", stand_ins.passes, True),
         ({"kernel_hash": "edited"}, "other", stand_ins.passes, False),
         ({"kernel_hash": "edited"}, "same", stand_ins.raises, False),
+        ({"tuning_hash": "tuned"}, "same", stand_ins.passes, False),
         ({"versions": {"jax": "9"}}, "same", stand_ins.passes, False),
     ],
 )
@@ -141,6 +142,13 @@ def test_a_kernel_that_keeps_hanging_leaves_the_time_to_the_other_and_to_its_var
     status, printed, found = rehearse(tasks)
     assert (status, *outcomes(found).values()) == (3, "hung", "hung", "left out", "passed", "passed")
     assert "paged_decode hung in most of its tasks: c" in printed
+
+
+def test_a_check_counts_for_the_kernel_that_ran_and_not_the_one_planned(in_process, rehearse):
+    run = partial(Finding, Result.FAILED, "off", kernel="prefill_sm80")
+    _, printed, found = rehearse([task(run, "a", kernel="paged_decode")])
+    assert (found["a"].kernel, found["a"].ran) == ("paged_prefill", "prefill_sm80")
+    assert "run by prefill_sm80: 1 failed" in printed and "a (prefill_sm80): failed" in printed
 
 
 def test_a_peer_that_crashes_costs_only_its_own_times(in_process, rehearse, monkeypatch):
@@ -197,7 +205,7 @@ def test_a_rehearsal_of_real_timings(in_process, attn_bench, monkeypatch):
     assert measurement.case.name in RECORD.with_suffix(".html").read_text()
     assert re.search("flash-attn-4.* could not run", printed)
     plain, fp8 = (cost.us for cost in record.costs)
-    assert f"fp8-e4m3fn: {fp8:,.1f} µs, {fp8 / plain:.2f} times the plain call's" in printed
+    assert f"fp8-e4m3fn (xla): {fp8:,.1f} µs, {fp8 / plain:.2f} times the plain call's" in printed
     assert [each.state for each in record.goals] == ["unmeasured"] * len(goals.GOALS)
     assert printed.count("unmeasured: this ran on a CPU") == len(goals.GOALS)
 

@@ -75,8 +75,5 @@ def test_the_hash_follows_the_python_sources_and_nothing_else(tmp_path):
     source.with_suffix(".pyc").write_bytes(b"compiled")
     source.write_bytes(b"a = 1\r\n")
     assert kernel_hash(tmp_path) == original
-    (table := source.with_name("H100.json")).write_bytes(b"{}")
-    assert kernel_hash(tmp_path) != original
-    table.unlink()
     source.write_bytes(b"a = 2\n")
     assert kernel_hash(tmp_path) != original

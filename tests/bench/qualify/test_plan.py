@@ -1,4 +1,3 @@
-import dataclasses
 import pickle
 from functools import partial
 
@@ -8,7 +7,6 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jax_attn
-from bench._src.backends import candidates
 from bench._src.qualify import (
     ampere,
     checks,
@@ -64,7 +62,7 @@ def test_first_comes_parity_of_each_kernel_then_a_time_for_each_goal_then_the_va
     assert (
         compared
         == {each.name.partition("/")[0] for each in plain.tasks}
-        >= {"plain=true", "overlap=false", "fused_append=false"}
+        >= {"overlap=false", "fused_append=false"}
     )
     assert {each.blank.suite for each in tasks_of(batches) if each.blank} >= {*NAMES, "xla-path"}
 
@@ -104,11 +102,11 @@ H100 = jax_attn.Pallas(gpu="H100")
 
 @pytest.fixture
 def launches(monkeypatch):
-    """For a case, each kernel's name, and whether it has a cluster and whether it has partials."""
+    """For a case, each kernel's name, and whether it has partials."""
     found = []
 
-    def kernel(body, *, kernel_name, cluster=(), out_type=(), **_):
-        found.append((kernel_name, bool(cluster), len(jax.tree.leaves(out_type)) > 1))
+    def kernel(body, *, kernel_name, out_type=(), **_):
+        found.append((kernel_name, len(jax.tree.leaves(out_type)) > 1))
         return lambda *_: jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), out_type)
 
     def of(case, implementation=H100):
@@ -145,19 +143,10 @@ def test_a_task_is_evidence_for_the_kernel_that_it_launches(launches):
     assert list(map(plan.kernel_of, plan.SMALLEST)) == ["paged_prefill", "paged_decode"] * 2
 
 
-def test_the_plain_decode_kernel_is_checked_on_both_its_paths_and_timed_on_every_decode_goal(
-    batches, launches
-):
-    checked, timed = (
-        [each.run.args[1] for each in tasks_of(batches, stage) if each.name.startswith("plain=true")]
-        for stage in ("variants", "timing")
-    )
-    assert set(timed) == {timed_cases.LAST_STEP, *timed_cases.DECODE_GOALS.cases}
-    plain = dataclasses.replace(
-        candidates.changed("decode", {"plain": True}, 128), gpu="H100", interpret=False
-    )
-    found = [launch[:2] for case in checked for launch in launches(case, plain)]
-    assert found == [("paged_decode", True), ("paged_decode", False), ("paged_combine", False)]
+def test_a_servers_calls_are_timed_early_with_cu_q_lens_and_an_append(batches):
+    cases = [each.blank.case for each in batches[1].tasks if each.blank.suite == "server-calls"]
+    assert all(case.append for case in cases)
+    assert {(case.decode, case.empty_rows > 0) for case in cases} == {(a, b) for a in (0, 1) for b in (0, 1)}
 
 
 @pytest.mark.parametrize("stages", [("smallest", "sanitizer"), ("repeat",)], ids="-".join)
@@ -168,12 +157,12 @@ def test_a_stage_reaches_every_way_of_sharing_out_the_work(batches, launches, st
 
     cases = {case.name: case for case in set.intersection(*map(cases_of, stages))}
     assert cases["decode-stream-k"].append and cases["decode-speculative"].append
-    assert launches(cases["decode-stream-k"]) == [("paged_decode", False, True)]
+    assert launches(cases["decode-stream-k"]) == [("paged_decode", True)]
     assert launches(cases["decode-speculative"]) == [
-        ("paged_append", False, False),
-        ("paged_decode", False, True),
+        ("paged_append", False),
+        ("paged_decode", True),
     ]
-    assert launches(cases["decode-unsplit"]) == [("paged_decode", False, False)]
+    assert launches(cases["decode-unsplit"]) == [("paged_decode", False)]
 
     case = cases["prefill-split-kv"]
     at = walks.Setting(case.kv_heads, case.q_heads // case.kv_heads, capacity=max(case.page_counts) * 64)

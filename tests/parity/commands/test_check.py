@@ -37,6 +37,7 @@ def test_without_an_output_the_options_reach_ours(verdict):
     case = dataclasses.replace(ports.PREFILL, layout="NH2D", layers=2, sinks=True, out_dtype="float32")
     record = verdict(ports.arguments(case), "--implementation=xla")
     assert record["passed"] and list(record["implementations"]) == ["xla"]
+    assert record["kernels"] == {"xla": "xla"}
 
 
 def test_a_folder_names_its_first_mismatch_and_the_report_keeps_text_as_text(command, tmp_path):

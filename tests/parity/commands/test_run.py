@@ -37,6 +37,7 @@ def test_the_table_labels_what_was_interpreted_and_scaled(command):
     status, out, _ = command("run", "--suite=grid", "--implementation=xla", "--implementation=interpret")
     assert status == 0
     assert "interpreted on the CPU" in out and out.count("tiny") == 2
+    assert [line.split()[2] for line in out.splitlines() if "tiny" in line] == ["xla", "prefill_sm90"]
     assert out.endswith("2 passed, 0 mismatched, 0 unsupported\n")
 
 
@@ -61,6 +62,28 @@ def test_a_mismatch_exits_1_with_strict_json(command, monkeypatch):
     status, out, _ = command("run", "--suite=grid", "--implementation=xla", "--json")
     report = json.loads(out, parse_constant=pytest.fail)
     assert (status, report["passed"], report["results"][0]["out"]["share"]) == (1, False, None)
+
+
+def test_a_bad_tuning_table_is_bad_input(command, tuning_folder):
+    (tuning_folder / "H100.json").write_text("{}")
+    jax.clear_caches()
+    status, _, err = command("run", "--suite=grid", "--implementation=interpret")
+    assert status == 2 and "H100.json cannot be used" in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "fields", "kernel"),
+    [
+        ("H100", {}, "decode_sm80"),
+        ("H100", {"q_lens": (40, 7)}, "prefill_sm90"),
+        ("H100", {"batch_invariant": True}, "prefill_sm90"),
+        ("H100", {"q_lens": (40, 7), "tree_columns": 40}, "prefill_sm80"),
+        ("A100", {"q_lens": (40, 7)}, "prefill_sm80"),
+    ],
+)
+def test_a_cards_kernel_is_named(gpu, fields, kernel):
+    case = dataclasses.replace(SMALL, **fields)
+    assert runner.kernel_of(case, case.inputs(), jax_attn.Pallas(gpu=gpu)) == kernel
 
 
 def test_a_crash_exits_3(command, monkeypatch):
@@ -127,7 +150,7 @@ def test_a_missing_torch_exits_2_and_names_the_extra():
     assert ".[all]" in done.stderr and done.stderr.count("\n") == 1
 
 
-def test_by_default_a_cpu_runs_xla_and_interprets_both_kernels(monkeypatch):
+def test_by_default_a_cpu_runs_xla_and_interprets_decode_and_prefill(monkeypatch):
     monkeypatch.setattr(bridge, "default_device", lambda: "cpu")
     groups = list(run_command.plan((), ()))
     kernels = {(group.implementation, case.q_lens is None) for group in groups for case in group.cases}
