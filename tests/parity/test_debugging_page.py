@@ -38,8 +38,8 @@ def test_the_code_runs_and_the_commands_print_what_the_page_shows(command, tmp_p
 
 
 def test_the_causes_are_listed_in_their_order_of_precedence():
-    listed = re.findall(r"(?m)^\| `(\w+)`", section("Causes"))
-    assert listed == ["cause", "unknown_name", *MISTAKES, "cause", "unseen_garbage", "constant", "precision"]
+    listed = re.findall(r"(?m)^- `(\w+)`", section("Causes"))
+    assert listed == ["unknown_name", *MISTAKES, "unseen_garbage", "constant", "precision"]
 
 
 def test_every_name_that_is_listed_is_known():
