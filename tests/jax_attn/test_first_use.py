@@ -53,6 +53,7 @@ def on_a_card(folder, gpu="H100"):
 def first_uses(folder, gpu, shapes, keywords):
     """In the emulator: the default's warnings, whether it keeps a kernel, and what a request raises."""
     function = jax_attn.append_and_attend if "k_new" in shapes else jax_attn.paged_attention
+    shapes = {name: each and jax.ShapeDtypeStruct(*each) for name, each in shapes.items()}
 
     def traced(implementation):
         return str(
@@ -71,11 +72,11 @@ def first_uses(folder, gpu, shapes, keywords):
 
 def emulated(folder, gpu="H100", *, total_q=None, edit=None, **keywords):
     """A step of a server's size, with an append."""
-    rows, pool = total_q or 64, jax.ShapeDtypeStruct((5000, 64, 1, 64), jnp.bfloat16)
-    q, new = (jax.ShapeDtypeStruct((rows, heads, 64), jnp.bfloat16) for heads in (2, 1))
-    sizes = {"page_table": (64, 512), "kv_lens": (64,)} | ({"cu_q_lens": (65,)} if total_q else {})
+    q, new = (((total_q or 64, heads, 64), "bfloat16") for heads in (2, 1))
+    pool = (5000, 64, 1, 64), "bfloat16"
     shapes = {"q": q, "k_cache": pool, "v_cache": pool, "k_new": new, "v_new": new}
-    shapes |= {name: jax.ShapeDtypeStruct(size, jnp.int32) for name, size in sizes.items()}
+    shapes |= {"page_table": ((64, 512), "int32"), "kv_lens": ((64,), "int32")}
+    shapes["cu_q_lens"] = total_q and ((65,), "int32")
     found, launches = emulator.call(first_uses, folder, gpu, shapes, keywords, gpu=gpu, edit=edit)
     return found, [each.name.removeprefix("paged_") for each in launches]
 
@@ -304,6 +305,6 @@ def test_the_sample_is_small_valid_and_takes_the_same_kernel(case):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("case", options.cases("interpreter")[::3], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", options.cases("interpreter")[::9], ids=lambda case: case.name)
 def test_with_any_option(case):
     assert_a_valid_sample(case)

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import jax_attn
+from tests import emulator
+from tests.gate.environments import needs_linux
 
 POOL = np.zeros((1, 16, 2, 64), jnp.float8_e4m3fn)
 NEW = np.full((1, 2, 64), 3, jnp.bfloat16)
@@ -68,3 +70,19 @@ def test_the_one_append_of_mapped_queries_shows_a_bad_scale_too():
 
     out, _, v_cache = jax.jit(jax.vmap(step, (0, None)))(np.stack([NEW, NEW]), 0.0)
     assert np.isnan(np.float32(out)).all() and np.isnan(np.float32(v_cache)[:, 0, 0]).all()
+
+
+def outputs_of_the_kernel(scales):
+    step = jax.jit(
+        functools.partial(FUNCTIONS["append_and_attend"], implementation=jax_attn.Pallas(gpu="H100"))
+    )
+    return [np.float32(step(k_scale=k, v_scale=v)[0]) for k, v in scales]
+
+
+@pytest.mark.full
+@needs_linux
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="The kernels' append saturates x / 0 in FP8.")
+def test_nor_does_the_kernel_give_a_finite_result():
+    scales = [pair for bad in (0.0, np.inf, np.nan) for pair in ((bad, 1.0), (1.0, bad))]
+    (right, *wrong), _ = emulator.call(outputs_of_the_kernel, [(-0.5, -0.5), *scales])
+    assert (right == 3).all() and not np.isfinite(wrong).any()
