@@ -1,6 +1,6 @@
 """Prints the counts of a launch."""
 
-import itertools
+import collections
 import math
 
 
@@ -35,5 +35,5 @@ def _print_meter(reading, field, top):
     worst(lambda each: each.bytes_wasted, lambda each: f"{each.bytes_moved:>10,} for {each.bytes_used:<10,}")
     chain = [getattr(load, field) if load else "a release" for load in reading.chain]
     print(f"    the longest chain of trips to global memory: {len(chain)}")
-    for name, trips in itertools.islice(itertools.groupby(chain), top):
-        print(f"      {len(list(trips)):>10,}  {name}")
+    for name, trips in list(collections.Counter(chain).items())[:top]:
+        print(f"      {trips:>10,}  {name}")

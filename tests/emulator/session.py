@@ -3,10 +3,13 @@
 import dataclasses
 import hashlib
 import itertools
+import pathlib
 from collections.abc import Callable
 
 import numpy as np
+from jax._src import source_info_util
 
+import jax_attn
 from jax_attn._tools import CARDS
 from tests.emulator import host, launch
 from tests.emulator.faults import Fault
@@ -14,6 +17,12 @@ from tests.emulator.launch import Buffer
 
 _GRID_IDS = itertools.count(1)
 _LEFT = {}  # what each kernel's results held after its last launch, for garbage="previous"
+
+# An instruction's source line is then the one that asked for it, and not the wrapper's.
+for _folder in ("jax_private", "ops"):
+    source_info_util.register_exclusion(
+        str(pathlib.Path(jax_attn.__file__).parent / "_src/kernels" / _folder)
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -20,11 +20,14 @@ SIMPLE = Constants(
 A_MICROSECOND = {"tensor": 4096_000, "special": 500, "issue": 4000, "wavefronts": 1000, "serial": 250}
 
 
-def launch(blocks, sampled, blocks_an_sm=1):
+def launch(blocks, sampled, blocks_an_sm=1, array="bfloat16[8]"):
     """`sampled` has the rounds of each block that ran."""
     rows = [{"block": block} | each for block, rounds in sampled.items() for each in rounds]
     rounds = np.array([tuple(row.get(name, 0) for name in ROUND.names) for row in rows], ROUND)
-    return types.SimpleNamespace(name="", grid=(blocks, 1, 1), meter=Reading([], rounds, blocks_an_sm))
+    traffic = {"arguments": [array], "bytes_read": [1], "bytes_written": [0]}
+    return types.SimpleNamespace(
+        name="", grid=(blocks, 1, 1), meter=Reading([], rounds, blocks_an_sm), **traffic
+    )
 
 
 def after_the_launch(*arguments, dram_bytes=0):
@@ -57,6 +60,7 @@ def test_dram_is_shared_and_l2_serves_what_is_read_again():
     block = {0: [{"loaded": 64_000}, {}]}
     times = [after_the_launch(100, block, dram_bytes=size) for size in (10**9, 3_200_000, 0)]
     assert times == pytest.approx([6.4, 3.2, 1])
+    assert after_the_launch(100, block, 1, "int32[8]", dram_bytes=10**9) == pytest.approx(1)
     assert timing.dram_bytes(uniform(1, 1, 8192)) == 0 < 2**26 < timing.dram_bytes(uniform(1, 1, 16384))
 
 

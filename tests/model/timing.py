@@ -92,7 +92,7 @@ def of_launch(launch, dram_bytes, constants):
     numbers, starts = np.unique(rounds["block"], return_index=True)
     nearest = np.searchsorted((numbers[1:] + numbers[:-1]) / 2, np.arange(blocks))
     moved = np.add.reduceat(rounds["loaded"] + rounds["stored"], starts)[nearest].sum()
-    from_dram, places = min(1, dram_bytes / max(1, moved)), SMS * fit
+    from_dram, places = min(_share_of_tokens(launch), dram_bytes / max(1, moved)), SMS * fit
     running = min(blocks, places)
     for _ in range(4):  # Blocks that end early leave their share of the card to the others.
         parts = np.add.reduceat(_phase_times(rounds, running, from_dram, constants), starts)[nearest]
@@ -102,6 +102,12 @@ def of_launch(launch, dram_bytes, constants):
     deciding = parts[times.argmax()] if blocks <= places else parts.sum(axis=0)
     parts = dict(zip(LIMITS, (span * deciding / deciding.sum()).tolist(), strict=True))
     return Time(launch.name, {"launch": constants.launch_us} | parts, min(SMS, running))
+
+
+def _share_of_tokens(launch):
+    """Of the launch's bytes. The rest are metadata and partial results, of 32 bits, which stay in L2."""
+    sizes = np.add(launch.bytes_read, launch.bytes_written)
+    return sizes[["32[" not in name for name in launch.arguments]].sum() / max(1, sizes.sum())
 
 
 def phases(reading):
