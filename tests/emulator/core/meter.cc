@@ -1,6 +1,7 @@
 // The core is one unit, in the order of its files' names, so this one sees chunks_of in copies.cc.
 #include "meter.h"
 
+#include <numeric>
 #include <span>
 
 #include "access.h"
@@ -106,9 +107,18 @@ Meter::BlockState& Meter::state_of(const Block& block) {
 
 void Meter::finish(const Block& block) {
   BlockState& state = state_of(block);
+  // From the first product to the last, warps work side by side, some a round ahead. There one is busiest.
+  size_t size = state.rounds.size(), first = 0, end = size;
+  while (first < end && !state.rounds[first].tensor) first++;
+  while (first < end && !state.rounds[end - 1].tensor) end--;
+  for (WarpState& warp : state.warps) warp.issued.resize(size);
+  auto busiest = std::ranges::max_element(state.warps, {}, [&](const WarpState& warp) {
+    return std::reduce(warp.issued.begin() + first, warp.issued.begin() + end);
+  });
   for (const WarpState& warp : state.warps)
-    for (size_t level = 0; level < warp.issued.size(); level++)
-      state.rounds[level].serial = std::max(state.rounds[level].serial, warp.issued[level]);
+    for (size_t level = 0; level < size; level++)
+      if (level < first || level >= end || &warp == &*busiest)
+        state.rounds[level].serial = std::max(state.rounds[level].serial, warp.issued[level]);
   for (Round& round : state.rounds) round.block = block.id, rounds.push_back(round);
   blocks_.erase(block.id);
 }

@@ -6,6 +6,7 @@ import pytest
 from tests.emulator.tests.handwritten import Out, registers, run, wait
 
 FOUR = registers(0, 4)
+MMA = f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {FOUR}, {FOUR}, {{r0, r1}}, {FOUR};"
 ZEROS = np.zeros((32, 256), np.uint32)
 BARRIER = "smem+8192"
 INIT = f"@first mbarrier.init.shared.b64 [{BARRIER}], 1; bar.sync 0;"
@@ -112,14 +113,19 @@ def test_a_deeper_pipeline_has_more_in_flight_and_fewer_trips(stages):
 
 
 def test_pipes():
-    product = f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {FOUR}, {FOUR}, {{r0, r1}}, {FOUR};"
-    body = f"mov.b32 r0, 0; ex2.approx.ftz.f32 r1, r0; add.f32 r1, r1, r1; {product * 3}"
+    body = f"mov.b32 r0, 0; ex2.approx.ftz.f32 r1, r0; add.f32 r1, r1, r1; {MMA * 3}"
     reading, empty = metered(body, threads=64), metered("", threads=64)
     assert (reading.total.special, reading.total.tensor) == (2, 2 * 3 * 2 * 16 * 8 * 16)
     assert reading.total.issue - empty.total.issue == 2 * 5
     (only,) = reading.rounds
     assert (only["issue"], only["tensor"]) == (reading.total.issue, reading.total.tensor)
     assert only["serial"] == reading.total.issue // 2
+
+
+def test_warps_that_take_turns_at_products_are_not_one_long_warp():
+    late = f"setp.eq.u32 p0, warp, 0; @p0 bra GO; {LOAD} {USE} bra GO; GO:"
+    rounds = metered(late + MMA * 100, threads=64).rounds
+    assert rounds["tensor"].all() and len(rounds) == 2 and 100 < rounds["serial"].sum() < 120
 
 
 def test_wgmma_reads_b_once_for_the_warpgroup():
