@@ -1,5 +1,6 @@
 """All that `parity` and `bench` may use beyond the public names. It is not public, and may change."""
 
+import contextlib
 from typing import Any, Unpack
 
 import jax
@@ -8,7 +9,8 @@ from jax_attn._src import api, cli
 from jax_attn._src.cli import BadInput
 from jax_attn._src.core import validation
 from jax_attn._src.core.pool import LAYOUTS
-from jax_attn._src.dispatch import Candidate, Implementation, Pallas, choose, parse
+from jax_attn._src.dispatch import Candidate, Implementation, Pallas, _target, choose, parse
+from jax_attn._src.first_use import trial
 from jax_attn._src.kernels import select, tuning
 from jax_attn._src.kernels.cards import CARDS, Target
 from jax_attn._src.models import checkpoint
@@ -41,6 +43,7 @@ __all__ = [
     "pages_needed",
     "select",
     "tuning",
+    "untried",
     "validation",
 ]
 
@@ -48,6 +51,18 @@ __all__ = [
 def is_interpreted(implementation: Implementation) -> bool:
     request = parse(implementation)
     return isinstance(request, Pallas) and request.interpret
+
+
+def untried(implementation: Any, head_dim: int) -> Any:
+    """The same kernels without the check of their first use, for a tool that judges the output itself.
+
+    That check refuses a wrong kernel, which the tool would then report as merely unsupported.
+    """
+    if type(request := parse(implementation)) is Pallas:
+        with contextlib.suppress(NotImplementedError):  # There is no GPU.
+            if trial.device_for(target := _target(request)):
+                return Candidate(**vars(request), tuning=target.tuning(head_dim))
+    return implementation
 
 
 def kernel_name(arguments: tuple[Any, ...], arrays: dict[str, Any], **static: Any) -> str:

@@ -9,9 +9,9 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 
-# No test, and no process that one starts, sees the user's own tuning tables.
-_NO_TABLES = tempfile.TemporaryDirectory()
-os.environ["JAX_ATTN_TUNING_DIR"] = _NO_TABLES.name
+# No test, and no process that one starts, sees the user's own tuning tables or cache.
+_EMPTY = tempfile.TemporaryDirectory()
+os.environ["JAX_ATTN_TUNING_DIR"] = os.environ["JAX_ATTN_CACHE_DIR"] = _EMPTY.name
 
 
 @pytest.fixture

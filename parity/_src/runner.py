@@ -12,7 +12,7 @@ from jax import Array
 from torch import Tensor
 
 import jax_attn
-from jax_attn._tools import Implementation, is_interpreted, kernel_name
+from jax_attn._tools import Implementation, is_interpreted, kernel_name, untried
 from parity._src import bridge, rule
 from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS, Case, Inputs
@@ -47,7 +47,7 @@ def static_options(case: Case) -> Arguments:
 def run_case(case: Case, implementation: str, subject: Subject = LIBRARY) -> Result:
     """Each framework keeps its own caches from step to step, as a server would."""
     device = device_for(implementation)
-    static = (subject, implementation, tuple(static_options(case).items()))
+    static = (subject, untried(implementation, case.head_dim), tuple(static_options(case).items()))
     each_step = case.each_step(device)
     first = next(each_step)
     caches = jax.tree.map(bridge.to_jax, (first.k_cache, first.v_cache))

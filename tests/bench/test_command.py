@@ -164,7 +164,7 @@ def test_the_short_run_times_xla_against_torch_and_only_checks_the_kernels(
     checked = [each.case for each, backend, _ in found.having(Status.OK) if backend.name == "pallas"]
     assert {case.decode for case in checked} == {True, False}
     for text in printed, (tmp_path / "report.html").read_text("utf-8"):
-        assert "checked, and not timed" in text and "ran prefill_sm90 on 3 cases" in text
+        assert "checked, and not timed" in text and "ran prefill_sm90 on 2 cases" in text
         assert "It says nothing about any GPU" in text and "could not run" in text
 
 

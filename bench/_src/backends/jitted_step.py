@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 import jax_attn
 from bench._src.backends import command_buffers
 from bench._src.backends.backend import OurPrepared, OurProblem
-from jax_attn._tools import Implementation, kernel_name
+from jax_attn._tools import Implementation, kernel_name, untried
 from parity._tools import bridge
 from torch_ref.peers import Prepared, Problem
 
@@ -21,7 +21,7 @@ type Program = jax.stages.Wrapped
 
 
 def ours(implementation: Implementation, problem: Problem) -> Prepared:
-    options = {}
+    implementation, options = untried(implementation, problem.q.shape[-1]), {}
     if isinstance(problem, OurProblem):
         options = {"share_prefixes": problem.share_prefixes, "empty_rows": problem.empty_rows}
     return step(jax_attn.paged_attention, problem, implementation=implementation, **options)

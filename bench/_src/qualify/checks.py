@@ -9,7 +9,7 @@ import jax
 import jax_attn
 from bench._src.backends import command_buffers, jitted_step
 from bench._src.process.finding import Finding, Result
-from jax_attn._tools import Implementation
+from jax_attn._tools import Implementation, untried
 from parity._tools import Case, Inputs, Size, all_cases, bridge, rule, runner
 
 
@@ -39,7 +39,7 @@ def repeat(case: Case | BuiltIn, implementation: Implementation, runs: int, torc
     The caches are not donated, so every run appends to them as they were, and a stale read would show.
     """
     case = _resolve(case)
-    inputs = case.inputs(torch_device)
+    implementation, inputs = untried(implementation, case.head_dim), case.inputs(torch_device)
     arrays = arguments(inputs)
     options: dict[str, Any] = runner.static_options(case) | {"return_lse": True}
     function: Any = jax_attn.append_and_attend if case.append else jax_attn.paged_attention
@@ -65,6 +65,7 @@ def repeat(case: Case | BuiltIn, implementation: Implementation, runs: int, torc
 
 def program(case: Case, implementation: Implementation) -> Finding:
     """The program that is timed must leave the pools where they lie, and its kernels in command buffers."""
+    implementation = untried(implementation, case.head_dim)
     arrays = arguments(inputs := case.inputs(bridge.default_device()))
     _, step = jitted_step.jitted(jax_attn.paged_attention, implementation=implementation, **case.options)
     try:

@@ -16,7 +16,7 @@ from bench._src.process.finding import Finding, Result
 from bench._src.qualify import checks
 from bench._src.qualify.record import PLAIN, Cost
 from bench._src.timing import clock, framework
-from jax_attn._tools import Implementation
+from jax_attn._tools import Implementation, untried
 from parity._tools import Case, bridge, rule, runner
 
 CALLS = (
@@ -56,6 +56,7 @@ def case(call: Case, option: str) -> Case:
 def measure(call: Case, option: str, implementation: Implementation) -> Finding:
     """Many children compile at once, and take turns at the device."""
     subject, device = case(call, option), bridge.default_device()
+    implementation = untried(implementation, subject.head_dim)
     with _sole_use_of_the_device(device):
         inputs = subject.inputs(device)
         arrays, traced = jax.block_until_ready(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import jax_attn
-from jax_attn._tools import kernel_name, tuning
+from jax_attn._tools import kernel_name, tuning, untried
 from parity._src import bridge, calls, runner
 from parity._src.user_kernel import POSITIONAL
 from torch_ref.peers import PEERS, Peer, Problem
@@ -38,6 +38,7 @@ def _ours(call: Call, implementation: Any) -> tuple[Tensor, Tensor, str]:
     if call.q.dtype == torch.float64:
         raise NotImplementedError("q is float64")
     device, arguments = runner.device_for(implementation), calls.keywords(call)
+    implementation = untried(implementation, call.q.shape[-1])
     arrays = {name: bridge.to_jax(x.to(device)) for name, x in arguments.items() if isinstance(x, Tensor)}
     static = {name: x for name, x in arguments.items() if name not in arrays}
     if call.out_dtype:

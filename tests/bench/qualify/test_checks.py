@@ -7,6 +7,7 @@ import pytest
 from jax.experimental import io_callback
 
 import jax_attn
+from bench._src import backends
 from bench._src.backends import candidates, command_buffers, jitted_step
 from bench._src.process.finding import Finding, Result
 from bench._src.qualify import (
@@ -20,6 +21,9 @@ from bench._src.qualify import (
 )
 from bench._src.results import Outcome, Status
 from bench._src.suites.suite import uniform
+from bench._src.timing.measure import measure
+from jax_attn._src import launch
+from jax_attn._src.first_use import trial
 from parity._tools import Case, runner
 from tests.bench import made_up, stand_ins
 
@@ -145,3 +149,24 @@ def test_the_timed_program_must_be_in_place_and_captured(monkeypatch, thunks, do
         monkeypatch.setattr(command_buffers, "dumped_thunks", lambda _: thunks)
     found = checks.program(TINY, "xla")
     assert found.result == result and detail in found.detail
+
+
+def test_a_kernel_that_would_fail_its_first_use_is_reported_as_wrong_and_not_as_unsupported(monkeypatch):
+    def zeros(call, target):
+        return jnp.zeros_like(call.q), jnp.zeros(call.q.shape[:2]), call.appended().cache
+
+    def refuse(*_):
+        raise NotImplementedError("it failed the check of its first use")
+
+    monkeypatch.setattr(launch, "attend", zeros)
+    monkeypatch.setattr(trial, "device_for", lambda _: jax.devices()[0])
+    monkeypatch.setattr(trial, "require_passed", refuse)
+    card = jax_attn.Pallas(gpu="H100", num_sms=7)  # No other test may reuse these traces.
+    findings = (
+        checks.parity(TINY, card),
+        checks.repeat(TINY, card, 1, "cpu"),
+        costs.measure(dataclasses.replace(TINY, append=False), "plain", card),
+    )
+    assert {(each.result, each.kernel) for each in findings} == {(Result.FAILED, "decode_sm80")}
+    case = uniform(1, 1, 3, q_heads=1, kv_heads=1, head_dim=64)
+    assert measure(case, [backends.ours("pallas", card)], "cpu")["pallas"].status == Status.WRONG
