@@ -12,6 +12,7 @@ from tests.model import calls, goals, outside, timing
 pytestmark = needs_linux
 
 
+@pytest.mark.full
 def test_a_sample_of_the_blocks_gives_the_time_of_them_all():
     case = uniform(8, 1, 2048, append=True)
     few, every = (calls.ours(case, sample=sample) for sample in (200_000, 10**9))
