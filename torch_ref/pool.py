@@ -48,11 +48,13 @@ def real(stored: Tensor, scale: float | Tensor | None, dtype: torch.dtype) -> Te
 
 
 def stored(tokens: Tensor, scale: float | Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The inverse of `real`. FP8 saturates, and NaN stays NaN."""
+    """The inverse of `real`. In FP8 a finite value saturates, and any other stays non-finite."""
     if scale is not None:
         tokens = tokens.float() / _by_head(scale, torch.float32, tokens.device)
     if dtype in FP8:
-        tokens = tokens.float().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        tokens, largest = tokens.float(), torch.finfo(dtype).max
+        beyond = tokens if dtype == torch.float8_e5m2 else torch.full_like(tokens, torch.nan).copysign(tokens)
+        tokens = torch.where(tokens.isfinite(), tokens.clamp(-largest, largest), beyond)
     return tokens.to(dtype)
 
 

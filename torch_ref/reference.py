@@ -183,6 +183,10 @@ class Block:
     slopes: Tensor | None = None  # [q_heads]
     sinks: Tensor | None = None  # [q_heads]
 
+    @property
+    def finite_v(self) -> Tensor:
+        return self.v.nan_to_num(0, 0, 0)
+
     def attend(self) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the weights [kv_heads, queries, group, keys], and the output and LSE of these rows."""
         kv_heads, keys, _ = self.k.shape
@@ -198,7 +202,11 @@ class Block:
             sinks = self.sinks.to(scores.dtype).reshape(kv_heads, 1, -1, 1)
             scores = torch.cat([scores, torch.where(hidden.all(-1, keepdim=True), -math.inf, sinks)], -1)
         weights = scores.softmax(-1)[..., :keys].masked_fill(hidden, 0)  # The softmax of no keys is NaN.
-        out = torch.einsum("hqgk,hkd->hqgd", weights, self.v)
+        out = torch.einsum("hqgk,hkd->hqgd", weights, self.finite_v)
+        if not self.v.isfinite().all():  # A weight of 0 would not hide such a value.
+            for end in math.inf, -math.inf:
+                seen = self.visible.float() @ ((self.v == end) | self.v.isnan()).float()
+                out = torch.where(seen[:, :, None] > 0, out + end, out)
         return weights, by_query(out), by_query(scores.logsumexp(-1))
 
 

@@ -39,6 +39,11 @@ class Call:
     def group(self) -> int:
         return self.q.shape[1] // self.cache.kv_heads
 
+    @property
+    def hides_within_a_sequence(self) -> bool:
+        """Whether one query may be blind to a key that another of its sequence sees."""
+        return self.meta.cu_q_lens is not None and (self.meta.has_row_masks or not self.mask.hides_nothing)
+
     def reach(self, tokens: int) -> int:
         """The most keys from the first to the last that `tokens` consecutive queries see."""
         if self.meta.tree is not None:  # Two nodes may be as far apart as the tree is wide.

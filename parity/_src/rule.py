@@ -135,7 +135,7 @@ def _allowances(
     def per_q_head(per_kv_head: Tensor) -> Tensor:
         return per_kv_head.repeat_interleave(q_heads // len(block.k), dim=1)
 
-    k_norm, v_norm = block.k.norm(dim=-1), block.v.norm(dim=-1)
+    k_norm, v_norm = block.k.norm(dim=-1), block.finite_v.norm(dim=-1)
     n = block.visible.sum(-1, keepdim=True).double()
     max_k = per_q_head(visible_only(k_norm).amax(-1))
     sum_v = per_q_head(visible_only(v_norm).sum(-1))
@@ -145,7 +145,7 @@ def _allowances(
     tiny = 2.0**-24 if torch.float16 in dtypes else 2.0**-126
     eta = 2.0**-24 * n + 2.0**-20 * (1 + lse.abs() + abs(block.scale) * block.q.norm(dim=-1) * max_k)
     size = torch.maximum(
-        (out.square().sum(-1) + weighted_sum(p.square(), v_norm.square())).sqrt(),
+        (out.nan_to_num(0, 0, 0).square().sum(-1) + weighted_sum(p.square(), v_norm.square())).sqrt(),
         weighted_sum(p, v_norm) / 64,
     )
     return (eps + eta) * size + tiny * (math.sqrt(head_dim) + max_p * sum_v), eps / 2 + eta

@@ -82,11 +82,12 @@ def test_a_layer_outside_the_cache_gives_nan_and_appends_nothing(case, layer, im
 
 
 @pytest.mark.parametrize(("dtype", "largest"), [(jnp.float8_e4m3fn, 448), (jnp.float8_e5m2, 57344)])
-def test_append_to_fp8_divides_by_the_scale_and_saturates(dtype, largest):
+def test_append_to_fp8_divides_by_the_scale_and_saturates_only_what_is_finite(dtype, largest):
     pool = jnp.zeros((1, 1, 2, 5), dtype)
     new = jnp.broadcast_to(jnp.array([3, 1e6, -jnp.inf, jnp.nan, -0.75]), (1, 2, 5))
     k_cache, v_cache = jax_attn.append_kv(pool, pool, new, new, [[0]], [1], k_scale=[0.5, 2], v_scale=0.25)
-    expected = [[3 / scale, largest, -largest, np.nan, -0.75 / scale] for scale in (0.5, 2, 0.25, 0.25)]
+    infinite = np.nan if dtype == jnp.float8_e4m3fn else -np.inf
+    expected = [[3 / scale, largest, infinite, np.nan, -0.75 / scale] for scale in (0.5, 2, 0.25, 0.25)]
     np.testing.assert_array_equal(np.float32(jnp.concatenate([k_cache[0, 0], v_cache[0, 0]])), expected)
 
 

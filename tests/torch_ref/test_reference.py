@@ -267,6 +267,15 @@ def test_layouts_and_layers_hold_the_same_tokens(layout, arrange):
 def test_append_divides_by_the_scale_and_only_fp8_saturates(dtype, top):
     k, v = torch.zeros(2, 1, 1, 1, 4).to(dtype)
     new = torch.tensor([[[3, 1e6, -math.inf, math.nan]]])
-    append_kv(k, v, new, new, ints([[0]]), ints([1]), k_scale=-2.0, v_scale=torch.zeros(1))
+    append_kv(k, v, new, new, ints([[0]]), ints([1]), k_scale=-2.0, v_scale=torch.full((1,), 1e-6))
+    inf = math.nan if dtype == torch.float8_e4m3fn else math.inf
     stored = tuple(x.float().flatten().tolist() for x in (k, v))
-    assert stored == close([-1.5, -top, top, math.nan], [top, top, -top, math.nan])
+    assert stored == close([-1.5, -top, inf, math.nan], [top, top, -inf, math.nan])
+
+
+def test_a_non_finite_value_reaches_only_its_channel_of_the_queries_that_see_it():
+    v = torch.tensor([[1, 1], [math.inf, 3], [-math.inf, 5]]).reshape(1, 3, 1, 2)
+    out = paged_attention(torch.zeros(3, 1, 2), torch.zeros_like(v), v, ints([[0]]), ints([3]), ints([0, 3]))
+    torch.testing.assert_close(
+        out[:, 0], torch.tensor([[1, 1], [math.inf, 2], [math.nan, 3]]), equal_nan=True
+    )

@@ -14,7 +14,8 @@ def is_quantised(dtype: Any) -> bool:
 
 
 def stored(values: Array, dtype: Any) -> Array:
-    if is_quantised(dtype):  # Past its range, the cast gives NaN or infinity.
-        largest = float(jnp.finfo(dtype).max)
-        values = jnp.clip(values.astype(jnp.float32), -largest, largest)
+    """A finite value saturates in FP8. An infinite one stays so, or becomes NaN in e4m3fn, which has none."""
+    if is_quantised(dtype):
+        values, largest = values.astype(jnp.float32), float(jnp.finfo(dtype).max)
+        values = jnp.where(jnp.isfinite(values), jnp.clip(values, -largest, largest), values)
     return values.astype(dtype)

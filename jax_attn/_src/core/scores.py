@@ -49,23 +49,27 @@ class ScoreMod:
     # Of a product, so that a kernel can fold its own constant into the factor.
     tanh: Callable[[Array, float | Array], Array] = lambda x, factor: jnp.tanh(x * factor)
 
-    def apply(self, products: Array, distance: Callable[[], Array]) -> tuple[Array, float | Array]:
-        """The scores, but for a factor that is returned beside them: the softmax applies it for free."""
+    @property
+    def factor(self) -> float | Array:
+        """What `apply` leaves out, because a kernel's softmax applies it for free."""
+        return 1.0 if self.slopes is not None else self.softcap or self.gain
+
+    def apply(self, products: Array, distance: Callable[[], Array]) -> Array:
+        """The scores, but for `factor`."""
         scores, factor = products, self.gain
         if self.softcap is not None:
             scores, factor = self.tanh(scores, factor / self.softcap), self.softcap
         if self.slopes is not None:
-            scores, factor = scores * factor - by_row(self.slopes, scores) * jnp.abs(distance()), 1.0
-        return scores, factor
+            scores = scores * factor - by_row(self.slopes, scores) * jnp.abs(distance())
+        return scores
 
 
 def with_sinks(out: Array, lse: Array, sinks: Array) -> tuple[Array, Array]:
     """Adds one logit without a value to each row that has keys. For whole rows, so that it counts once."""
     sinks = jnp.where(lse == -jnp.inf, lse, sinks)
-    own, sinks = lse * math.log2(math.e), sinks * math.log2(math.e)
-    row_max = jnp.maximum(jnp.maximum(own, sinks), MAX_FLOOR)
-    share = jnp.exp2(own - row_max)
-    return Softmax(row_max, share + jnp.exp2(sinks - row_max)).finish(
+    row_max = jnp.maximum(jnp.maximum(lse, sinks), MAX_FLOOR)
+    share = jnp.exp(lse - row_max)
+    return Softmax(row_max, share + jnp.exp(sinks - row_max)).finish(
         out * by_row(share, out), jnp.bool_(False)
     )
 

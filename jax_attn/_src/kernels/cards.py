@@ -66,6 +66,9 @@ class Target:
         """In an SM's shared memory, of which CUDA keeps a KiB for each."""
         return (self.shared_bytes + 1024) // (shared_bytes + 1024)
 
+    def room_for_each(self, blocks: int) -> int:
+        return (self.shared_bytes + 1024) // blocks - 1024
+
     def wait_for_previous_kernel(self) -> None:
         """Before any access to global memory. From 9.0 on, a kernel that calls this is launched early."""
         if self.capability >= (9, 0):

@@ -19,20 +19,21 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.pool import Cache, Pool
 from jax_attn._src.core.transforms import kernel_refs
-from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.blocks.append import NewTokens
+from jax_attn._src.kernels import prefill_sm80, prefill_sm90, tuning
+from jax_attn._src.kernels.blocks.append import Append, NewTokens, SharedAppend
 from jax_attn._src.kernels.blocks.epilogue import Epilogue, Output, RowBuffer
 from jax_attn._src.kernels.blocks.kv_format import Reader
 from jax_attn._src.kernels.blocks.mask import gaps
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather, sees_bad_page
-from jax_attn._src.kernels.blocks.scores import RowScores
+from jax_attn._src.kernels.blocks.scores import RowScores, negates
+from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
-from jax_attn._src.kernels.ops import ptx
-from jax_attn._src.kernels.ops.ptx import THREADS, Packed, Real, SmemAddress
+from jax_attn._src.kernels.ops import counter, ptx
+from jax_attn._src.kernels.ops.ptx import Packed, Real, SmemAddress
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate, SmemRef
 from jax_attn._src.kernels.ops.tiles import TileLayout, TileReader
 from jax_attn._src.kernels.schedule.stream_k import StreamK
@@ -48,11 +49,13 @@ _MAX_Q_IN_REGISTERS = 448  # channels. The rest waits in shared memory.
 _KEY_LANES = (4, 8, 16)  # the bits of a lane's number that are g's
 _HALF_EXPONENT = 14  # of a row's largest channel, once it is in float16
 
-# With `cu_q_lens`, shapes bound only the mean number of queries a sequence. A prompt that hides behind such a
-# mean has its keys read again for every few queries. Steps that hold prompts seldom have so few rows.
-# A step with no more rows than sequences is decode at any size.
-_MAX_MEAN_QUERIES = 8
-_MAX_TOTAL_QUERIES = 512
+# With `cu_q_lens`, shapes bound only the mean number of queries a sequence. The kernel takes the shapes that
+# can be decode's, plain or speculative, and gives any sequence that turns out longer to `prefill_sm80`.
+_USUAL_QUERIES, _MAX_QUERIES = 4, 8  # in the mean
+_MAX_ROWS_OF_LONG_DRAFTS = 512  # Larger steps with more than the usual queries mostly hold prompts.
+_MAX_ROWS_WITHOUT_PROMPTS = 64  # So short a prompt is not worth compiling a second body for.
+
+type Work = WorkTile[SplitInfo]
 
 
 def refusal(call: Call, card: Target) -> str | None:
@@ -60,21 +63,21 @@ def refusal(call: Call, card: Target) -> str | None:
         return "prefill's rounding for batch_invariant"
     total_q, batch = call.q.shape[0], call.meta.batch
     tokens = pl.cdiv(total_q, batch)
-    few = total_q <= max(_MAX_TOTAL_QUERIES, batch) and tokens * call.group <= _max_rows(call)
-    if call.meta.cu_q_lens is None or (tokens <= _MAX_MEAN_QUERIES and (few or call.grouped)):
+    # Hopper's own prefill suits long drafts nearly as well, and prompts better.
+    rival = prefill_sm90.refusal(call, card) is None and not call.share_prefixes
+    few = tokens <= _USUAL_QUERIES or total_q <= (
+        _MAX_ROWS_WITHOUT_PROMPTS if rival else _MAX_ROWS_OF_LONG_DRAFTS
+    )
+    fits = call.grouped or (few and tokens * call.group <= _max_rows(call))
+    if call.meta.cu_q_lens is None or (tokens <= _MAX_QUERIES and fits):
         return None
     return "few queries a sequence"
 
 
 def fuses_append(call: Call, card: Target) -> bool:
-    """The block that reads a token appends it. Offsets or masks may leave none, `cu_q_lens` several."""
-    meta, tuned = call.meta, card.tuning(call.cache.head_dim).decode
-    one_reader = meta.entries.q_offset is None and meta.cu_q_lens is None and not meta.has_row_masks
-    return (
-        tuned.fused_append
-        and one_reader
-        and NewTokens.of(call.new or (), call.params).convertible(call.cache)
-    )
+    config, new = Config.of(call, card), NewTokens.of(call.new or (), call.params)
+    blocks = StreamK.plan(call, config.tiling, config.resident_blocks).blocks
+    return config.tuned.fused_append and new.convertible(call.cache) and blocks <= counter.MANY
 
 
 def tuning_space(card: Target, head_dim: int) -> list[dict[str, int]]:
@@ -91,35 +94,80 @@ def tuning_space(card: Target, head_dim: int) -> list[dict[str, int]]:
 
 
 def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
-    rows, pools = call.q.shape[:2], call.cache.arrays
+    total_q, pools, partials, flags = call.q.shape[0], call.cache.arrays, None, None
     scheduler = StreamK.plan(call, config.tiling, config.resident_blocks)
-    partials = None
     if scheduler.max_splits > 1:
-        tile_rows = config.tokens * config.heads
-        partials = Partials.declare(2 * scheduler.blocks, scheduler.max_splits, tile_rows, config.channels)
+        rows = config.tokens * config.heads
+        partials = Partials.declare(2 * scheduler.blocks, scheduler.max_splits, rows, config.channels)
+    if call.new and total_q > WARPS:
+        flags = SharedAppend.declare(total_q, min(scheduler.blocks, config.resident_blocks))
+    prompts = config.prompts and prefill_sm80.Body.of(
+        call, config.prompts, min(call.meta.batch, total_q // (config.max_queries + 1))
+    )
     written = kernel_refs(pools) if call.new else ()
-
-    def kernel(
-        block: Index, call: Call, out: GmemRef, lse: GmemRef | None, partials: Partials | None, smem: SmemRef
-    ) -> None:
-        call = call.with_pools(written or call.cache.arrays)
-        if config.tuned.dependent_launch:
-            config.card.wait_for_previous_kernel()
-        thread = _Thread(call, config, out, lse, partials, ptx.shared_address(smem), ptx.thread())
-        scheduler.for_each(call, block, thread.lane, thread.attend)
-
-    out, lse, _ = config.card.launch(
-        kernel,
+    out, lse, *_ = config.card.launch(
+        functools.partial(_kernel, config, scheduler, prompts, written),
         name="paged_decode",
         blocks=scheduler.blocks,
-        out_type=(
-            jax.ShapeDtypeStruct((*rows, config.channels), call.out_dtype),
-            jax.ShapeDtypeStruct(rows, jnp.float32) if call.with_lse else None,
-            partials,
-        ),
+        out_type=(*Output.declare(call), partials, prompts and prompts.partials, flags),
         scratch=ptx.raw_buffer(config.shared_bytes),
     )(call.with_pools(() if written else pools))
     return out, lse, call.with_pools(jax.tree.map(jax.freeze, written) or pools).cache
+
+
+def _kernel(
+    config: Config,
+    scheduler: StreamK,
+    prompts: prefill_sm80.Body | None,
+    written: tuple[GmemRef, ...],
+    block: Index,
+    call: Call,
+    out_ref: GmemRef,
+    lse_ref: GmemRef | None,
+    partials: Partials | None,
+    prompts_partials: Partials | None,
+    flags: GmemRef | None,
+    scratch: SmemRef,
+) -> None:
+    if config.tuned.dependent_launch:
+        config.card.wait_for_previous_kernel()
+    call, total_q, index = call.with_pools(written or call.cache.arrays), call.q.shape[0], ptx.thread()
+    lane, smem = rem(index, ptx.LANES), ptx.shared_address(scratch)
+    if prompts is None:
+        sequences = Sequences.checked(call.meta, total_q, lane)
+    else:
+        sequences, any_short, any_long = Sequences.by_length(call.meta, total_q, lane, config.max_queries)
+    append = Append(call.cache, NewTokens.of(call.new, call.params), sequences, index) if call.new else None
+    shared = SharedAppend(append, flags, scheduler.blocks) if append and flags is not None else None
+    if shared:
+        shared.start(block)
+    thread = _Thread(call, config, out_ref, lse_ref, partials, smem, index, shared or append)
+
+    def decode(sequences: Sequences) -> Predicate:
+        return scheduler.for_each(call, sequences, block, lane, thread.attend, jnp.bool_(True))
+
+    if prompts is None:
+        idle, has_prompt = decode(sequences), False
+    else:  # The padding goes with the prompts, if there are any.
+        short = sequences.only(
+            lambda padding, queries: jnp.where(padding, ~any_long, queries <= config.max_queries)
+        )
+        idle = lax.cond(any_short | ~any_long, lambda: decode(short), lambda: jnp.bool_(True))
+        has_prompt = any_long & (block < prompts.scheduler.blocks)
+    if shared:
+        pl.when(idle & has_prompt if prompts else False)(shared.wait)
+        pl.when(idle)(shared.leave)
+    if prompts:
+        valid = Sequences(call.meta, total_q, jnp.bool_(False))
+        long = valid.only(lambda padding, queries: padding | (queries > config.max_queries))
+
+        def prompt_tile(number: Index) -> Index:
+            ptx.sync_block()
+            outputs = out_ref, lse_ref, prompts_partials
+            count = prompts.run(call, long, number, outputs, smem, ptx.unforeseen(index))
+            return jnp.where(number + scheduler.blocks < count, number + scheduler.blocks, jnp.int32(-1))
+
+        lax.while_loop(lambda number: number >= 0, prompt_tile, jnp.where(has_prompt, block, jnp.int32(-1)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +186,7 @@ class Config:
     channels: int  # of V
     stages: int
     reader: Reader
+    prompts: prefill_sm80.Config | None = None
 
     @classmethod
     def of(cls, call: Call, card: Target) -> Config:
@@ -163,7 +212,22 @@ class Config:
             has_registers = config.query_tiles * MMA_QUERIES * WARPS <= _max_rows(call)
             if has_registers and config.shared_bytes <= card.shared_bytes:
                 break
-        return config
+        return dataclasses.replace(config, prompts=config._for_prompts(call))
+
+    def _for_prompts(self, call: Call) -> prefill_sm80.Config | None:
+        """In the shared memory that decode's blocks have room for, if its tiles are then much larger."""
+        longest = call.q.shape[0] if call.meta.tree is None else call.meta.tree.shape[1]
+        if call.meta.cu_q_lens is None or call.grouped or longest <= _MAX_ROWS_WITHOUT_PROMPTS:
+            return None
+        room = self.card.room_for_each(max(self.resident_blocks // self.card.num_sms, 1))
+        config = prefill_sm80.Config.of(call, self.card, room)
+        larger = config.block_q >= 2 * self.tokens * self.heads and len(config.passes) == 1
+        return config if larger and config.shared_bytes <= room else None
+
+    @property
+    def max_queries(self) -> int:
+        """Of a sequence that is no prompt."""
+        return max(2 * self.tokens, _MAX_QUERIES)
 
     @property
     def kv_warps(self) -> int:
@@ -204,7 +268,8 @@ class Config:
 
     @property
     def shared_bytes(self) -> int:
-        return self.parking_offset + self.parked_products * PARKED_PRODUCT_BYTES
+        own = self.parking_offset + self.parked_products * PARKED_PRODUCT_BYTES
+        return max(own, self.prompts.shared_bytes if self.prompts else 0)
 
     @property
     def resident_blocks(self) -> int:
@@ -226,20 +291,55 @@ class _Thread:
     partials: Partials | None
     smem: SmemAddress
     index: Index
+    append: SharedAppend | Append | None
 
-    def attend(self, work: WorkTile[SplitInfo]) -> None:
+    def attend(self, work: Work, first: Predicate) -> Predicate:
+        """`first` is whether the block has had no work tile yet, and so is the result."""
+        if isinstance(self.append, SharedAppend):
+            pl.when(first)(self.append.wait)
+        combine = Combine(self.partials, work.split, self.index) if self.partials else None
+
+        def again(state: tuple[Index, Predicate, Predicate]) -> tuple[Index, Predicate, Predicate]:
+            token = self._anew()._pass(work.only(state[0]), combine, state[1])
+            return token, jnp.bool_(False), token >= 0
+
+        if self.call.hides_within_a_sequence and (self.config.tokens > 1 or self.call.meta.tree is not None):
+            lax.while_loop(lambda state: state[2], again, (jnp.int32(-1), first, jnp.bool_(True)))
+        else:
+            self._anew()._pass(work, combine, first)
+        if combine:
+            output = self._anew()._output(work)
+            combine.run(output.each_vector, output.store)
+        return jnp.bool_(False)
+
+    def _pass(self, work: Work, combine: Combine | None, first: Predicate) -> Index:
+        """Over the keys. Returns `work.next_token`."""
         q = self._load_q(work)
-        if self.call.new:
-            self._append(work, NewTokens.of(self.call.new, self.call.params))
+        if isinstance(self.append, Append):  # So few rows that each block writes them for its own head.
+            self.append.rows(jnp.int32(0), WARPS, (work.rows.kv_head, 1))
+            ptx.sync_block()
         mainloop = Mainloop(self.config, self._pipeline(work), self.lane)
         bad_page = mainloop.prologue()
-        combine = Combine(self.partials, work.split, self.index) if self.partials else None
         if combine:
             combine.prepare()  # while the first tiles are on their way
+        if isinstance(self.append, SharedAppend):
+            pl.when(first)(self.append.leave)
         q, scores = self._scores(work, q, mainloop)
         states, bad_page = mainloop.run(q, scores, bad_page)  # QK, mask, softmax and PV, tile by tile
-        self._store(mainloop, states, self._is_invalid(work, bad_page))
-        self._epilogue(work).run(combine)
+        invalid = self._is_invalid(work, bad_page)
+        states = [state.spoiled(invalid) for state in states]
+        token = jnp.int32(-1) if work.rows.only is None else work.next_token(self.call, states)
+        for state, row in zip(states, mainloop.rows(self.first_row), strict=True):
+            mainloop.store(state, self.config.row_buffer.row(self.smem, self.kv_warp, row))
+        Epilogue(self._output(work), self.config.row_buffer, self.smem).run(combine)
+        return token
+
+    def _anew(self) -> _Thread:
+        index = ptx.unforeseen(self.index)
+        append = (
+            dataclasses.replace(self.append, thread=index) if isinstance(self.append, Append) else self.append
+        )
+        return dataclasses.replace(self, index=index, append=append)
 
     @property
     def lane(self) -> Index:
@@ -258,30 +358,12 @@ class _Thread:
         """Of the work tile, in this warp."""
         return self.q_warp * (self.config.query_tiles * MMA_QUERIES)
 
-    def _load_q(self, work: WorkTile[SplitInfo]) -> list[QueryOperand]:
+    def _load_q(self, work: Work) -> list[QueryOperand]:
         firsts = (self.first_row + tile * MMA_QUERIES for tile in range(self.config.query_tiles))
         return [QueryOperand.load(self.call.q, work.rows, first, self.lane, self.config) for first in firsts]
 
-    def _append(self, work: WorkTile[SplitInfo], new: NewTokens) -> None:
-        """The block that will read a sequence's newest token first writes it."""
-        call, queries = self.call, work.queries
-
-        @pl.when((work.tiles.count > 0) & (work.split.index == work.split.count - 1))
-        def _() -> None:
-            page = call.meta.page(queries.table_start, div(queries.position, call.cache.page_size))
-            slot = rem(queries.position, call.cache.page_size)
-
-            @pl.when(call.cache.holds(page) & ~call.cache.lacks_layer())
-            def _() -> None:
-                for first in range(0, new.vectors, THREADS):
-                    new.write(
-                        call.cache, queries.first_row, work.rows.kv_head, first + self.index, page, slot
-                    )
-
-            ptx.sync_block()
-
-    def _pipeline(self, work: WorkTile[SplitInfo]) -> KVPipeline:
-        call, config, queries = self.call, self.config, work.queries
+    def _pipeline(self, work: Work) -> KVPipeline:
+        call, config, queries = self.call, self.config, work.readers(self.call)
         (first_key, end_key), rows = queries.key_range(call.mask), config.k.rows // config.q_warps
         paged_kv = WarpGather(
             call.meta,
@@ -298,8 +380,10 @@ class _Thread:
         return KVPipeline(config, call.cache.pools(), paged_kv, work.tiles, self.kv_warp, self.smem)
 
     def _scores(
-        self, work: WorkTile[SplitInfo], q: list[QueryOperand], mainloop: Mainloop
+        self, work: Work, q: list[QueryOperand], mainloop: Mainloop
     ) -> tuple[list[QueryOperand], ByRow[RowScores]]:
+        if (negative := negates(self.call, work.rows.kv_head)) is not False:
+            q = [each.negated(negative) for each in q]
         if self.config.reader.operand_dtype != self.call.q.dtype:
             q = [each.bfloat16_to_half() for each in q]
         if self.config.parked_products:  # So wide a head leaves a warp one query operand.
@@ -316,7 +400,7 @@ class _Thread:
         ]
         return q, scores
 
-    def _is_invalid(self, work: WorkTile[SplitInfo], bad_page: Predicate) -> Predicate:
+    def _is_invalid(self, work: Work, bad_page: Predicate) -> Predicate:
         """Also a barrier of the block, after which no warp reads its pipeline."""
         call, queries = self.call, work.queries
         if call.meta.cu_q_lens is not None:
@@ -334,17 +418,9 @@ class _Thread:
         later = dataclasses.replace(queries, first_key=jnp.maximum(end, queries.first_key))
         return sees(earlier, self.lane) | sees(later, self.lane)
 
-    def _store(self, mainloop: Mainloop, states: ByRow[RowState], invalid: Predicate) -> None:
-        for state, row in zip(states, mainloop.rows(self.first_row), strict=True):
-            state = dataclasses.replace(
-                state, row_sum=jnp.where(invalid, jnp.float32(jnp.nan), state.row_sum)
-            )
-            mainloop.store(state, self.config.row_buffer.row(self.smem, self.kv_warp, row))
-
-    def _epilogue(self, work: WorkTile[SplitInfo]) -> Epilogue:
+    def _output(self, work: Work) -> Output:
         unit = self.config.reader.unit / self.config.reader.weight_gain
-        output = Output(self.call.params, self.out_ref, self.lse_ref, work.rows, self.index, unit)
-        return Epilogue(output, self.config.row_buffer, self.smem)
+        return Output(self.call.params, self.out_ref, self.lse_ref, work.rows, self.index, unit)
 
 
 type ByRow[T] = list[T]  # two for each query operand
@@ -381,7 +457,7 @@ class Mainloop:
             k, v = pipeline.wait(step)
             qk = self._qk(k, q)
             masked = self._masked(qk, scores, pipeline.first_key(step))
-            states, p = self._softmax(states, masked)
+            states, p = self._softmax(states, masked, scores)
             states = self._pv(v, p, states)
             pipeline.release()
             bad_page |= pipeline.load(step + stages, lookup)
@@ -390,7 +466,9 @@ class Mainloop:
         empty = [RowState.empty(2 * pl.cdiv(self.config.channels, MMA_KEYS)) for _ in scores]
         carry = empty, pipeline.look_up(jnp.int32(stages)), bad_page
         states, _, bad_page = lax.fori_loop(jnp.int32(0), pipeline.tiles.count, attend, carry)
-        return [state.summed(_KEY_LANES) for state in states], bad_page
+        return [
+            state.summed(_KEY_LANES, row.scale) for state, row in zip(states, scores, strict=True)
+        ], bad_page
 
     def store(self, state: RowState, row: SmemAddress) -> None:
         """Into the epilogue's buffer."""
@@ -421,7 +499,9 @@ class Mainloop:
         keys = [first_key + div(self.lane, 4) + key for key in range(0, self.config.k.rows, 8)]
 
         def masked(rows: Iterable[RowScores]) -> ByRow[list[Real]]:
-            return [list(map(row.score, products, keys)) for row, products in zip(rows, qk, strict=True)]
+            return [
+                list(map(row.masked, map(row.score, x, keys), keys)) for row, x in zip(rows, qk, strict=True)
+            ]
 
         if (prefix := scores[0].query.prefix) is None:
             return masked(scores)
@@ -431,10 +511,13 @@ class Mainloop:
         )
 
     def _softmax(
-        self, states: ByRow[RowState], scores: ByRow[list[Real]]
+        self, states: ByRow[RowState], masked: ByRow[list[Real]], scores: ByRow[RowScores]
     ) -> tuple[ByRow[RowState], list[list[Packed]]]:
         """The weights come as right operands: for each query operand, a matrix for every 8 keys."""
-        updates = [state.update(row, _KEY_LANES) for state, row in zip(states, scores, strict=True)]
+        updates = [
+            state.update(x, _KEY_LANES, row.scale)
+            for state, x, row in zip(states, masked, scores, strict=True)
+        ]
         gain = self.config.reader.weight_gain
         weights = [row if gain == 1 else [x * gain for x in row] for _, row in updates]
         p = [
@@ -528,6 +611,10 @@ class QueryOperand:
         return cls(
             [config.reader.query_channels(row, t, at, whole=at + MMA_KEYS <= head_dim) for at in firsts]
         )
+
+    def negated(self, wanted: Predicate | bool) -> QueryOperand:
+        signs = jnp.where(wanted, jnp.int32(ptx.SIGNS), jnp.int32(0))
+        return QueryOperand([[pair ^ signs for pair in product] for product in self.products])
 
     def bfloat16_to_half(self) -> QueryOperand:
         """FP8 keys convert cheaply only to float16, whose range is small. So each row is scaled into it.

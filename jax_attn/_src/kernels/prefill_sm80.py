@@ -1,6 +1,7 @@
 """Prefill on any card: a block of four warps takes one tile of queries on one KV head, for its GQA group.
 
 The warps divide the rows, and all of them load and compute. One launch schedules, attends and combines.
+The products are `mma`, or on Hopper `wgmma`. Decode's launch runs this body too, for a prompt among its rows.
 """
 
 from __future__ import annotations
@@ -18,21 +19,24 @@ from jax.experimental import pallas as pl
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.pool import Cache, Pool
+from jax_attn._src.core.softmax import Scale
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.blocks.epilogue import Output
 from jax_attn._src.kernels.blocks.kv_format import Reader
 from jax_attn._src.kernels.blocks.mask import gaps
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather, sees_bad_page, warps_share
-from jax_attn._src.kernels.blocks.scores import RowScores
+from jax_attn._src.kernels.blocks.scores import RowScores, negates
+from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.ops import ptx
+from jax_attn._src.kernels.ops import tiles as tile_ops
 from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, VECTORS_APART, Real, SmemAddress
-from jax_attn._src.kernels.ops.refs import GmemRef, Index, SmemRef
-from jax_attn._src.kernels.ops.tiles import CHUNK, LINE, TileLayout, TileReader
+from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate, SmemRef
+from jax_attn._src.kernels.ops.tiles import CHUNK, LINE, TileLayout
 from jax_attn._src.kernels.schedule.longest_first import LongestFirst
 from jax_attn._src.kernels.schedule.work import Tiling, WorkTile
 from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
@@ -47,7 +51,6 @@ _MAX_COLUMNS = _OUTPUT_REGISTERS * 32 // MMA_ROWS
 _PASS_ALIGNMENT = 64  # columns
 _BLOCKS_PER_SM = 2  # that the registers hold
 _KEY_LANES = (1, 2)  # the bits of a lane's number that are t's
-_MIN_SCALE = 2.0**-126  # A masked score is -inf, and 0 times that is NaN.
 
 
 def refusal(call: Call, card: Target) -> str | None:
@@ -70,30 +73,52 @@ def tuning_space(card: Target, head_dim: int) -> list[dict[str, int]]:
 
 
 def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
-    rows, channels = call.q.shape[:2], config.passes[-1].stop
-    scheduler, partials = LongestFirst.plan(call, config.tiling, config.resident_blocks), None
-    if scheduler.partials:
-        tile_rows = min(config.tiling.tokens, rows[0]) * config.tiling.heads
-        partials = Partials.declare(scheduler.partials, scheduler.max_splits, tile_rows, channels)
+    body = Body.of(call, config, call.meta.batch)
 
     def kernel(
         block: Index, call: Call, out: GmemRef, lse: GmemRef | None, partials: Partials | None, smem: SmemRef
     ) -> None:
-        thread = _Thread(call, config, out, lse, partials, ptx.shared_address(smem), ptx.thread())
-        scheduler.for_own(call, block, thread.lane, thread.attend)
+        sequences = Sequences.checked(call.meta, call.q.shape[0], rem(ptx.thread(), ptx.LANES))
+        body.run(call, sequences, block, (out, lse, partials), ptx.shared_address(smem), ptx.thread())
 
     out, lse, _ = config.card.launch(
         kernel,
         name="paged_prefill",
-        blocks=scheduler.blocks,
-        out_type=(
-            jax.ShapeDtypeStruct((*rows, channels), call.out_dtype),
-            jax.ShapeDtypeStruct(rows, jnp.float32) if call.with_lse else None,
-            partials,
-        ),
+        blocks=body.scheduler.blocks,
+        out_type=(*Output.declare(call), body.partials),
         scratch=ptx.raw_buffer(config.shared_bytes),
     )(call)
     return out, lse, call.cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    config: Config
+    scheduler: LongestFirst
+    partials: Partials | None  # their declaration
+
+    @classmethod
+    def of(cls, call: Call, config: Config, sequences: int) -> Body:
+        """For at most so many sequences that have queries."""
+        tiling, partials = config.tiling, None
+        scheduler = LongestFirst.plan(call, tiling, config.resident_blocks, sequences)
+        if scheduler.partials:
+            rows = min(tiling.tokens, call.q.shape[0]) * tiling.heads
+            partials = Partials.declare(scheduler.partials, scheduler.max_splits, rows, call.cache.v_head_dim)
+        return cls(config, scheduler, partials)
+
+    def run(
+        self,
+        call: Call,
+        sequences: Sequences,
+        block: Index,
+        outputs: tuple[GmemRef, GmemRef | None, Partials | None],
+        smem: SmemAddress,
+        index: Index,
+    ) -> Index:
+        """Attends the work tile with this number, if there is one. Returns how many there are."""
+        thread = _Thread(call, self.config, *outputs, smem, index)
+        return self.scheduler.for_own(call, sequences, block, thread.lane, thread.attend)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +135,7 @@ class Config:
     reader: Reader
 
     @classmethod
-    def of(cls, call: Call, card: Target) -> Config:
+    def of(cls, call: Call, card: Target, room: int | None = None) -> Config:
         """With the table's tiles or the largest that fit. No length has a say, for `batch_invariant`."""
         cache, tuned = call.cache, card.tuning(call.cache.head_dim).mma_prefill
         passes, row_tile, reader = _passes(cache.v_head_dim), WARPS * MMA_ROWS, Reader.of(call, card)
@@ -121,12 +146,16 @@ class Config:
         if _needs_registers(call, reader) and block_q * passes[0].stop > _ROOMY_OUTPUT_REGISTERS * 32 * WARPS:
             block_kv = min(block_kv, _SCORE_REGISTERS // 2 * 32 * WARPS // block_q)
         config = cls(card, tuned, block_q, block_kv, call.group, cache.head_dim, passes, reader)
-        while config.shared_bytes > card.shared_bytes and config.block_q > MMA_ROWS:
+        while config.shared_bytes > (room or card.shared_bytes) and config.block_q > MMA_ROWS:
             if config.block_kv > MMA_DEPTH and 2 * config.block_kv >= config.block_q:
                 config = dataclasses.replace(config, block_kv=config.block_kv // 2)
             else:
                 config = dataclasses.replace(config, block_q=config.block_q // 2)
         return config
+
+    @property
+    def on_wgmma(self) -> bool:
+        return self.card.has_wgmma and self.block_q >= WARPS * MMA_ROWS
 
     @property
     def warp_rows(self) -> int:
@@ -181,6 +210,9 @@ def _passes(columns: int) -> tuple[slice, ...]:
     return tuple(slice(left, min(left + width, columns)) for left in range(0, columns, width))
 
 
+type Work = WorkTile[SplitInfo]
+
+
 class _Keys(NamedTuple):
     """What the loader needs to know of a work tile."""
 
@@ -203,22 +235,47 @@ class _Thread:
     smem: SmemAddress
     index: Index
 
-    def attend(self, work: WorkTile[SplitInfo]) -> None:
+    def attend(self, work: Work) -> None:
         start_q(self.config, self.call.q, work.rows, self.smem, self.index)
         lookup = self._start_k(work)
         if combine := self._combine(work):
             combine.prepare()  # This and the next two steps pass while the copies are on their way.
-        keys, parked = self._park(self._checked(work))
-        self._make_the_scale_positive(work)
+        work = self._checked(work)
+        keys, parked = self._park(work.only(jnp.int32(-1)) if self.call.hides_within_a_sequence else work)
+        pl.when(negates(self.call, work.rows.kv_head))(lambda: negate_q(self.config, self.smem, self.index))
         for columns in self.config.passes:
             if columns.start:
-                ptx.sync_block()
-                lookup = self._start_k(work)
-            states = self._mainloop(work, columns, keys, parked).run(lookup)  # QK, mask, softmax and PV
-            work = parked.load()
-            self._anew(keys.load())._store(work, columns, states)
-        if combine := self._combine(work):
-            combine.run(self._output(work).each_vector, self._output(work).store)
+                lookup = self._start_again(parked.load(), jnp.int32(-1))
+            one_pass = functools.partial(self._pass, columns, keys, parked)
+            if self.call.hides_within_a_sequence:
+                lax.while_loop(lambda state: state[0], one_pass, (jnp.bool_(True), lookup))
+            else:
+                one_pass((jnp.bool_(True), lookup))
+        thread, work = self._anew(keys.load()), parked.load()
+        if combine := thread._combine(work):
+            combine.run(thread._output(work).each_vector, thread._output(work).store)
+
+    def _pass(
+        self, columns: slice, keys: Parked[_Keys], parked: Parked[Work], state: tuple[Predicate, PageLookup]
+    ) -> tuple[Predicate, PageLookup]:
+        """Over the keys, for some of V's columns. Returns whether one for a single token must follow."""
+        states = self._mainloop(columns, keys, parked).run(state[1])  # QK, mask, softmax and PV
+        thread, work, nowhere = self._anew(keys.load()), parked.load(), PageLookup.none()
+        states = [state.spoiled(work.queries.invalid != 0) for state in states]
+        token = work.next_token(self.call, states) if self.call.hides_within_a_sequence else None
+        for row, own in zip(thread.rows, states, strict=True):
+            store_row(thread._output(work), thread._combine(work), row, columns.start, own)
+        if token is None:
+            return jnp.bool_(False), nowhere
+        return token >= 0, lax.cond(
+            token >= 0, lambda: thread._start_again(parked.load(), token), lambda: nowhere
+        )
+
+    def _start_again(self, work: Work, token: Index) -> PageLookup:
+        ptx.sync_block()
+        if self.call.hides_within_a_sequence:
+            self._park(work := work.only(token))
+        return self._start_k(work)
 
     @property
     def lane(self) -> Index:
@@ -230,11 +287,14 @@ class _Thread:
 
     @property
     def rows(self) -> ByRow[Index]:
-        first = self.warp * self.config.warp_rows + div(self.lane, 4)
-        return [first + row for row in range(0, self.config.warp_rows, 8)]
+        warp_rows = self.config.warp_rows
+        own, apart = (MMA_ROWS, WARPS * MMA_ROWS) if self.config.on_wgmma else (warp_rows, MMA_ROWS)
+        first = self.warp * own + div(self.lane, 4)
+        return [first + (tile * apart + row) for tile in range(warp_rows // MMA_ROWS) for row in (0, 8)]
 
-    def _keys(self, work: WorkTile[SplitInfo]) -> _Keys:
-        first, end = work.queries.key_range(self.call.mask)
+    def _keys(self, work: Work) -> _Keys:
+        readers = work.readers(self.call)
+        first, end = readers.key_range(self.call.mask)
         end = jnp.minimum(end, work.tiles.stop * self.config.block_kv)
         return _Keys(
             work.queries.table_start,
@@ -243,7 +303,7 @@ class _Thread:
             end,
             jnp.int32(0),
             None if self.call.cache.layer is None else (self.call.cache.layer[0],),
-            work.queries if self.call.meta.has_row_masks else None,
+            readers if self.call.meta.has_row_masks else None,
         )
 
     def _operands(self, keys: _Keys, columns: slice) -> Operands:
@@ -255,15 +315,15 @@ class _Thread:
         k = KVBuffer(config, k_pool, self.smem + config.q.size, *shared)
         v = KVBuffer(config, dataclasses.replace(v_pool, columns=columns), k.address + config.k.size, *shared)
         q = self.smem + rem(self.warp * config.warp_rows, config.block_q) * (config.q.lines * LINE)
-        return Operands(config.q.reader(q, self.lane), k, v, self.lane)
+        return Operands(self.smem if config.on_wgmma else q, k, v, self.lane)
 
-    def _start_k(self, work: WorkTile[SplitInfo]) -> PageLookup:
+    def _start_k(self, work: Work) -> PageLookup:
         k = self._operands(self._keys(work), self.config.passes[0]).k
         lookup = k.paged_kv.look_up(work.tiles.start * self.config.block_kv)
         k.start(lookup)
         return lookup
 
-    def _park(self, work: WorkTile[SplitInfo]) -> tuple[Parked[_Keys], Parked[WorkTile[SplitInfo]]]:
+    def _park(self, work: Work) -> tuple[Parked[_Keys], Parked[Work]]:
         area = self.smem + self.config.parking_offset
         keys = Parked.store(self._keys(work), area, self.index)
         parked = Parked.store(work, area, self.index, keys.end)
@@ -274,7 +334,7 @@ class _Thread:
         """What follows from its index is worked out here, and not ahead of the mainloop."""
         return dataclasses.replace(self, index=self.index + keys.zero)
 
-    def _checked(self, work: WorkTile[SplitInfo]) -> WorkTile[SplitInfo]:
+    def _checked(self, work: Work) -> Work:
         """A bad page spoils all of a sequence. If it is one query tile, each split checks its own keys."""
         call, queries, own = self.call, work.queries, self._keys(work)
         first = jnp.maximum(own.first_key, work.tiles.start * self.config.block_kv)
@@ -286,53 +346,25 @@ class _Thread:
         queries = dataclasses.replace(queries, invalid=invalid.astype(jnp.int32))
         return dataclasses.replace(work, rows=dataclasses.replace(work.rows, queries=queries))
 
-    def _sign(self, work: WorkTile[SplitInfo]) -> float | Real:
-        gain = self.call.params.gain(self.call.scale, work.rows.kv_head)
-        if isinstance(gain, float | int):
-            return -1.0 if gain < 0 else 1.0
-        return jnp.where(gain < 0, jnp.float32(-1), jnp.float32(1))
-
-    def _make_the_scale_positive(self, work: WorkTile[SplitInfo]) -> None:
-        """The softmax finds the largest score before it scales them."""
-        pl.when(self._sign(work) < 0)(lambda: negate_q(self.config, self.smem, self.index))
-
-    def _mainloop(
-        self,
-        work: WorkTile[SplitInfo],
-        columns: slice,
-        keys: Parked[_Keys],
-        parked: Parked[WorkTile[SplitInfo]],
-    ) -> Mainloop:
-        unit = self._sign(work) * self.config.reader.unit
-
-        def scores(thread: _Thread, work: WorkTile[SplitInfo]) -> ByRow[RowScores]:
-            return [RowScores.of(self.call, work.rows, row, unit) for row in thread.rows]
+    def _mainloop(self, columns: slice, keys: Parked[_Keys], parked: Parked[Work]) -> Mainloop:
+        def scores() -> ByRow[RowScores]:
+            thread, rows = self._anew(keys.load()), parked.load().rows
+            return [RowScores.of(self.call, rows, row, self.config.reader.unit) for row in thread.rows]
 
         def operands() -> Operands:
             own = keys.load()
             return self._anew(own)._operands(own, columns)
 
         return Mainloop(
-            self.config,
-            columns.stop - columns.start,
-            scores(self, work),
-            operands,
-            masks=lambda: scores(self._anew(keys.load()), parked.load()),
-            tiles=lambda: parked.load().tiles,
+            self.config, columns.stop - columns.start, scores(), operands, scores, lambda: parked.load().tiles
         )
 
-    def _store(self, work: WorkTile[SplitInfo], columns: slice, states: ByRow[RowState]) -> None:
-        for row, state in zip(self.rows, states, strict=True):
-            row_sum = jnp.where(work.queries.invalid != 0, jnp.float32(jnp.nan), state.row_sum)
-            state = dataclasses.replace(state, row_sum=row_sum)
-            store_row(self._output(work), self._combine(work), row, columns.start, state)
-
-    def _output(self, work: WorkTile[SplitInfo]) -> Output:
+    def _output(self, work: Work) -> Output:
         return Output(
             self.call.params, self.out_ref, self.lse_ref, work.rows, self.index, self.config.reader.unit
         )
 
-    def _combine(self, work: WorkTile[SplitInfo]) -> Combine | None:
+    def _combine(self, work: Work) -> Combine | None:
         return Combine(self.partials, work.split, self.index) if self.partials else None
 
 
@@ -345,7 +377,7 @@ type _Carry = tuple[Index, PageLookup, ByRow[RowState]]
 class Operands:
     """Where one thread finds them."""
 
-    q: TileReader  # of this warp's rows
+    q: SmemAddress  # of this warp's rows, or for `wgmma` of all
     k: KVBuffer
     v: KVBuffer
     lane: Index
@@ -374,58 +406,74 @@ class Mainloop:
             qk, own = self._qk(own), self.operands()
             own.v.wait()
             own.k.start(lookup)  # Past the last tile, it reads nothing.
-            scores, scale = self._scores(qk, tile, own.lane, on_edge=on_edge)
-            states, weights = self._softmax(states, scores, scale)
+            states, weights = self._softmax(states, self._scores(qk, tile, own.lane, on_edge=on_edge))
             return tile + 1, lookup, self._pv(own, weights, states)
 
-        empty = [RowState.empty(self.channels // 4) for _ in self.scores]
+        empty = [RowState.empty(self.channels // 4, self.scale.floor) for _ in self.scores]
         _, _, states = _fold_tiles(self.tiles, attend, (self.tiles().start, lookup, empty))
         ptx.wait_for_copies(in_flight=0)
-        return [state.summed(_KEY_LANES) for state in states]
+        return [state.summed(_KEY_LANES, self.scale) for state in states]
+
+    @property
+    def scale(self) -> Scale:
+        return self.scores[0].scale
 
     def _qk(self, own: Operands) -> Matrix:
-        config, k = self.config, own.k.layout.reader(own.k.address, own.lane, across_first=True)
+        config = self.config
+        if config.on_wgmma:
+            return tile_ops.times_transposed(
+                (config.q, own.q), (own.k.layout, own.k.address), config.reader.q_dtype
+            )
+        rows, k = (
+            config.q.reader(own.q, own.lane),
+            own.k.layout.reader(own.k.address, own.lane, across_first=True),
+        )
         products = [[jnp.float32(0)] * (config.block_kv // 4) for _ in self.scores]
         for depth in range(0, config.head_dim, MMA_DEPTH):
-            q = [own.q.matrices(row, 2 * depth) for row in range(0, config.warp_rows, MMA_ROWS)]
+            q = [rows.matrices(row, 2 * depth) for row in range(0, config.warp_rows, MMA_ROWS)]
             for key in range(0, config.block_kv, 16):
                 self._multiply(q, k.matrices(key, 2 * depth), products, key)
         return products
 
-    def _scores(self, qk: Matrix, tile: Index, lane: Index, *, on_edge: bool) -> tuple[Matrix, Real]:
+    def _scores(self, qk: Matrix, tile: Index, lane: Index, *, on_edge: bool) -> Matrix:
         """A key that is seen gets the same arithmetic on an edge and off it, for `batch_invariant`."""
         first = tile * self.config.block_kv + 2 * rem(lane, 4)
         keys = [first + (key + i) for key in range(0, self.config.block_kv, 8) for i in (0, 1)]
-        modified = [list(map(row.unmasked, x, keys)) for row, x in zip(self.scores, qk, strict=True)]
-        scores, scale = [[x for x, _ in row] for row in modified], jnp.float32(modified[0][0][1])
+        scores = [list(map(row.score, x, keys)) for row, x in zip(self.scores, qk, strict=True)]
         if on_edge:
-            scores = [
-                [jnp.where(row.sees(key), x, jnp.float32(-jnp.inf)) for x, key in zip(own, keys, strict=True)]
-                for row, own in zip(self.masks(), scores, strict=True)
-            ]
-        return scores, jnp.where(scale == 0, jnp.float32(_MIN_SCALE), scale)
+            scores = [list(map(row.masked, x, keys)) for row, x in zip(self.masks(), scores, strict=True)]
+        return scores
 
-    def _softmax(
-        self, states: ByRow[RowState], scores: Matrix, scale: Real
-    ) -> tuple[ByRow[RowState], Matrix]:
-        updates = [state.update(row, _KEY_LANES, scale) for state, row in zip(states, scores, strict=True)]
+    def _softmax(self, states: ByRow[RowState], scores: Matrix) -> tuple[ByRow[RowState], Matrix]:
+        updates = [
+            state.update(row, _KEY_LANES, self.scale) for state, row in zip(states, scores, strict=True)
+        ]
         return [state for state, _ in updates], [weights for _, weights in updates]
 
     def _pv(self, own: Operands, weights: Matrix, states: ByRow[RowState]) -> ByRow[RowState]:
-        v = own.v.layout.reader(own.v.address, own.lane)
-        accs = [list(state.acc) for state in states]
-        for key in range(0, self.config.block_kv, MMA_DEPTH):
-            # A product's result lies in the lanes as its left operand must.
-            p = [
+        config, accs = self.config, [list(state.acc) for state in states]
+
+        def left_operands(key: int) -> list[list[ptx.Packed]]:
+            """A product's result lies in the lanes as its left operand must."""
+            return [
                 [
-                    ptx.pack(row[at], row[at + 1], self.config.reader.q_dtype)
+                    ptx.pack(row[at], row[at + 1], config.reader.q_dtype)
                     for at in (key // 4, key // 4 + 2)
                     for row in weights[upper : upper + 2]
                 ]
                 for upper in range(0, len(weights), 2)
             ]
-            for channel in range(0, self.channels, 16):
-                self._multiply(p, v.matrices(key, 2 * channel, transposed=True), accs, channel)
+
+        keys = range(0, config.block_kv, MMA_DEPTH)
+        if config.on_wgmma:
+            right = own.v.layout, own.v.address
+            accs = tile_ops.add_product(accs, list(map(left_operands, keys)), right, config.reader.q_dtype)
+        else:
+            v = own.v.layout.reader(own.v.address, own.lane)
+            for key in keys:
+                p = left_operands(key)
+                for channel in range(0, self.channels, 16):
+                    self._multiply(p, v.matrices(key, 2 * channel, transposed=True), accs, channel)
         return [dataclasses.replace(state, acc=acc) for state, acc in zip(states, accs, strict=True)]
 
     def _multiply(
@@ -508,6 +556,8 @@ class KVBuffer:
         if self.config.reader.converts:
             ptx.sync_warp()
             self._convert()
+        if self.config.on_wgmma:
+            ptx.fence_for_wgmma()
         ptx.sync_block()
 
     @property

@@ -60,7 +60,7 @@ class Hybrid:
 
     def words(self, query_tiles: int) -> int:
         """A bound on what `plan` keeps in tables, and on the table that it is given."""
-        return 8 * (query_tiles + 8) + 5 * (self.blocks + 8)
+        return 9 * (query_tiles + 16) + 5 * (self.blocks + 8)
 
     def plan(
         self, team: Team, work: Table[Work], used: Array

@@ -125,14 +125,20 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, meas
         k, v = (x.swapaxes(1, 2).astype(jnp.float32) for x in cache.read(page, rem(read, cache.page_size)))
         key = query.key_position(key[:, None, None])
         products = jnp.einsum("lhrd,lhkd->lhrk", q, k, precision=precision)
-        scores, factor = score_mod.apply(products, lambda: (query.position - key).astype(jnp.float32))
+        scores = score_mod.apply(products, lambda: (query.position - key).astype(jnp.float32))
+        if slopes is not None:  # XLA might round them one way for the maximum and another for the weights.
+            scores = lax.optimization_barrier(scores)
         visible = query.sees(key)
         if call.meta.has_row_masks:  # There may be unused slots between the seen keys too.
             v = jnp.where(visible.any(axis=2)[..., None], v, 0)
-        softmax, weights, alpha = state.softmax.update(jnp.where(visible, scores * factor, -jnp.inf), 1.0)
-        acc = state.acc * by_row(alpha, state.acc) + jnp.einsum(
-            "lhrk,lhkd->lhrd", weights, v, precision=precision
+        softmax, weights, alpha = state.softmax.update(
+            jnp.where(visible, scores * score_mod.factor, -jnp.inf)
         )
+        if tokens > 1 and call.hides_within_a_sequence:
+            values = _weighted_apart(weights, v, visible, precision, branch=blocks.branches)
+        else:
+            values = _weighted(weights, v, precision)
+        acc = state.acc * by_row(alpha, state.acc) + values
         sizes = state.sizes and state.sizes.update(
             weights, alpha, visible, norm(k)[:, :, None], norm(v)[:, :, None]
         )
@@ -159,6 +165,29 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, meas
         return lax.collapse(x, 2, 4)
 
     return jax.tree.map(by_token, _Rows(out, lse, sizes))
+
+
+def _weighted(weights: Array, v: Array, precision: lax.Precision | None) -> Array:
+    return jnp.einsum("lhrk,lhkd->lhrd", weights, v, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _weighted_apart(
+    weights: Array, v: Array, visible: Array, precision: lax.Precision, *, branch: bool
+) -> Array:
+    """A weight of 0 still multiplies its value, so non-finite values are added to the rows that see them."""
+
+    def apart() -> Array:
+        seen = jnp.broadcast_to(visible, weights.shape).astype(jnp.bfloat16)
+        total = _weighted(weights, jnp.where(jnp.isfinite(v), v, 0), precision)
+        for end in jnp.inf, -jnp.inf:  # NaN counts as both.
+            count = _weighted(seen, ((v == end) | jnp.isnan(v)).astype(jnp.bfloat16), None)
+            total = jnp.where(count > 0, total + end, total)
+        return total
+
+    if not branch:
+        return apart()
+    total = _weighted(weights, v, precision)
+    return lax.cond(jnp.isfinite(total.sum()), lambda: total, apart)
 
 
 def _zero_values(zeros: Array, call: Call) -> Array:

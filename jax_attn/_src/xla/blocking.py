@@ -15,14 +15,17 @@ class Platform:
     # A loop of up to this many turns takes them all, needed or not, so that its trip count is static.
     static_turns: int
     invariant: tuple[int, int]  # `block_q` and `block_kv` under `batch_invariant`
+    branches: bool  # A branch on the data is cheap.
 
 
 # A CPU wakes its threads for every operation, so a turn must be worth that: with a ninth of the elements,
 # which would fit the L2 cache, decode takes about 1.8 times as long on two cores.
-CPU = Platform(block_q=64, block_kv=(128, 256), elements=9 * 2**16, static_turns=1, invariant=(8, 256))
+CPU = Platform(
+    block_q=64, block_kv=(128, 256), elements=9 * 2**16, static_turns=1, invariant=(8, 256), branches=True
+)
 # A GPU wants few, large launches, and waits for the host on every turn of a loop whose trip count is traced.
 ACCELERATOR = Platform(
-    block_q=256, block_kv=(256, 8192), elements=2**25, static_turns=4, invariant=(64, 1024)
+    block_q=256, block_kv=(256, 8192), elements=2**25, static_turns=4, invariant=(64, 1024), branches=False
 )
 
 
@@ -35,12 +38,17 @@ class Blocking:
     block_q: int
     block_kv: int
     static_turns: int
+    branches: bool
 
 
 def blockings(call: Call, platform: Platform) -> list[Blocking]:
     """Tiles for the mean sequence, and larger ones for any far longer, such as a prompt among decode rows."""
     if call.batch_invariant:  # XLA's order of summation depends on the shapes.
-        return [Blocking(range(1, MAX_POSITION), 1, *platform.invariant, static_turns=0)]
+        return [
+            Blocking(
+                range(1, MAX_POSITION), 1, *platform.invariant, static_turns=0, branches=platform.branches
+            )
+        ]
     total_q = len(call.q)
     small, large = (_even(count, platform.block_q) for count in (-(-total_q // call.meta.batch), total_q))
     if call.meta.cu_q_lens is None or large <= 2 * small:
@@ -66,7 +74,9 @@ def _fitting(call: Call, platform: Platform, q_lens: range, block_q: int) -> Blo
     tiles, (fewest, most) = max_tiles(call, q_lens, block_q), platform.block_kv
     block_kv = _even(reach, min(max(platform.elements // (tiles * per_key), fewest), most))
     lanes = platform.elements // (block_kv * per_key + block_q * q_heads * head_dim)
-    return Blocking(q_lens, _even(tiles, max(lanes, 1)), block_q, block_kv, platform.static_turns)
+    return Blocking(
+        q_lens, _even(tiles, max(lanes, 1)), block_q, block_kv, platform.static_turns, platform.branches
+    )
 
 
 def _even(count: int, most: int) -> int:

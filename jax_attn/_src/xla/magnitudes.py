@@ -1,7 +1,6 @@
 """The sizes of what a query attends to, from which a bound on its rounding error follows."""
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ class Magnitudes:
 
     def finish(self, row_max: Array, lse: Array, k_factor: float | Array, v_factor: Array) -> "Magnitudes":
         """Normalises the weights, whose largest is 1 until now, and applies the scales."""
-        max_p = jnp.exp(jnp.minimum(row_max * math.log(2) - lse, 0))
+        max_p = jnp.exp(jnp.minimum(row_max - lse, 0))
         v_factor = jnp.abs(v_factor)
         return Magnitudes(
             self.count,

@@ -33,6 +33,18 @@ def loud_last_value(case: Case, inputs: Inputs) -> Inputs:
     return _map_values(case, inputs, lambda v, position, n: torch.where(position == n - 1, v * 1000, v))
 
 
+def last_value_nan(case: Case, inputs: Inputs) -> Inputs:
+    """In one channel. The causal mask hides it from all but the last query."""
+    first = torch.arange(inputs.caches[-1].shape[-1], device=inputs.q.device) == 0
+    return _map_values(case, inputs, lambda v, at, n: torch.where((at == n - 1) & first, math.nan, v))
+
+
+def one_table_row(_: Case, inputs: Inputs) -> Inputs:
+    """Every sequence has the first one's pages, and so sees what the shorter ones append."""
+    inputs.page_table[1:] = inputs.page_table[0]
+    return inputs
+
+
 def loud_new_values(_: Case, inputs: Inputs) -> Inputs:
     """Appends values that pass FP8's range, one of them infinite."""
     assert inputs.v_new is not None

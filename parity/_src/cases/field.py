@@ -42,12 +42,15 @@ def _garbage() -> Iterator[Case]:
             spare_columns=2,
             edits=padding,
         )
+    yield _case("masked-nan-value", (100,), (100,), edits=(edits.last_value_nan,))
+    yield _case("masked-nan-draft", (100, 70), (4, 3), edits=(edits.last_value_nan,))
 
 
 def _padding() -> Iterator[Case]:
     # The last page holds NaN and belongs to no sequence, so any write that wraps to it changes its bits.
     unowned = (edits.nan_first_and_last_pages, edits.fill_unseen_table_entries(-1))
     yield from _both("append-padding", (70, 0, 2), (9, 1, 4), append=True, edits=unowned)
+    yield _case("drafts-as-rows", (130, 129, 128, 127), None, append=True, edits=(edits.one_table_row,))
     yield from _both("padding-sequences", (70, 0, 0, 0), (9, 1, 0, 3))
     yield _case("padding-rows", (70, 5), (9, 5), padded_rows=30, append=True, edits=unowned)
     ignored = (*unowned, edits.overwrite("kv_lens", 1, 10**6))
@@ -99,6 +102,7 @@ def _precision() -> Iterator[Case]:
     for splits in (1, 2, 16):
         yield from _both(f"rounded-partials-{splits}", (2048,), (4,), num_splits=splits, edits=cancelling)
     yield from _both("large-scores", (256,), (20,), edits=(edits.times_q(8),))
+    yield from _both("huge-scores", (200, 70), (70, 3), edits=(edits.times_q(1e10),))
     yield from _both("loud-last-key", (16384,), (2,), edits=(edits.loud_last_value,))
 
 

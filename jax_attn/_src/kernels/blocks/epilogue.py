@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.core.scores import ScoreParams
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
@@ -63,6 +65,13 @@ class Output:
     thread: Index
     value_unit: float  # what the accumulated values are to be multiplied by
 
+    @staticmethod
+    def declare(call: Call) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
+        """As a kernel's outputs."""
+        rows = call.q.shape[:2]
+        lse = jax.ShapeDtypeStruct(rows, jnp.float32) if call.with_lse else None
+        return jax.ShapeDtypeStruct((*rows, call.cache.v_head_dim), call.out_dtype), lse
+
     def each_vector(
         self, visit: Callable[[Index, Index], None], part: tuple[Index, int] | None = None
     ) -> None:
@@ -89,10 +98,13 @@ class Output:
 
     def send(self, combine: Combine | None, row: Index, channel: Index, state: RowState) -> None:
         """Of a row's state over this block's keys: to a partial if other blocks have the rest."""
-        if combine is None:
-            self.store(row, channel, state)
-        else:
-            lax.cond(combine.split.count > 1, combine.store_partial, self.store, row, channel, state)
+
+        @pl.when(self.rows.only is None or self.rows.counts(self.rows.token(row)))
+        def _() -> None:
+            if combine is None:
+                self.store(row, channel, state)
+            else:
+                lax.cond(combine.split.count > 1, combine.store_partial, self.store, row, channel, state)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,5 +126,3 @@ class Epilogue:
         ptx.sync_block()
         self.output.each_vector(send)
         ptx.sync_block()
-        if combine is not None:
-            combine.run(self.output.each_vector, self.output.store)

@@ -137,7 +137,7 @@ _E4M3_FROM_THE_HIGH_BYTE = (
 
 
 def _to_fp8(x: Real, dtype: np.dtype) -> Packed:
-    """Rounds to nearest even and saturates. In integers, because cards before 8.9 have no instruction."""
+    """As `core.kv_format.stored`. In integers, because cards before 8.9 have no instruction."""
     info = jnp.finfo(dtype)
     dropped, rebias = 23 - info.nmant, (126 + info.minexp) << info.nmant
     magnitude = jnp.minimum(ptx.as_bits(x) & 0x7FFFFFFF, _bits(float(info.max)))
@@ -146,8 +146,11 @@ def _to_fp8(x: Real, dtype: np.dtype) -> Packed:
     anchor = float(info.smallest_subnormal) * 2**23
     subnormal = ptx.as_bits(ptx.as_real(magnitude) + anchor) - _bits(anchor)
     code = jnp.where(magnitude < _bits(float(info.smallest_normal)), subnormal, normal)
-    is_nan = ptx.as_bits(x) & 0x7FFFFFFF > _bits(np.inf)
-    return jnp.where(is_nan, jnp.int32(0x7F), code) | (ptx.as_bits(x) >> 24 & 0x80)
+    magnitude, infinity = ptx.as_bits(x) & 0x7FFFFFFF, _bits(np.inf)
+    code = jnp.where(magnitude >= infinity, jnp.int32(0x7F), code)
+    if dtype == jnp.float8_e5m2:
+        code = jnp.where(magnitude == infinity, jnp.int32(0x7C), code)
+    return code | (ptx.as_bits(x) >> 24 & 0x80)
 
 
 def _bits(x: float) -> int:

@@ -19,6 +19,7 @@ from jax_attn._src.kernels.ops import warpgroup as wg
 from jax_attn._src.kernels.ops.refs import Fragment, Index, PerRow, Predicate
 from jax_attn._src.scheduler.tiles import KeyBounds, QueryTile
 
+_OFF_THE_PATH = 2  # as `KeyBounds.gaps`: the tile is one node of a tree, and other branches count as gaps
 _GROUP = 8  # keys, of which each thread of a row holds 2
 _GROUPS_A_WORD = 16
 
@@ -49,13 +50,37 @@ def with_bounds(meta: Metadata, mask: Mask, queries: QueryTile) -> QueryTile:
     return dataclasses.replace(queries, bounds=bounds)
 
 
+def narrowed(meta: Metadata, mask: Mask, queries: QueryTile, token: Index) -> QueryTile:
+    """To one of its tokens, unless that is negative. Its range and gaps then leave out all that is hidden."""
+    skipped = jnp.maximum(token, 0)
+    tokens = jnp.where(token < 0, queries.tokens, jnp.int32(1))
+    own = dataclasses.replace(
+        queries, first_row=queries.first_row + skipped, position=queries.position + skipped, tokens=tokens
+    )
+    if queries.bounds is None:
+        return own
+
+    def alone() -> KeyBounds:
+        row = query_row(meta, mask, own, jnp.int32(0))
+        off_the_path = jnp.int32(0 if meta.tree is None else _OFF_THE_PATH)
+        return KeyBounds(row.first, row.first, row.plain_end, row.end_index, off_the_path)
+
+    return dataclasses.replace(own, bounds=lax.cond(token < 0, lambda: queries.bounds, alone))
+
+
 def gaps(meta: Metadata, mask: Mask, queries: QueryTile) -> Callable[[Index], Predicate] | None:
     """Tells whether a key within the tile's bounds is one that no query sees."""
     if (bounds := queries.bounds) is None:
         return None
-    return lambda key: lax.cond(
-        bounds.gaps != 0, lambda: ~any_sees(meta, mask, queries, key, key + 1), lambda: jnp.bool_(False)
-    )
+
+    def is_unseen(key: Index) -> Predicate:
+        unseen = ~any_sees(meta, mask, queries, key, key + 1)
+        if meta.tree is None:
+            return unseen
+        row = query_row(meta, mask, queries, jnp.int32(0))
+        return unseen | ((bounds.gaps == _OFF_THE_PATH) & ~row.sees(row.key_position(key)))
+
+    return lambda key: lax.cond(bounds.gaps != 0, lambda: is_unseen(key), lambda: jnp.bool_(False))
 
 
 def any_sees(meta: Metadata, mask: Mask, queries: QueryTile, first: Index, end: Index) -> Predicate:

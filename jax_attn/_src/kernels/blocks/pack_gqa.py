@@ -22,6 +22,7 @@ class PackedRows:
     first_head: Index
     heads: int = dataclasses.field(metadata={"static": True})
     end_head: Index  # The last slice of a large group may have fewer.
+    only: Index | None = None  # the one token whose results count, unless negative: see `WorkTile`
 
     @classmethod
     def of(cls, queries: QueryTile, head_tile: Index, group: int, heads: int) -> "PackedRows":
@@ -44,6 +45,17 @@ class PackedRows:
 
     def has_query(self, row: Index) -> Predicate:
         return (row < self.count) & (self.first_head + rem(row, self.heads) < self.end_head)
+
+    @property
+    def counted(self) -> tuple[Index, Index]:
+        """The first token that counts, and how many do."""
+        if self.only is None:
+            return jnp.int32(0), self.queries.tokens
+        return jnp.maximum(self.only, 0), jnp.where(self.only < 0, self.queries.tokens, jnp.int32(1))
+
+    def counts(self, token: Index) -> Predicate:
+        assert self.only is not None
+        return (self.only < 0) | (token == self.only)
 
     def vector_index(self, row: Index, q_heads: int) -> Index:
         """Among the [total_q, q_heads] of q and of the output."""
@@ -89,15 +101,13 @@ class HeadMajor:
 
     def in_q(self, rows: PackedRows, row: Array, q_heads: int) -> Array:
         """The index of each `row` among the [total_q, q_heads] of q and of the output."""
-        return self.vector_index(
-            rows.queries, row, rows.queries.first_row * q_heads + rows.first_head, q_heads
-        )
+        return self.vector_index(rows, row, rows.queries.first_row * q_heads + rows.first_head, q_heads)
 
-    def vector_index(self, queries: QueryTile, row: Array, first: Array, heads: int) -> Array:
-        """Of each `row` among [tokens, heads], where the tile starts at `first`; -1 without a query."""
-        place = self.place(queries)
+    def vector_index(self, rows: PackedRows, row: Array, first: Array, heads: int) -> Array:
+        """Of each `row` among [tokens, heads], from `first` on; -1 if it does not count."""
+        place, (skipped, tokens) = self.place(rows.queries), rows.counted
         head, token = lax.div(row, place.stride), lax.rem(row, place.stride) - place.lead
-        has_query = (head < self.group) & (token >= 0) & (token < queries.tokens)
+        has_query = (head < self.group) & (token >= skipped) & (token < skipped + tokens)
         return jnp.where(has_query, token * heads + (head + first), jnp.int32(-1))
 
     def unpack(self, packed: Array, tiles: QueryTile) -> Array:

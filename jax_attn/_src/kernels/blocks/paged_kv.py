@@ -34,6 +34,10 @@ class PageLookup:
     slot: Index
     seen: Predicate
 
+    @classmethod
+    def none(cls) -> "PageLookup":
+        return cls(jnp.int32(0), jnp.int32(0), jnp.bool_(False))
+
 
 @dataclasses.dataclass(frozen=True)
 class PagedKV:
@@ -111,7 +115,7 @@ type EachSegment = Callable[[Callable[[Segment], None]], None]
 
 @dataclasses.dataclass(frozen=True)
 class TmaSegments(PagedKV):
-    """With TMA, which cannot leave rows out. The sequence must have keys."""
+    """With TMA, which cannot leave rows out. The table must have an entry for `first_key`."""
 
     block_kv: int
 
@@ -145,7 +149,8 @@ class TmaSegments(PagedKV):
     def _segment(self, tile: Index, index: Index | int) -> Segment:
         """A page that the sequence cannot see is replaced by the nearest that it can."""
         size, rows, number = self.cache.page_size, self.block_kv // self.count, tile * self.count + index
-        column = jnp.clip(div(number, size // rows), div(self.first_key, size), div(self.end_key - 1, size))
+        last_key = jnp.maximum(self.end_key - 1, self.first_key)
+        column = jnp.clip(div(number, size // rows), div(self.first_key, size), div(last_key, size))
         slots = pl.ds(rem(number, size // rows) * rows, rows) if size > rows else slice(None)
         return Segment(pl.ds(index * rows, rows), self.meta.page(self.table_start, column), slots, self.head)
 

@@ -1,6 +1,7 @@
-"""From a query's product with a key to its masked score, in base 2."""
+"""From a query's product with a key to its masked score."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -10,22 +11,39 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.rows import QueryRow
 from jax_attn._src.core.scores import ScoreMod, with_sinks
-from jax_attn._src.core.softmax import Softmax
+from jax_attn._src.core.softmax import LOG2_E, MIN_SCALE, Scale, Softmax
 from jax_attn._src.kernels.blocks import softmax
 from jax_attn._src.kernels.blocks.mask import distance, masked, masked_by_bits, query_row
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.cards import Target
+from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops import warpgroup as wg
 from jax_attn._src.kernels.ops.ptx import Real
 from jax_attn._src.kernels.ops.refs import Fragment, Index, PerRow, Predicate, SmemRef
 from jax_attn._src.scheduler.tiles import QueryTile
 
-_LEAST_GAIN = 1e-30  # It multiplies -inf, so it must not be 0.
+
+def negates(call: Call, kv_head: Index) -> Predicate | bool:
+    """The softmax finds the largest score before it scales them, so a negative gain's sign goes into q."""
+    return call.params.gain(call.scale, kv_head) < 0
+
+
+def _scale(factor: float | Real, *, interpret: bool = False) -> Scale:
+    if not isinstance(factor, Array):
+        return Scale(factor, 2.0 ** (math.frexp(factor)[1] - 1))
+    if interpret:
+        return Scale(factor, jnp.ldexp(jnp.float32(1), jnp.frexp(factor)[1] - 1))
+    return Scale(factor, ptx.as_real(ptx.as_bits(factor) & 0x7F800000))
+
+
+def _positive_gain(call: Call, kv_head: Index, unit: float | Real = 1.0) -> float | Real:
+    gain = abs(call.params.gain(call.scale, kv_head)) * unit
+    return jnp.maximum(gain, MIN_SCALE) if isinstance(gain, Array) else max(gain, MIN_SCALE)
 
 
 @dataclasses.dataclass(frozen=True)
 class RowScores:
-    """For one query row. An option that is off emits no instruction."""
+    """For one query row, which has the gain's sign. An option that is off emits no instruction."""
 
     query: QueryRow
     hides_earlier_keys: bool
@@ -39,24 +57,26 @@ class RowScores:
         return cls(
             query_row(call.meta, call.mask, queries, rows.token(row)),
             call.mask.hides_earlier_keys or call.meta.has_row_masks,
-            ScoreMod(params.gain(call.scale, rows.kv_head) * unit, call.softcap, slope, softmax.tanh),
+            ScoreMod(_positive_gain(call, rows.kv_head, unit), call.softcap, slope, softmax.tanh),
         )
 
     def in_the_prefix(self) -> "RowScores":
         """For keys before the new tokens, which need no look at the tree."""
         return dataclasses.replace(self, query=dataclasses.replace(self.query, prefix=None))
 
-    def score(self, qk: Real, key: Index) -> Real:
-        score, scale = self.unmasked(qk, key)
-        return jnp.where(self.sees(key), score * scale, jnp.float32(-jnp.inf))
+    @property
+    def scale(self) -> Scale:
+        return _scale(self.score_mod.factor)
 
-    def unmasked(self, qk: Real, key: Index) -> tuple[Real, float | Real]:
-        """The score, but for a factor that is the same for every key."""
+    def score(self, qk: Real, key: Index) -> Real:
+        """But for `scale`."""
         query = self.query
-        score, scale = self.score_mod.apply(
+        return self.score_mod.apply(
             qk, lambda: (query.position - query.key_position(key)).astype(jnp.float32)
         )
-        return score, scale * softmax.LOG2_E
+
+    def masked(self, score: Real, key: Index) -> Real:
+        return jnp.where(self.sees(key), score, jnp.float32(-jnp.inf))
 
     def sees(self, key: Index) -> Predicate:
         return (
@@ -94,14 +114,13 @@ class QueryRows:
     end_key: Index
     mask: Mask
     score_mod: ScoreMod
+    scale: Scale
     masked: Callable[[Fragment, Index, PerRow, Index, Mask], Fragment]
 
-    def scores(self, qk: Fragment, first_key: Index, *, on_edge: bool) -> tuple[Fragment, float | Array]:
-        """A tile's masked scores and their scale, as `Softmax.update` takes them."""
-        scores, scale = self.score_mod.apply(qk, lambda: distance(qk, first_key, self.positions))
-        if on_edge:
-            scores = self.masked(scores, first_key, self.positions, self.end_key, self.mask)
-        return scores, scale
+    def scores(self, qk: Fragment, first_key: Index, *, on_edge: bool) -> Fragment:
+        """But for `scale`."""
+        scores = self.score_mod.apply(qk, lambda: distance(qk, first_key, self.positions))
+        return self.masked(scores, first_key, self.positions, self.end_key, self.mask) if on_edge else scores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,28 +133,20 @@ class TileOptions:
     kv_head: Index
     heads: RowHeads
 
-    @property
-    def negates(self) -> Predicate | bool:
-        """The softmax needs a positive gain, so a negative one's sign goes into the queries."""
-        return self.call.params.gain(self.call.scale, self.kv_head) < 0
-
     def signed(self, q: Fragment) -> Fragment:
-        negates = self.negates
-        return (
-            q if negates is False else q * jnp.where(negates, jnp.float32(-1), jnp.float32(1)).astype(q.dtype)
-        )
+        if (negative := negates(self.call, self.kv_head)) is False:
+            return q
+        return q * jnp.where(negative, jnp.float32(-1), jnp.float32(1)).astype(q.dtype)
 
     def rows(self, q: SmemRef, positions: PerRow) -> QueryRows:
         """Of queries that have the gain's sign."""
-        gain = self.call.params.gain(self.call.scale, self.kv_head)
-        if not isinstance(gain, float) or gain < _LEAST_GAIN:
-            gain = jnp.maximum(jnp.abs(jnp.float32(gain)), _LEAST_GAIN)
         slopes = None
         if self.call.params.slopes is not None:
             slopes = self.heads.gather(lambda head: self.call.params.slope(self.queries.seq, head))
-        score_mod = ScoreMod(gain, self.call.softcap, slopes, self._tanh)
+        score_mod = ScoreMod(_positive_gain(self.call, self.kv_head), self.call.softcap, slopes, self._tanh)
+        scale = _scale(score_mod.factor, interpret=self.card.interpret)
         hide = masked if self.card.interpret else masked_by_bits
-        return QueryRows(q, positions, self.queries.end_key, self.call.mask, score_mod, hide)
+        return QueryRows(q, positions, self.queries.end_key, self.call.mask, score_mod, scale, hide)
 
     @property
     def invalid(self) -> Predicate:
@@ -150,5 +161,5 @@ class TileOptions:
 
     def _tanh(self, x: Fragment, factor: float | Array) -> Fragment:
         """As `softmax.tanh`."""
-        power = 1 + jnp.exp2(x * (factor * (2 * softmax.LOG2_E)))
+        power = 1 + jnp.exp2(x * (factor * (2 * LOG2_E)))
         return 1 - 2 * (1 / power if self.card.interpret else wg.reciprocal(power))

@@ -38,15 +38,19 @@ def asm(
     results: Sequence[DTypeLike] = (),
     pure: bool = False,
     writes: bool = False,
+    in_place: bool = False,
 ) -> list[Array]:
     """`text` names the results and then the operands $0, $1 and so on.
 
     Code that is not `pure` keeps its place among the rest. One that `writes` may do so through any pointer.
+    With `in_place`, the results start out as the first operands.
     """
     flat = [y for x in operands for y in ((x.ref, *x.indices) if isinstance(x, Pointer) else (x,))]
     strides = tuple(x.strides if isinstance(x, Pointer) else None for x in operands)
     dtypes = tuple(np.dtype(each) for each in results)
-    return _primitive().bind(*flat, text=text, strides=strides, results=dtypes, pure=pure, writes=writes)
+    return _primitive().bind(
+        *flat, text=text, strides=strides, results=dtypes, pure=pure, writes=writes, in_place=in_place
+    )
 
 
 @functools.cache
@@ -67,7 +71,9 @@ def _primitive() -> Primitive:
         }
 
     @lowering.register_lowering_rule(primitive, mgpu.LoweringSemantics.Warpgroup)
-    def _(ctx: Any, *flat: Any, text: str, strides: Any, results: Any, pure: bool, writes: bool) -> Any:
+    def _(
+        ctx: Any, *flat: Any, text: str, strides: Any, results: Any, pure: bool, writes: bool, in_place: bool
+    ) -> Any:
         given = iter(zip(flat, ctx.avals_in, strict=True))
         values, constraints = [], [f"={_CONSTRAINTS[dtype.name]}" for dtype in results]
         for terms in strides:
@@ -78,6 +84,8 @@ def _primitive() -> Primitive:
                 indices = [lowering._ensure_ir_value(next(given)[0], np.dtype(np.int32)) for _ in terms]
                 values.append(_address(value, indices, terms))
             constraints.append(_CONSTRAINTS[aval.dtype.name] if terms is None else "l")
+        if in_place:
+            constraints[len(results) : 2 * len(results)] = map(str, range(len(results)))
         types = [mgpu.utils.dtype_to_ir_type(dtype) for dtype in results]
         packed = llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None
         if pure:

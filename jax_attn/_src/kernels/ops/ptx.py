@@ -19,7 +19,7 @@ LANES = 32
 THREADS = 128  # of a warpgroup
 VECTOR = 4  # channels that a thread loads or stores at once
 VECTORS_APART = 4 * VECTOR  # where it has several of a row, which four lanes share
-_SIGNS = -0x7FFF8000  # of two 16-bit numbers
+SIGNS = -0x7FFF8000  # of two 16-bit numbers
 
 type Real = Array  # float32 []
 type Packed = Array  # int32 []: two 16-bit numbers or four of 8 bits, the first in the low bits
@@ -30,6 +30,11 @@ NAMES: dict[np.dtype, str] = {np.dtype(jnp.bfloat16): "bf16", np.dtype(jnp.float
 
 def thread() -> Index:
     return asm("mov.u32 $0, %tid.x;", results=[jnp.int32], pure=True)[0]
+
+
+def unforeseen(x: Index) -> Index:
+    """The same, but what follows from it cannot be worked out ahead of here, and then take up registers."""
+    return shuffle_xor(x, 0)
 
 
 def raw_buffer(size: int) -> SmemRef:
@@ -138,7 +143,7 @@ def transpose(matrix: Packed) -> Packed:
 def load_matrices(address: SmemAddress, offset: int, *, transposed: bool = False) -> list[Packed]:
     """Four such matrices. Lane 8i + r gives the address of row r of the ith."""
     name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
-    return asm(f"{name} {_vector(0, 4)}, [$4+{offset}];", address, results=[jnp.int32] * 4)
+    return asm(f"{name} {names(0, 4)}, [$4+{offset}];", address, results=[jnp.int32] * 4)
 
 
 def mma(a: Sequence[Packed], b: Sequence[Packed], c: Sequence[Real], dtype: DTypeLike) -> list[Real]:
@@ -148,7 +153,7 @@ def mma(a: Sequence[Packed], b: Sequence[Packed], c: Sequence[Real], dtype: DTyp
     matrices, down and then across, and `b` is the transposes of two.
     """
     kind = NAMES[np.dtype(dtype)]
-    operands = ", ".join(_vector(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
+    operands = ", ".join(names(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
     return asm(text, *a, *b, *c, results=[jnp.float32] * 4)
 
@@ -183,19 +188,19 @@ def any_thread(holds: Predicate) -> Predicate:
 def load(source: Pointer | SmemAddress, count: int, dtype: DTypeLike, offset: int = 0) -> list[Array]:
     """`count` words. Global memory is read from L2, where another block's stores are."""
     space = "global.cg" if isinstance(source, Pointer) else "shared"
-    text = f"ld.{space}{_width(count)}.b32 {_vector(0, count)}, [${count}+{offset}];"
+    text = f"ld.{space}{_width(count)}.b32 {names(0, count)}, [${count}+{offset}];"
     return asm(text, source, results=[dtype] * count)
 
 
 def store(target: Pointer | SmemAddress, words: Sequence[Array], offset: int = 0) -> None:
     space = "global" if isinstance(target, Pointer) else "shared"
-    text = f"st.{space}{_width(len(words))}.b32 [$0+{offset}], {_vector(1, len(words))};"
+    text = f"st.{space}{_width(len(words))}.b32 [$0+{offset}], {names(1, len(words))};"
     asm(text, target, *words, writes=True)
 
 
 def negate_chunk(address: SmemAddress) -> None:
     """Eight 16-bit numbers, in place."""
-    store(address, [pair ^ _SIGNS for pair in load(address, 4, jnp.int32)])
+    store(address, [pair ^ SIGNS for pair in load(address, 4, jnp.int32)])
 
 
 def load_vector(source: Pointer, dtype: np.dtype) -> list[Real]:
@@ -231,9 +236,15 @@ def wait_for_copies(*, in_flight: int) -> None:
     asm(f"cp.async.wait_group {in_flight};")
 
 
-def _vector(first: int, count: int) -> str:
-    names = ", ".join(f"${i}" for i in range(first, first + count))
-    return f"{{{names}}}" if count > 1 else names
+def fence_for_wgmma() -> None:
+    """Between this thread's writes to shared memory and the barrier before the products that read them."""
+    asm("fence.proxy.async.shared::cta;")
+
+
+def names(first: int, count: int) -> str:
+    """Of consecutive operands of inline code, as one vector."""
+    listed = ", ".join(f"${i}" for i in range(first, first + count))
+    return f"{{{listed}}}" if count > 1 else listed
 
 
 def _width(count: int) -> str:

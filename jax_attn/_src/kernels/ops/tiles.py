@@ -1,12 +1,17 @@
-"""Swizzled tiles in shared memory, as one thread addresses them."""
+"""Swizzled tiles in shared memory, as one thread addresses them and as Hopper's `wgmma` reads them."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 from jax_attn._src.core.integers import div, rem
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.jax_private.inline_ptx import Pointer, asm
 from jax_attn._src.kernels.ops import ptx
-from jax_attn._src.kernels.ops.ptx import Packed, SmemAddress
+from jax_attn._src.kernels.ops.ptx import Packed, Real, SmemAddress
 from jax_attn._src.kernels.ops.refs import Index, Predicate
 
 LINE = 128  # bytes
@@ -76,3 +81,77 @@ class TileReader:
         """16 rows of 32 bytes, as four 8 x 8 matrices: down and then across, unless `across_first`."""
         offset = row * self.layout.lines * LINE + byte // LINE * 8 * LINE
         return ptx.load_matrices(self.quarters[byte % LINE // 32], offset, transposed=transposed)
+
+
+# `wgmma` for a kernel that is written for one thread. Each product is complete when it returns. A thread's
+# share of every 64 rows is two of them, as in `ptx.mma`, and warp w has the rows from 16 * w on.
+
+type Tile = tuple[TileLayout, SmemAddress]
+
+
+def times_transposed(left: Tile, right: Tile, dtype: DTypeLike) -> list[list[Real]]:
+    """`left @ right.T`, by row."""
+    (a, a_address), (b, b_address) = left, right
+    count, tiles, code = b.rows // 2, a.rows // 64, []
+    for byte in range(0, a.row_bytes, 32):
+        across = byte // LINE * a.line_stride + byte % LINE
+        code.append(_descriptor("b", 2 * tiles * count + 1, b, across))
+        for tile in range(tiles):
+            code.append(_descriptor("a", 2 * tiles * count, a, 64 * tile * a.lines * LINE + across))
+            code.append(_wgmma(tile * count, b.rows, dtype, "a, b, yes, 1, 1, 0, 0"))
+    zeros = [jnp.float32(0)] * (tiles * count)
+    return _by_row(_products(code, zeros, _encoded(a_address), _encoded(b_address)), tiles)
+
+
+def add_product(
+    sums: list[list[Real]], left: list[list[list[Packed]]], right: Tile, dtype: DTypeLike
+) -> list[list[Real]]:
+    """`sums + left @ right`, by row. `left` has `ptx.mma`'s operand for every 16 of depth and 64 rows."""
+    (b, b_address), tiles, width = right, len(sums) // 2, len(sums[0])
+    count = b.lines * LINE // 4  # Whole lines, which is what other kernels have shown to work.
+    padded = [row + [jnp.float32(0)] * (count // 2 - width) for row in sums]
+    flat = [padded[2 * tile + i // 2 % 2][i // 4 * 2 + i % 2] for tile in range(tiles) for i in range(count)]
+    code = []
+    for step in range(len(left)):
+        code.append(_descriptor("b", 2 * len(flat), b, 16 * step * b.lines * LINE))
+        for tile in range(tiles):
+            first = 2 * len(flat) + 1 + 4 * (step * tiles + tile)
+            code.append(_wgmma(tile * count, 2 * count, dtype, f"{ptx.names(first, 4)}, b, yes, 1, 1, 1"))
+    operands = (word for step in left for operand in step for word in operand)
+    return [row[:width] for row in _by_row(_products(code, flat, _encoded(b_address), *operands), tiles)]
+
+
+def _encoded(address: SmemAddress) -> Index:
+    return address >> 4 & 0x3FFF
+
+
+def _descriptor(name: str, address: int, layout: TileLayout, offset: int) -> str:
+    """Of a tile whose `_encoded` address is that operand: two strides and the swizzle."""
+    low, high = (
+        offset // 16 + (layout.line_stride // 16 << 16),
+        layout.lines * layout.line_stride // 16 | 1 << 30,
+    )
+    return f"add.u32 low, ${address}, {low}; mov.b64 {name}, {{low, {high}}};"
+
+
+def _wgmma(first: int, columns: int, dtype: DTypeLike, operands: str) -> str:
+    kind = ptx.NAMES[np.dtype(dtype)]
+    name = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}"
+    return f"{name} {ptx.names(first, columns // 2)}, {operands};"
+
+
+def _products(code: list[str], sums: list[Real], *operands: Packed) -> list[Real]:
+    """One block of inline code, so that the compiler can put nothing between a product and its wait."""
+    start = "{ .reg .b32 low; .reg .b64 a, b; .reg .pred yes; setp.eq.u32 yes, 0, 0;"
+    end = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
+    text = "\n".join([start, "wgmma.fence.sync.aligned;", *code, end])
+    return asm(text, *sums, *operands, results=[jnp.float32] * len(sums), in_place=True)
+
+
+def _by_row(flat: Sequence[Real], tiles: int) -> list[list[Real]]:
+    count = len(flat) // tiles
+    return [
+        [x for at in range(tile * count + 2 * row, (tile + 1) * count, 4) for x in flat[at : at + 2]]
+        for tile in range(tiles)
+        for row in (0, 1)
+    ]

@@ -15,8 +15,9 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
 
+from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.ops import ptx
-from jax_attn._src.kernels.ops.refs import Barrier, Fragment, GmemRef, Index, PerRow, SmemRef
+from jax_attn._src.kernels.ops.refs import Barrier, Fragment, GmemRef, Index, PerRow, Predicate, SmemRef
 from jax_attn._src.kernels.ops.tiles import TileLayout
 
 ROWS = 64  # of one wgmma
@@ -163,6 +164,23 @@ def scatter(target: GmemRef, index: PerRow, values: PerRow | Fragment) -> None:
             llvm.inline_asm(None, [base, *operands], f"{start} {text} }}", constraints, has_side_effects=True)
 
     emit(target, index, values)
+
+
+def any_not_finite(values: PerRow, barrier: Index) -> Predicate:
+    """Over the warpgroup, which meets at that named barrier."""
+    text = """{ .reg .f32 x; .reg .pred p; add.f32 x, $1, $2; abs.f32 x, x; setp.geu.f32 p, x, 0f7F800000;
+        bar.red.or.pred p, $3, 128, p; selp.b32 $0, 1, 0, p; }"""
+    scalar = plgpu.Layout.WG_SPLAT(())
+
+    @plgpu.inline_mgpu(
+        arg_types=(COLUMN, scalar), return_type=plgpu.ShapeDtypeStruct((), np.dtype(np.int32), layout=scalar)
+    )
+    def emit(_: object, array: mgpu.FragmentedArray, number: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        operands = [*_of_row(array, 0), *_of_row(array, 1), number.registers.item()]
+        found = versions.convergent_asm(operands[-1].type, operands, text, "=r,f,f,r,~{memory}")
+        return mgpu.FragmentedArray.splat(found, (), is_signed=True)
+
+    return emit(values, barrier) != 0
 
 
 def _of_row(array: mgpu.FragmentedArray, row: int) -> Iterator[ir.Value]:

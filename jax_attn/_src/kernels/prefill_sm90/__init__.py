@@ -30,7 +30,7 @@ from jax_attn._src.kernels.ops.refs import Index
 from jax_attn._src.kernels.prefill_sm90.copies import KVScratch, Panels, Route
 from jax_attn._src.kernels.prefill_sm90.kernel import CONSUMERS, Scratch, kernel
 from jax_attn._src.kernels.schedule.block_team import Records
-from jax_attn._src.kernels.schedule.persistent import CombineInfo, Planned, Planner
+from jax_attn._src.kernels.schedule.persistent import CombineInfo, Planned, Planner, Turns
 from jax_attn._src.scheduler.tiles import QueryTile
 
 BLOCK_Q = CONSUMERS * wg.ROWS
@@ -144,6 +144,7 @@ class Config:
             k,
             v,
             wg.buffer((16,), jnp.int32),
+            Turns.declare(CONSUMERS, card) if call.hides_within_a_sequence else None,
         )
         return cls(card, tuned, pack, route, columns, out_dtype, scratch)
 

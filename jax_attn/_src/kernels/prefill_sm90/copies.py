@@ -112,6 +112,13 @@ class KVPipeline:
         else:
             wait_for_phase(self.scratch.full, rem(step, self.stages), div(step, self.stages))
 
+    def wait_after(self, step: Index) -> None:
+        """For the next step. With two stages its phase follows from the one that V's wait has worked out."""
+        if self.card.interpret or self.stages != 2:
+            self.wait(step + 1)
+        else:
+            wait_for_phase(self.scratch.full, rem(step + 1, 2), ~((step - 1) >> 1))
+
     def release(self, step: Index) -> None:
         """Once nothing reads this step's tile any more."""
         plgpu.barrier_arrive(self._empty(step))
@@ -124,7 +131,7 @@ class KVPipeline:
     # The producer's side.
 
     def produce(self, step: Index, keys: TmaSegments, tile: Index, tiles: KVTiles, *, clear: bool) -> None:
-        """With `clear`, the consumers find zeros in the rows that the sequence cannot see: 0 * NaN is NaN."""
+        """With `clear`, the consumers find zeros in the rows outside `keys`: 0 * NaN is NaN."""
         first, end = keys.first_key - tile * self.block_kv, keys.end_key - tile * self.block_kv
         if self.scratch.landing is not None:
             self._through_registers(step, keys, tile, tiles, first, end)
@@ -389,9 +396,10 @@ class TmaStore:
     def _send_ragged(self, work: Work, panels: wg.Panels) -> None:
         """Copy sizes are static, so a ragged number of tokens goes out as a sum of powers of two."""
         queries, group, place = work.queries, self.pack.group, self.pack.place(work.queries)
+        skipped, tokens = work.rows.counted
 
         def send(size: int, head: Index) -> None:
-            done = queries.tokens & (size - 1)
+            done = skipped + (tokens & (size - 1))
             rows = pl.ds(head * place.stride + place.lead + done, size)
             q_rows = pl.ds(queries.first_row + done, size)
             for panel, columns in panels:
@@ -399,7 +407,7 @@ class TmaStore:
                 plgpu.copy_smem_to_gmem(panel.at[rows], target, commit_group=False)
 
         for bit in range(self.pack.tokens.bit_length()):
-            heads = jnp.where(queries.tokens & (1 << bit) != 0, jnp.int32(group), jnp.int32(0))
+            heads = jnp.where(tokens & (1 << bit) != 0, jnp.int32(group), jnp.int32(0))
             pl.loop(0, heads)(functools.partial(send, 1 << bit))
 
 

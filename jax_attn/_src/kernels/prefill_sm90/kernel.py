@@ -22,7 +22,7 @@ from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.blocks.kv_format import Reader
 from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor
 from jax_attn._src.kernels.blocks.paged_kv import PagedKV, TmaSegments
-from jax_attn._src.kernels.blocks.scores import QueryRows, RowHeads, TileOptions
+from jax_attn._src.kernels.blocks.scores import QueryRows, RowHeads, TileOptions, negates
 from jax_attn._src.kernels.blocks.split_kv import Partials
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private.inline_ptx import asm
@@ -48,7 +48,7 @@ from jax_attn._src.kernels.prefill_sm90.copies import (
     TmaStore,
     Work,
 )
-from jax_attn._src.kernels.schedule.persistent import OneWave, OwnTile, Planned
+from jax_attn._src.kernels.schedule.persistent import OneWave, Planned, Turns
 from jax_attn._src.scheduler.stream_k import UNSPLIT
 from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
 
@@ -56,7 +56,7 @@ CONSUMERS = 2  # warpgroups
 # The three warpgroups start with 168 registers a thread, and trade within that.
 _REGISTERS = 3 * 168
 _PRODUCER_REGISTERS, _CONVERTING_PRODUCER_REGISTERS = 40, 56
-# A named barrier for each consumer. Mosaic GPU has 0 for the block, and the next three for the warpgroups.
+# Two named barriers for each consumer. Mosaic GPU has 0 for the block, and one for each warpgroup.
 _FIRST_BARRIER = 4
 _THREADS = 2 * 128
 
@@ -70,6 +70,7 @@ class Scratch(NamedTuple):
     k: KVScratch
     v: KVScratch
     own_tile: SmemRef  # for `OneWave`
+    spoiled: tuple[SmemRef, Barrier | None] | None  # for `Turns`
 
 
 def kernel(
@@ -99,7 +100,7 @@ def kernel(
     )
     work = scheduler.find(call, block, scratch.own_tile) if isinstance(scheduler, OneWave) else scheduler
     k, v = KVPipeline(card, keys, reader, scratch.k), KVPipeline(card, values, reader, scratch.v)
-    shared = call, block, work, route, q, k, v
+    shared = call, Turns(work, block, scratch.spoiled), route, q, k, v
     ping_pong = PingPongBarrier(tuned.ping_pong, scratch.ping_pong, number)
     consumer = _Consumer(*shared, card, pack, tuned.overlap, number, ping_pong, output, lse_ref, partials)
     lax.cond(number == CONSUMERS, _Producer(*shared).run, consumer.run)
@@ -108,8 +109,7 @@ def kernel(
 @dataclasses.dataclass(frozen=True)
 class _Warpgroup:
     call: Call
-    block: Index
-    scheduler: Planned | OwnTile
+    turns: Turns
     route: Route
     q: QLoader | QGather
     k: KVPipeline
@@ -125,26 +125,31 @@ class _Producer(_Warpgroup):
 
     def run(self) -> None:
         plgpu.set_max_registers(self.producer_registers, action="decrease")
-        steps = self.scheduler.fold(self.block, self._work_tile, jnp.int32(0))
+        steps = self.turns.fold(self._work_tile)
         if isinstance(self.q, QLoader):
             pl.when(steps > 0)(self.q.acquire)
         self.k.drain(steps)
         self.v.drain(steps)
 
-    def _work_tile(self, number: Index, first_step: Index) -> Index:
-        work = self.scheduler.work_tile(self.block, number)
+    def _work_tile(self, turn: Index, first_step: Index) -> Index:
+        work = self.turns.work_tile(turn)
         queries, tiles = work.queries, work.tiles
         if isinstance(q := self.q, QLoader):
             pl.when((tiles.count > 0) & (first_step > 0))(q.acquire)
             pl.when(tiles.count > 0)(lambda: q.produce(work))
-        where = queries.table_start, work.rows.kv_head, queries.first_key, queries.end_key
-        load = self._gather if self.route == Route.GATHER else self._copy
-        load(PagedKV(self.call.meta, self.call.cache, *where), tiles, first_step)
+        first, end = queries.first_key, queries.end_key
+        if (only := work.rows.only) is not None:
+            own_first, own_end = work.readers(self.call).key_range(self.call.mask)
+            end = jnp.where(only < 0, end, jnp.where(own_first < own_end, own_end, first))
+            first = jnp.where((only >= 0) & (own_first < own_end), own_first, first)
+        keys = PagedKV(self.call.meta, self.call.cache, queries.table_start, work.rows.kv_head, first, end)
+        if self.route == Route.GATHER:
+            self._gather(keys, tiles, first_step)
+        else:
+            self._copy(TmaSegments(**vars(keys), block_kv=self.k.block_kv), tiles, first_step)
         return first_step + tiles.count
 
-    def _copy(self, paged_kv: PagedKV, tiles: KVTiles, first_step: Index) -> None:
-        keys = TmaSegments(**vars(paged_kv), block_kv=self.k.block_kv)
-
+    def _copy(self, keys: TmaSegments, tiles: KVTiles, first_step: Index) -> None:
         @pl.loop(0, tiles.count + 1)
         def _(i: Index) -> None:
             step, tile = first_step + i, tiles.start + i
@@ -178,21 +183,27 @@ class _Consumer(_Warpgroup):
 
     def run(self) -> None:
         plgpu.set_max_registers((_REGISTERS - self.producer_registers) // 2, action="increase")
+        self.turns.begin(self.number)
         self._gather_q(jnp.int32(0))
         self.ping_pong.open()
-        self.scheduler.fold(self.block, self._work_tile, jnp.int32(0))
+        self.turns.fold(self._work_tile, before_meeting=self._flush, unforeseen=self._gather_q)
         self.ping_pong.close()
+        self._flush()
+
+    def _flush(self) -> None:
         if isinstance(self.output, TmaStore):
             self.output.flush()
 
-    def _work_tile(self, number: Index, first_step: Index) -> Index:
-        work = self.scheduler.work_tile(self.block, number)
+    def _work_tile(self, turn: Index, first_step: Index) -> Index:
+        work = self.turns.work_tile(turn)
         if isinstance(self.output, TmaStore):
             pl.when(self.partials is None or work.split == UNSPLIT)(self.output.free)
         mainloop = Mainloop(self.card, work.tiles, first_step, self.k, self.v, self.ping_pong, self.overlap)
         softmax, acc = self._attend(work, mainloop)  # QK, mask, softmax and PV, tile by tile
-        self._gather_q(number + 1)
-        work = self.scheduler.work_tile(self.block, number)  # The mainloop has no registers to keep it in.
+        self._gather_q(self.turns.foreseen(turn))
+        work = self.turns.work_tile(turn)  # The mainloop has no registers to keep it in.
+        if work.rows.only is not None:
+            self.turns.report(self.number, turn, lambda: self._met_a_bad_value(work, softmax, acc))
         if self.partials is None:
             self._store(work, softmax, acc)
         else:
@@ -202,13 +213,13 @@ class _Consumer(_Warpgroup):
             lax.cond(work.split == UNSPLIT, *stores)
         return mainloop.last_step + 1
 
-    def _gather_q(self, number: Index) -> None:
-        """Starts the copies for that work tile, if this block has it and this consumer will attend."""
+    def _gather_q(self, turn: Index) -> None:
+        """Starts the copies for that turn, if this block has it and this consumer will attend."""
         if isinstance(q := self.q, QGather):
 
-            @pl.when(number < self.scheduler.count(self.block))
+            @pl.when(self.turns.exists(turn))
             def _() -> None:
-                work = self.scheduler.work_tile(self.block, number)
+                work = self.turns.work_tile(turn)
                 pl.when(self._attends(work))(lambda: q.start(work))
 
     def _attends(self, work: Work) -> Predicate:
@@ -221,7 +232,7 @@ class _Consumer(_Warpgroup):
             if isinstance(self.q, QLoader):
                 q = self.q.consume(self.number, options.signed)
             else:
-                q = self.q.wait(work, options.negates)
+                q = self.q.wait(work, negates(self.call, work.rows.kv_head))
             return mainloop.run(options.rows(q, self._positions(work.queries)))
 
         def stand_by() -> tuple[Softmax, Fragment]:
@@ -235,11 +246,23 @@ class _Consumer(_Warpgroup):
 
         return lax.cond(self._attends(work), attend, stand_by)
 
+    def _met_a_bad_value(self, work: Work, softmax: Softmax, acc: Fragment) -> Predicate:
+        """As `RowState.met_a_bad_value`, in any of this consumer's rows that hold a query."""
+        half, zeros = acc.shape[1] // 2, wg.zero_column()
+        probe = jnp.where(softmax.row_sum < jnp.inf, (acc[:, :half] * acc[:, half:]).sum(axis=1), zeros)
+        probe = jnp.where(
+            self._row_numbers() < self.pack.group * self.pack.place(work.queries).stride, probe, zeros
+        )
+        if self.card.interpret:
+            return ~jnp.isfinite(probe.sum())
+        return wg.any_not_finite(probe, _FIRST_BARRIER + CONSUMERS + self.number)
+
     def _store(self, work: Work, softmax: Softmax, acc: Fragment) -> None:
         out, lse = self._options(work).finish(softmax, acc)
         if self.lse_ref is not None and self.card.interpret:  # It cannot scatter.
             rows = pl.ds(self.number * wg.ROWS, wg.ROWS)
-            self.lse_ref[work.queries.first_row, work.rows.kv_head, rows] = lse
+            own = self.lse_ref.at[work.queries.first_row, work.rows.kv_head, rows]
+            pl.when(work.rows.only is None or work.rows.only < 0)(lambda: own.__setitem__(..., lse))
         elif self.lse_ref is not None:
             wg.scatter(
                 self.lse_ref, self.pack.in_q(work.rows, self._row_numbers(), self.lse_ref.shape[1]), lse
@@ -250,7 +273,7 @@ class _Consumer(_Warpgroup):
         """Straight from the registers, in the order of `PackedRows`."""
         assert self.partials is not None
         first = work.split * self.partials.accs.shape[1]
-        row = self.pack.vector_index(work.queries, self._row_numbers(), first, self.pack.group)
+        row = self.pack.vector_index(work.rows, self._row_numbers(), first, self.pack.group)
         wg.scatter(self.partials.accs, row, acc)
         wg.scatter(self.partials.statistics, 2 * row, softmax.row_max)
         wg.scatter(
@@ -320,7 +343,8 @@ class Mainloop:
 
     def _run(self, rows: QueryRows, acc_ref: AccRef) -> tuple[Softmax, Fragment]:
         carry, next_tile = self._first_tile(rows, acc_ref), functools.partial(self._next_tile, rows, acc_ref)
-        return self._last_pv(self._fold(next_tile, self.first_step + 1, rows.mask, carry))
+        softmax, acc = self._last_pv(self._fold(next_tile, self.first_step + 1, rows.mask, carry))
+        return softmax.summed(rows.scale), acc
 
     def _fold(self, body: Callable[..., Carry], step: Index, mask: Mask, carry: Carry) -> Carry:
         """Calls `body(step, carry, on_edge=...)` from this step to the last."""
@@ -352,7 +376,7 @@ class Mainloop:
         step = self.first_step
         self.k.wait(step)
         # Eight sums a row are two a thread, so the loop needs no shuffles for them.
-        softmax = Softmax(Softmax.empty(wg.zero_column()).row_max, wg.zeros(8))
+        softmax = Softmax(wg.zero_column() + rows.scale.floor, wg.zeros(8))
         acc = plgpu.layout_cast(acc_ref[...], wg.MATRIX)
         softmax, weights, _ = self._softmax(rows, softmax, self._qk(rows, step), step, on_edge=True)
         return softmax, acc, weights.astype(rows.q.dtype)
@@ -381,7 +405,7 @@ class Mainloop:
             self._issue_pv(acc_ref, weights, self.last_step)
             _release_after(self.v, self.last_step, acc_ref)
 
-        return softmax.summed(), pl.run_state(add)(plgpu.ACC.init(acc))
+        return softmax, pl.run_state(add)(plgpu.ACC.init(acc))
 
     def _start_from(self, acc_ref: AccRef, acc: Fragment) -> Callable[[Fragment], Fragment]:
         """Starts a zeroed accumulator from `acc`, and returns what completes the value read from it.
@@ -396,9 +420,11 @@ class Mainloop:
     def _softmax(
         self, rows: QueryRows, softmax: Softmax, qk: Fragment, step: Index, *, on_edge: bool
     ) -> tuple[Softmax, Fragment, PerRow]:
-        softmax, weights, alpha = softmax.update(*rows.scores(qk, self.first_key(step), on_edge=on_edge))
+        softmax, weights, alpha = softmax.update(
+            rows.scores(qk, self.first_key(step), on_edge=on_edge), rows.scale
+        )
         # Waiting for the next keys here keeps ptxas from hoisting the wait for V's product above the softmax.
-        pl.when(step < self.last_step if on_edge else True)(lambda: self.k.wait(step + 1))
+        pl.when(step < self.last_step if on_edge else True)(lambda: self.k.wait_after(step))
         return softmax, weights, alpha
 
     def _qk(self, rows: QueryRows, step: Index, behind: Callable[[], None] | None = None) -> Fragment:

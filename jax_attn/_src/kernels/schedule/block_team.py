@@ -1,6 +1,7 @@
 """Tables of int32 records in global and shared memory, and a block's threads as the team that plans."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jax_attn._src.core.integers import cdiv, rem
+from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import SmemAddress
@@ -20,6 +21,7 @@ WARPGROUPS = 4
 THREADS = WARPGROUPS * 128
 _WORD = 4  # bytes
 _VECTOR = 4  # words in one load
+_RUN = 64  # entries that are sorted by counting, before the merges
 _LARGEST = 2**31 - 1
 
 
@@ -114,28 +116,39 @@ class BlockTeam:
         return least
 
     def order(self, count: int, of: Callable[[Index], Index]) -> SharedTable:
-        """Each index counts those that precede it, so the time grows as the square of `count`."""
-        vectors, order = pl.cdiv(count, _VECTOR), self._allocate(count, 0)
+        """A merge sort, in which each thread finds the place of its own entries in the merged run."""
+        padded = pl.cdiv(count, _RUN) * _RUN
         keys = self.table(
-            vectors * _VECTOR,
+            padded,
             lambda index: jnp.where(index < count, of(jnp.minimum(index, count - 1)), jnp.int32(_LARGEST)),
         )
+        order, spare = self._allocate(count, 0), self._allocate(count, 0)
 
-        def place(index: Index) -> None:
-            own = keys[index]
+        def place_in_its_run(index: Index) -> None:
+            own, first = keys[index], index - rem(index, _RUN)
+            place = first
+            for at in range(0, _RUN, _VECTOR):
+                vector = ptx.load(keys.address + _WORD * first, _VECTOR, jnp.int32, _WORD * at)
+                for i, key in enumerate(vector, at):
+                    place += (key < jnp.where(index - first > i, own + 1, own)).astype(jnp.int32)
+            order[place] = index
 
-            def count_earlier(vector: Index, earlier: Index) -> Index:
-                for i, key in enumerate(
-                    ptx.load(keys.address + vector * (_VECTOR * _WORD), _VECTOR, jnp.int32)
-                ):
-                    bound = jnp.where(vector * _VECTOR < index - i, own + 1, own)
-                    earlier += (key < bound).astype(jnp.int32)
-                return earlier
+        def merge(run: int, source: SharedTable, target: SharedTable, place: Index) -> None:
+            index, first = source[place], place - rem(place, run)
+            other, bound = first ^ run, keys[index] + (div(first, run) & 1)  # Equals keep their order.
+            earlier = jnp.int32(0)
+            for step in (*(1 << bit for bit in reversed(range(run.bit_length() - 1))), 1):
+                probe = other + earlier + (step - 1)
+                precedes = (probe < count) & (keys[source[jnp.minimum(probe, count - 1)]] < bound)
+                earlier += jnp.where(precedes, jnp.int32(step), jnp.int32(0))
+            target[(first & ~run) + (place - first) + earlier] = index
 
-            order[lax.fori_loop(jnp.int32(0), jnp.int32(vectors), count_earlier, jnp.int32(0))] = index
-
-        self._each(count, place)
+        self._each(count, place_in_its_run)
         ptx.sync_block()
+        for run in (_RUN << level for level in range((padded // _RUN - 1).bit_length())):
+            self._each(count, functools.partial(merge, run, order, spare))
+            ptx.sync_block()
+            order, spare = spare, order
         return order
 
     def write(self, records: Records[Any], of: Callable[[Index], Any]) -> None:

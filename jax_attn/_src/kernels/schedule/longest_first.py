@@ -16,11 +16,12 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div
 from jax_attn._src.kernels.blocks.mask import with_bounds
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
+from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.split_kv import SplitInfo
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import Real
 from jax_attn._src.kernels.ops.refs import Index
-from jax_attn._src.kernels.schedule.work import Search, Sequences, Tiling, WorkTile, sum_of_run
+from jax_attn._src.kernels.schedule.work import Search, Tiling, WorkTile, sum_of_run
 from jax_attn._src.scheduler.stream_k import MAX_SHARES
 from jax_attn._src.scheduler.tiles import max_kv_tiles, max_query_tiles
 
@@ -40,9 +41,10 @@ class LongestFirst:
     max_splits: int
 
     @classmethod
-    def plan(cls, call: Call, tiling: Tiling, resident_blocks: int) -> "LongestFirst":
+    def plan(cls, call: Call, tiling: Tiling, resident_blocks: int, sequences: int) -> "LongestFirst":
+        """For at most so many sequences that have queries."""
         head_tiles = call.cache.kv_heads * pl.cdiv(call.group, tiling.heads)
-        work_tiles = max_query_tiles(call.q.shape[0], call.meta.batch, tiling.tokens) * head_tiles
+        work_tiles = max_query_tiles(call.q.shape[0], sequences, tiling.tokens) * head_tiles
         max_cost = max_kv_tiles(call.mask, tiling.tokens, call.meta.capacity(call.cache), tiling.block_kv)
         shares, min_quota = resident_blocks, tiling.min_tiles_per_split
         if call.num_splits is not None:
@@ -63,10 +65,14 @@ class LongestFirst:
         return min(self.work_tiles + self.partials, self.work_tiles * self.max_splits)
 
     def for_own(
-        self, call: Call, block: Index, lane: Index, attend: Callable[[WorkTile[SplitInfo]], None]
-    ) -> None:
-        """Calls `attend` with this block's work tile, if the lengths leave it one."""
-        sequences = Sequences.checked(call.meta, call.q.shape[0], lane)
+        self,
+        call: Call,
+        sequences: Sequences,
+        block: Index,
+        lane: Index,
+        attend: Callable[[WorkTile[SplitInfo]], None],
+    ) -> Index:
+        """Calls `attend` with this block's work tile, if there is one. Returns how many there are."""
         span = lane, pl.cdiv(len(sequences), ptx.LANES), jnp.int32(0), jnp.int32(len(sequences))
 
         def work(seq: Index) -> Real:
@@ -100,6 +106,8 @@ class LongestFirst:
             seq, start = search.locate(block)
             splits = self._splits(self._cost(call, sequences, seq), quota)
             attend(self._work_tile(call, sequences, seq, splits, block, block - start))
+
+        return split + long + short
 
     def _cost(self, call: Call, sequences: Sequences, seq: Index) -> Index:
         """The KV tiles of the last query tile. The others have about as many, or fewer, as under a range."""

@@ -4,8 +4,11 @@ The plan reads only the metadata and has no side effect, so XLA launches it once
 The interpreter, and a call with too many query tiles for one block, make the same plan under XLA.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
@@ -22,18 +26,25 @@ from jax_attn._src.core.pool import Cache
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor, PackedRows
 from jax_attn._src.kernels.blocks.paged_kv import sees_bad_page, warps_share
+from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops import warpgroup as wg
-from jax_attn._src.kernels.ops.refs import GmemRef, Index, SmemRef
+from jax_attn._src.kernels.ops.refs import Barrier, GmemRef, Index, Predicate, SmemRef
 from jax_attn._src.kernels.schedule.block_team import THREADS, WARPGROUPS, BlockTeam, Records, SharedTable
-from jax_attn._src.kernels.schedule.work import Search, Sequences, WorkTile
+from jax_attn._src.kernels.schedule.work import Search, WorkTile
 from jax_attn._src.scheduler.costs import CostModel
 from jax_attn._src.scheduler.hybrid import BlockSchedule, Hybrid, Work, fits_int32
 from jax_attn._src.scheduler.stream_k import MAX_SHARES, UNSPLIT, SplitPoint, WorkRange
 from jax_attn._src.scheduler.team import Columns, Team, XLATeam, last, last_where
 from jax_attn._src.scheduler.tiles import QueryTile, max_kv_tiles, max_query_tiles, query_tiles
+
+# Query tiles that should read the same keys at the same time. With fewer, memory limits the tensor cores.
+_SHARING = 4
+_MAX_SORTED = 2048  # query tiles
+_TURNS = 256  # for each work tile: one for all its tokens, and one for each
+_NEVER = 2**31 - 1
 
 
 @jax.tree_util.register_dataclass
@@ -67,16 +78,6 @@ class Planned:
     def count(self, block: Index) -> Index:
         return self.schedules[block].count
 
-    def fold[T](self, block: Index, body: Callable[[Index, T], T], carry: T) -> T:
-        """Calls `body` with each number that `work_tile` takes for this block."""
-        # The count is read again on each turn, because the body has no register to keep it in.
-        _, carry = lax.while_loop(
-            lambda state: state[0] < self.count(block),
-            lambda state: (state[0] + 1, body(*state)),
-            (jnp.int32(0), carry),
-        )
-        return carry
-
     def work_tile(self, block: Index, number: Index) -> WorkTile[Index]:
         split = self.schedules[block].split(number, block, self.blocks)
         index, head = div(split.work_tile, self.kv_heads), rem(split.work_tile, self.kv_heads)
@@ -101,7 +102,7 @@ class OneWave:
     tokens: int  # of a query tile
     block_kv: int
 
-    def find(self, call: Call, block: Index, words: SmemRef) -> "OwnTile":
+    def find(self, call: Call, block: Index, words: SmemRef) -> OwnTile:
         """The whole block must call this."""
         like, zero = (jnp.int32(0), QueryTile.blank()), jnp.int32(0)
         found, lane = SharedTable(ptx.shared_address(words), 1, jax.tree.structure(like)), ptx.thread()
@@ -134,9 +135,6 @@ class OwnTile:
     def count(self, block: Index) -> Index:
         return self.found[jnp.int32(0)][0]
 
-    def fold[T](self, block: Index, body: Callable[[Index, T], T], carry: T) -> T:
-        return lax.fori_loop(jnp.int32(0), self.count(block), body, carry)
-
     def work_tile(self, block: Index, number: Index) -> WorkTile[Index]:
         heads, (_, queries) = self.wave.kv_heads, self.found[jnp.int32(0)]
         tiles = queries.kv_tiles(self.mask, self.wave.block_kv)
@@ -144,12 +142,100 @@ class OwnTile:
         return WorkTile(rows, tiles, jnp.int32(UNSPLIT), jnp.bool_(False))
 
 
-# Query tiles that should read the same keys at the same time. With fewer, memory limits the tensor cores.
-_SHARING = 4
-_MAX_SORTED = 2048  # query tiles
-
 type Plan = tuple[Planned | OneWave, Records[CombineInfo] | None]
 type ByIndex[T] = Callable[[Index], T]
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """A block's work tiles, and then the spoiled ones again, token by token: see `WorkTile`.
+
+    The producer runs ahead, so it learns which are spoiled only when all warpgroups meet after the last one.
+    A turn is one integer, because the mainloop has no registers to spare: a work tile's number, and a token.
+    """
+
+    scheduler: Planned | OwnTile
+    block: Index
+    # For each consumer, a bit for each spoiled work tile, by its number mod 32. The interpreter also needs a
+    # barrier for the meeting.
+    spoiled: tuple[SmemRef, Barrier | None] | None
+
+    @staticmethod
+    def declare(consumers: int, card: Target) -> tuple[SmemRef, Barrier | None]:
+        return wg.buffer((consumers,), jnp.int32), wg.barrier(
+            arrivals=consumers + 1
+        ) if card.interpret else None
+
+    def work_tile(self, turn: Index) -> WorkTile[Index]:
+        work = self.scheduler.work_tile(self.block, div(turn, _TURNS))
+        return work if self.spoiled is None else work.only(rem(turn, _TURNS) - 1)
+
+    def exists(self, turn: Index) -> Predicate:
+        return turn < self.scheduler.count(self.block) * _TURNS
+
+    def foreseen(self, turn: Index) -> Index:
+        """The turn after this one, if it is known before the meeting. Otherwise one that does not exist."""
+        return jnp.where(rem(turn, _TURNS) == 0, turn + _TURNS, jnp.int32(_NEVER))
+
+    def begin(self, consumer: Index) -> None:
+        if self.spoiled is not None:
+            self.spoiled[0][consumer] = jnp.int32(0)
+
+    def report(self, consumer: Index, turn: Index, is_spoiled: Callable[[], Predicate]) -> None:
+        """`is_spoiled` must be a barrier of the warpgroup, because every thread reads and writes the bits."""
+        assert self.spoiled is not None
+        bits = self.spoiled[0]
+        earlier = bits[consumer]
+
+        @pl.when(is_spoiled() & (rem(turn, _TURNS) == 0))
+        def _() -> None:
+            bits[consumer] = earlier | _bit(div(turn, _TURNS))
+
+    def fold(
+        self,
+        body: Callable[[Index, Index], Index],
+        before_meeting: Callable[[], None] = lambda: None,
+        unforeseen: Callable[[Index], None] = lambda turn: None,
+    ) -> Index:
+        """Calls `body` with each turn and what it last returned, at first 0."""
+
+        def again(turn: Index) -> Index:
+            assert self.spoiled is not None
+            (bits, meeting), first_round = self.spoiled, rem(turn, _TURNS) == 0
+
+            @pl.when(first_round)
+            def _() -> None:
+                before_meeting()
+                if meeting is None:
+                    ptx.sync_block()
+                else:
+                    plgpu.barrier_arrive(meeting)
+                    plgpu.barrier_wait(meeting)
+
+            spoiled = functools.reduce(operator.or_, (bits[i] for i in range(bits.shape[0])))
+
+            def search() -> Index:
+                later = jnp.where(first_round, jnp.int32(0), div(turn, _TURNS) + 1)
+                number = lax.while_loop(lambda n: spoiled & _bit(n) == 0, lambda n: n + 1, later)
+                more = (rem(turn, _TURNS) > 0) & (rem(turn, _TURNS) < self.work_tile(turn).queries.tokens)
+                following = jnp.where(more, turn + 1, number * _TURNS + 1)
+                unforeseen(following)
+                return following
+
+            return lax.cond(spoiled == 0, lambda: jnp.int32(_NEVER), search)
+
+        def take(state: tuple[Index, Index]) -> tuple[Index, Index]:
+            turn, carry = state[0], body(*state)
+            following = self.foreseen(turn)
+            if self.spoiled is not None:
+                following = lax.cond(self.exists(following), lambda: self.foreseen(turn), lambda: again(turn))
+            return following, carry
+
+        return lax.while_loop(lambda state: self.exists(state[0]), take, (jnp.int32(0), jnp.int32(0)))[1]
+
+
+def _bit(number: Index) -> Index:
+    return jnp.int32(1) << (number & 31)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,7 +246,7 @@ class Planner:
     hybrid: Hybrid
 
     @classmethod
-    def of(cls, call: Call, pack: HeadMajor, tuned: tuning.Prefill, num_sms: int) -> "Planner":
+    def of(cls, call: Call, pack: HeadMajor, tuned: tuning.Prefill, num_sms: int) -> Planner:
         block_kv, least, heads = tuned.block_kv, tuned.min_tiles_per_split, call.cache.kv_heads
         tiles = max_query_tiles(pack.total_q, call.meta.batch, pack.tokens)
         work_tiles = tiles * heads

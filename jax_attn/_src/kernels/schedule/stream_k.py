@@ -16,9 +16,10 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.kernels.blocks.mask import with_bounds
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
+from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.split_kv import SplitInfo
 from jax_attn._src.kernels.ops.refs import Index
-from jax_attn._src.kernels.schedule.work import Search, Sequences, Tiling, WorkTile
+from jax_attn._src.kernels.schedule.work import Search, Tiling, WorkTile
 from jax_attn._src.scheduler.stream_k import MAX_TILES, Quota
 from jax_attn._src.scheduler.tiles import QueryTile, max_kv_tiles, max_query_tiles
 
@@ -61,18 +62,24 @@ class StreamK:
     def blocks(self) -> int:
         return self.ranges * self.side_by_side
 
-    def for_each(
-        self, call: Call, block: Index, lane: Index, attend: Callable[[WorkTile[SplitInfo]], None]
-    ) -> None:
+    def for_each[T](
+        self,
+        call: Call,
+        sequences: Sequences,
+        block: Index,
+        lane: Index,
+        attend: Callable[[WorkTile[SplitInfo], T], T],
+        carry: T,
+    ) -> T:
         """Calls `attend` with each of this block's work tiles."""
-        sequences, number = Sequences.checked(call.meta, call.q.shape[0], lane), div(block, self.side_by_side)
+        number = div(block, self.side_by_side)
         search = Search.over(len(sequences), lambda seq: self._sequence_cost(call, sequences, seq), lane)
         quota = self._quota(search.total)
         place = number * quota.tiles
         end = jnp.where(place < search.total, jnp.minimum(place + quota.tiles, search.total), jnp.int32(0))
 
-        def step(state: tuple[Index, Index, Index]) -> tuple[Index, Index, Index]:
-            seq, index, start = state
+        def step(state: tuple[Index, Index, Index, T]) -> tuple[Index, Index, Index, T]:
+            seq, index, start, carry = state
             queries = self._query_tile(call, sequences, seq, div(index, self.repeats))
             count, cost = sequences.tiles(seq, self.tiling.tokens), self._cost(call, queries)
             first_range, splits = (
@@ -81,25 +88,27 @@ class StreamK:
             first_block = first_range * self.side_by_side + rem(block, self.side_by_side)
             split = SplitInfo(number - first_range, splits, first_block, self.side_by_side)
 
-            @pl.when((count > 0) & (split.index >= 0) & (split.index < splits))
-            def _() -> None:
+            def own_part() -> T:
                 first = jnp.where(split.index == 0, jnp.int32(0), place - start)
                 stop = jnp.where(split.index == splits - 1, jnp.int32(MAX_TILES), end - start)
                 tiles = queries.kv_tiles(call.mask, self.tiling.block_kv).split(first, stop)
                 head_tile = rem(index, self.repeats) * self.side_by_side + rem(block, self.side_by_side)
                 rows = PackedRows.of(queries, head_tile, call.group, self.tiling.heads)
-                attend(WorkTile(rows, tiles, split, count == 1))
+                return attend(WorkTile(rows, tiles, split, count == 1), carry)
 
+            carry = lax.cond(
+                (count > 0) & (split.index >= 0) & (split.index < splits), own_part, lambda: carry
+            )
             more = index + 1 < count * self.repeats
             start += jnp.where(count > 0, cost, jnp.int32(0))
             following = seq + 1
             if call.meta.cu_q_lens is not None:  # Hundreds of sequences without queries may lie between.
                 following = lax.cond(more | (start >= end), lambda: seq, lambda: search.locate(start)[0])
-            return jnp.where(more, seq, following), jnp.where(more, index + 1, jnp.int32(0)), start
+            return jnp.where(more, seq, following), jnp.where(more, index + 1, jnp.int32(0)), start, carry
 
         seq, start = search.locate(place)
         skipped = jnp.where(sequences.is_padding(seq), place - start, jnp.int32(0))  # Its tiles cost 1 each.
-        lax.while_loop(lambda state: state[2] < end, step, (seq, skipped, start + skipped))
+        return lax.while_loop(lambda state: state[2] < end, step, (seq, skipped, start + skipped, carry))[3]
 
     def _quota(self, total: Index) -> Quota:
         least = 1 if self.exact or self.max_splits == 1 else self.tiling.min_tiles_per_split

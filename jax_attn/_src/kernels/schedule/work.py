@@ -1,97 +1,22 @@
-"""What the schedulers share: the step's sequences, the search among them, and a block's work tile."""
+"""What the schedulers share: a block's work tile, and the search for the sequence that holds it."""
 
 import dataclasses
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jax_attn._src.core.integers import cdiv
-from jax_attn._src.core.mask import Mask
-from jax_attn._src.core.metadata import Metadata
-from jax_attn._src.core.pool import Cache
+from jax_attn._src.call import Call
+from jax_attn._src.kernels.blocks.mask import narrowed
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
+from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.refs import Index, Predicate
 from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
-
-
-@dataclasses.dataclass(frozen=True)
-class Sequences:
-    """With `cu_q_lens`, the rows of q that belong to no sequence are one more sequence, without keys."""
-
-    meta: Metadata
-    total_q: int
-    bad_bounds: Predicate  # `cu_q_lens` is invalid, and no real sequence gets a row.
-
-    @classmethod
-    def checked(cls, meta: Metadata, total_q: int, lane: Index) -> "Sequences":
-        """The whole warp must call this."""
-        if (bounds := meta.cu_q_lens) is None:
-            return cls(meta, total_q, jnp.bool_(False))
-
-        def check(turn: Index, bad: Predicate) -> Predicate:
-            seq = jnp.minimum(turn * ptx.LANES + lane, meta.batch - 1)
-            return bad | (bounds[seq] > bounds[seq + 1])
-
-        bad = (bounds[0] != 0) | (bounds[meta.batch] > total_q)
-        bad = lax.fori_loop(jnp.int32(0), jnp.int32(-(-meta.batch // ptx.LANES)), check, bad)
-        return cls(meta, total_q, ptx.any_lane(bad))
-
-    def __len__(self) -> int:
-        return self.meta.batch + (self.meta.cu_q_lens is not None)
-
-    def is_padding(self, seq: Index) -> Predicate:
-        return jnp.bool_(False) if self.meta.cu_q_lens is None else seq == self.meta.batch
-
-    def rows(self, seq: Index) -> tuple[Index, Index]:
-        """The sequence's first row of q, and how many it has."""
-        if (bounds := self.meta.cu_q_lens) is None:
-            return seq, jnp.int32(1)
-        first, end = (
-            jnp.where(self.bad_bounds, jnp.int32(0), bounds[jnp.minimum(at, self.meta.batch)])
-            for at in (seq, seq + 1)
-        )
-        return first, jnp.where(seq == self.meta.batch, jnp.int32(self.total_q), end) - first
-
-    def owner(self, row: Index, lane: Index) -> Index:
-        """The sequence that has this row of q. The whole warp must call this."""
-        if (bounds := self.meta.cu_q_lens) is None:
-            return row
-        batch = self.meta.batch
-
-        def count_earlier(turn: Index, count: Index) -> Index:
-            seq = turn * ptx.LANES + lane
-            return count + ptx.count_lanes((seq < batch) & (bounds[jnp.minimum(seq + 1, batch)] <= row))
-
-        count = lax.fori_loop(jnp.int32(0), jnp.int32(-(-batch // ptx.LANES)), count_earlier, jnp.int32(0))
-        return jnp.where(self.bad_bounds, jnp.int32(batch), count)
-
-    def tiles(self, seq: Index, tokens: int) -> Index:
-        return cdiv(self.rows(seq)[1], tokens)
-
-    def query_tile(self, seq: Index, index: Index, tokens: int, cache: Cache, mask: Mask) -> QueryTile:
-        """Its page ids are left for the reader to check."""
-        meta = self.meta
-        if meta.cu_q_lens is None:
-            return QueryTile.of_decode(seq, meta.entries[seq], meta, cache, mask)
-        (first_row, q_len), padding, done = self.rows(seq), self.is_padding(seq), index * tokens
-        seq = jnp.minimum(seq, meta.batch - 1)
-        entry = meta.entries[seq]
-        seqlen = meta.seqlen_info(entry, q_len, mask, cache)
-        return QueryTile(
-            seq=seq,
-            first_row=first_row + done,
-            tokens=jnp.minimum(q_len - done, tokens),
-            position=seqlen.position + done,
-            table_start=meta.table_start(seq, entry),
-            first_key=seqlen.first_key,
-            end_key=jnp.where(padding, jnp.int32(0), seqlen.end_key),
-            invalid=jnp.where(padding, self.bad_bounds, seqlen.invalid).astype(jnp.int32),
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +32,12 @@ class Tiling:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class WorkTile[Split]:
-    """One query tile on one KV head, and the KV tiles of theirs that fall to this block."""
+    """One query tile on one KV head, and the KV tiles of theirs that fall to this block.
+
+    A weight of 0 still multiplies its value, so a non-finite value spoils the tile's queries that the mask
+    hides it from. A kernel that finds such a result does the tile again for each token in turn, with zeros in
+    place of all that this token cannot see. The arithmetic is the same, and so are the bits of a clean row.
+    """
 
     rows: PackedRows
     tiles: KVTiles
@@ -117,6 +47,25 @@ class WorkTile[Split]:
     @property
     def queries(self) -> QueryTile:
         return self.rows.queries
+
+    def only(self, token: Index) -> "WorkTile[Split]":
+        """For one token, or for all if it is negative."""
+        return dataclasses.replace(self, rows=dataclasses.replace(self.rows, only=token))
+
+    def readers(self, call: Call) -> QueryTile:
+        """The queries whose keys are to be loaded."""
+        only = self.rows.only
+        return self.queries if only is None else narrowed(call.meta, call.mask, self.queries, only)
+
+    def next_token(self, call: Call, states: Iterable[RowState]) -> Index:
+        """For `only`, and negative once the work tile is done. Also a barrier of the block."""
+        only, tokens = self.rows.only, self.queries.tokens
+        assert only is not None
+        spoiled = ptx.any_thread(functools.reduce(operator.or_, (state.met_a_bad_value for state in states)))
+        spoiled = ptx.any_lane(spoiled)  # ptxas then knows that the lanes agree, and need not rejoin them.
+        if call.meta.tree is None:  # Or else even one token is blind to some keys in its range.
+            spoiled &= tokens > 1
+        return jnp.where(only < 0, jnp.where(spoiled, tokens, jnp.int32(0)), only) - 1
 
 
 @dataclasses.dataclass(frozen=True)
