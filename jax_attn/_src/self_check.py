@@ -97,8 +97,7 @@ def _judge_rows(call: Call, out: Array, lse: Array | None, contested: Array) -> 
     row = jnp.arange(len(out), dtype=jnp.int32)
     seq = owner(call.meta.row_bounds(len(out))[0], row)
 
-    # Which other rows a non-finite value spoils depends on the tiles. No tile spans two sequences.
-    spoiled = jax.ops.segment_max(~jnp.isfinite(sizes.sum_v), seq, call.meta.batch + 1)[seq]
+    spoiled = ~jnp.isfinite(sizes.sum_v)  # An infinite value may become NaN, by a weight that rounds to 0.
     undefined = spoiled | ((sizes.count > 0) & ~jnp.isfinite(norm(call.q) * sizes.max_k)) | contested[:, None]
 
     def worst(error: Array, allowance: Array) -> _Worst:

@@ -33,7 +33,8 @@ def assert_launches(jax, call, launches):
     assert executable.launches == launches
     pool_bytes = call.pages * call.page_size * call.kv_heads * call.head_dim * (1 if call.cache_dtype else 2)
     assert executable.aliased_bytes == 2 * pool_bytes
-    assert executable.temporary_bytes < 2**25  # The partials, which follow the SMs.
+    # The partials, which follow the SMs. A launch that can take prompts has those of prefill too.
+    assert executable.temporary_bytes < 2**25 * (1 + ((call.total_q or 0) > 64))
 
 
 @pytest.mark.parametrize(
@@ -48,9 +49,22 @@ def test_a_step_is_one_launch_and_copies_no_pool(jax, call):
     assert_launches(jax, call, ["paged_decode"])
 
 
-@pytest.mark.full
-def test_speculative_decode_takes_the_decode_kernel():
-    assert_launches(NEWEST_JAX, dataclasses.replace(FP8, total_q=4 * 64), ["paged_append", "paged_decode"])
+@pytest.mark.parametrize(
+    ("jax", "call"),
+    [
+        sampled(NEWEST_JAX, dataclasses.replace(DECODE, batch=64, total_q=64), quick=False),
+        sampled(NEWEST_JAX, dataclasses.replace(FP8, total_q=4 * 64), quick=False),
+        sampled(JAX_VERSIONS[0], dataclasses.replace(DECODE, batch=256, total_q=256), quick=False),
+        sampled(JAX_VERSIONS[1], dataclasses.replace(DECODE, batch=256, total_q=4 * 256), quick=False),
+        sampled(
+            NEWEST_JAX,
+            dataclasses.replace(STEPS, total_q=16, traced=("key_range", "tree_mask", "q_offsets")),
+            quick=False,
+        ),
+    ],
+)
+def test_so_is_a_step_as_servers_call_it(jax, call):
+    assert_launches(jax, call, ["paged_decode"])
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ NEWEST_JAX, NEWEST_PTXAS = JAX_VERSIONS[-1], ASSEMBLERS[-1]
 
 
 def versions_with_its_kernel(call):
-    """JAX 0.10 gives some prefill to the `mma` kernel."""
+    """JAX 0.10 gives some prefill to `prefill_sm80`."""
     converted = call.head_dim % 64 or call.page_size % 8 or call.cache_dtype
     return [jax for jax in JAX_VERSIONS if not (call.is_prefill and converted and jax.startswith("0.10."))]
 
@@ -74,9 +74,9 @@ def test_every_option_and_size(jax, call):
 
 
 @pytest.mark.full
-def test_jax_0_10_gives_converted_prefill_to_the_mma_kernel():
+def test_jax_0_10_gives_converted_prefill_to_the_other_kernel():
     kernels = assert_sound(JAX_VERSIONS[0], Call(head_dim=80, cache_dtype="float8_e4m3fn"), NEWEST_PTXAS)
-    assert "wgmma" not in kernels["paged_prefill"].ptx
+    assert "cp.async.bulk" not in kernels["paged_prefill"].ptx
 
 
 POOLS = [

@@ -81,7 +81,6 @@ def outputs_of_the_kernel(scales):
 
 @pytest.mark.full
 @needs_linux
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="The kernels' append saturates x / 0 in FP8.")
 def test_nor_does_the_kernel_give_a_finite_result():
     scales = [pair for bad in (0.0, np.inf, np.nan) for pair in ((bad, 1.0), (1.0, bad))]
     (right, *wrong), _ = emulator.call(outputs_of_the_kernel, [(-0.5, -0.5), *scales])

@@ -1,6 +1,7 @@
 """Holds the support table in docs/interface.md to what dispatch and the kernels do."""
 
 import dataclasses
+import inspect
 import pathlib
 import re
 
@@ -76,9 +77,9 @@ def route(case, implementation):
 
 def test_every_row_has_examples_and_every_option_a_row():
     assert TABLE.keys() == EXAMPLES.keys()
-    unlisted = {
-        name for name in jax_attn.paged_attention.__kwdefaults__ if f"`{name}`" not in " ".join(TABLE)
-    }
+    parameters = inspect.signature(jax_attn.paged_attention).parameters.values()
+    options = (each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+    unlisted = {name for name in options if f"`{name}`" not in " ".join(TABLE)}
     assert unlisted == {"return_lse", "implementation"}
 
 

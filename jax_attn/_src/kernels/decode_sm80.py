@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +80,7 @@ def fuses_append(call: Call, card: Target) -> bool:
     return config.tuned.fused_append and new.convertible(call.cache) and blocks <= counter.MANY
 
 
-def tuning_space(card: Target, head_dim: int) -> list[dict[str, int]]:
+def tuning_space(card: Target, head_dim: int) -> list[Mapping[str, int]]:
     """Stages and blocks share an SM's shared memory, so they move together."""
     tuned = card.tuning(head_dim).decode
     stages, blocks, tiles = tuned.stages, tuned.blocks_per_sm, tuned.min_tiles_per_split
@@ -101,9 +101,8 @@ def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
         partials = Partials.declare(2 * scheduler.blocks, scheduler.max_splits, rows, config.channels)
     if call.new and total_q > WARPS:
         flags = SharedAppend.declare(total_q, min(scheduler.blocks, config.resident_blocks))
-    prompts = config.prompts and prefill_sm80.Body.of(
-        call, config.prompts, min(call.meta.batch, total_q // (config.max_queries + 1))
-    )
+    most_prompts = min(call.meta.batch, total_q // (config.max_queries + 1))
+    prompts = prefill_sm80.Body.of(call, config.prompts, most_prompts) if config.prompts else None
     written = kernel_refs(pools) if call.new else ()
     out, lse, *_ = config.card.launch(
         functools.partial(_kernel, config, scheduler, prompts, written),
@@ -147,7 +146,7 @@ def _kernel(
         return scheduler.for_each(call, sequences, block, lane, thread.attend, jnp.bool_(True))
 
     if prompts is None:
-        idle, has_prompt = decode(sequences), False
+        idle, has_prompt = decode(sequences), jnp.bool_(False)
     else:  # The padding goes with the prompts, if there are any.
         short = sequences.only(
             lambda padding, queries: jnp.where(padding, ~any_long, queries <= config.max_queries)
@@ -205,8 +204,8 @@ class Config:
             kv_warps = WARPS // q_warps
             keys = 2 * MMA_KEYS if 2 * MMA_KEYS * kv_warps * row_bytes <= _STAGE_BYTES else MMA_KEYS
             stages = max(tuned.stages * _STAGE_BYTES // (keys * kv_warps * row_bytes), 2)
-            layouts = TileLayout(keys, k_bytes), TileLayout(keys, v_bytes)
-            config = cls(card, tuned, tokens, heads, q_warps, *layouts, *sizes, stages, reader)
+            k, v = TileLayout(keys, k_bytes), TileLayout(keys, v_bytes)
+            config = cls(card, tuned, tokens, heads, q_warps, k, v, *sizes, stages, reader)
             if config.stages > 2 and config.shared_bytes > card.shared_bytes:
                 config = dataclasses.replace(config, stages=config.stages - 1)
             has_registers = config.query_tiles * MMA_QUERIES * WARPS <= _max_rows(call)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -61,7 +61,7 @@ def fuses_append(call: Call, card: Target) -> bool:
     return False
 
 
-def tuning_space(card: Target, head_dim: int) -> list[dict[str, int]]:
+def tuning_space(card: Target, head_dim: int) -> list[Mapping[str, int]]:
     """`Config` shrinks a tile that the registers or shared memory cannot hold."""
     tuned = card.tuning(head_dim).mma_prefill
     keys, tiles = tuned.block_kv, tuned.min_tiles_per_split

@@ -1,6 +1,7 @@
 """Which kernel serves a call: the first of `KERNELS` that does not refuse it."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import jax
@@ -38,7 +39,7 @@ class Kernel(Protocol):
     def fuses_append(self, call: Call, card: Target) -> bool:
         """Whether `run` appends `call.new` itself."""
 
-    def tuning_space(self, card: Target, head_dim: int) -> list[dict[str, int]]:
+    def tuning_space(self, card: Target, head_dim: int) -> list[Mapping[str, int]]:
         """Changes to the kernel's tuning that are worth timing, the most telling first."""
 
     def run(self, call: Call, config: Any) -> Results: ...

@@ -110,7 +110,7 @@ def test_random_batches(speculative):
             q_lens = rng.multinomial(150, rng.dirichlet([0.2 + seed] * 40)).tolist()
             fields |= {"q_lens": tuple(q_lens), "padded_rows": 10, "window_size": (300, 0)}
         launches = emulator.check(padded(kv_lens, 1024, **fields), num_sms=11, seed=seed)
-        assert [each.name for each in launches] == ["paged_append"] * speculative + ["paged_decode"]
+        assert [each.name for each in launches] == ["paged_decode"]
 
 
 def test_padding_costs_no_more_than_as_many_empty_decode_rows():

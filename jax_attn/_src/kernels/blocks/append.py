@@ -154,11 +154,11 @@ class SharedAppend:
 
     def wait(self) -> None:
         own = self._word(jnp.minimum(self.append.thread, self._shares - 1))
-        _, missing = lax.while_loop(
+        missing = lax.while_loop(
             lambda state: state[1] & (state[0] < _PATIENCE),
             lambda state: (state[0] + 1, ptx.any_thread(counter.is_lowered(own))),
             (jnp.int32(0), jnp.bool_(True)),
-        )
+        )[1]
 
         @pl.when(missing)
         def _() -> None:

@@ -37,8 +37,8 @@ def _scale(factor: float | Real, *, interpret: bool = False) -> Scale:
 
 
 def _positive_gain(call: Call, kv_head: Index, unit: float | Real = 1.0) -> float | Real:
-    gain = abs(call.params.gain(call.scale, kv_head)) * unit
-    return jnp.maximum(gain, MIN_SCALE) if isinstance(gain, Array) else max(gain, MIN_SCALE)
+    gain = call.params.gain(call.scale, kv_head) * unit
+    return jnp.maximum(jnp.abs(gain), MIN_SCALE) if isinstance(gain, Array) else max(abs(gain), MIN_SCALE)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +60,7 @@ def fuses_append(call: Call, card: Target) -> bool:
     return False
 
 
-def tuning_space(card: Target, head_dim: int) -> list[dict[str, int]]:
+def tuning_space(card: Target, head_dim: int) -> list[Mapping[str, int]]:
     """Tiles and stages share an SM's shared memory, so they move together."""
     tuned = card.tuning(head_dim).prefill
     keys, stages, tiles = tuned.block_kv, tuned.stages, tuned.min_tiles_per_split
