@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._src.call import Call
-from jax_attn._src.kernels import append, select
+from jax_attn._src.kernels import append, decode_sm80, select
 from jax_attn._src.kernels.blocks.append import NewTokens
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private import lowering
@@ -26,6 +26,12 @@ def kernel_name(call: Call, target: Target) -> str | None:
     else:
         return None
     return name if len(call.q) else None
+
+
+def variant(call: Call, target: Target) -> tuple[str | None, bool]:
+    """The kernel's name, and whether it holds a second body for prompts."""
+    name = kernel_name(call, target)
+    return name, name == select.name_of(decode_sm80) and bool(decode_sm80.Config.of(call, target).prompts)
 
 
 def attend(call: Call, target: Target) -> select.Results:

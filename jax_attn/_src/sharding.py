@@ -66,7 +66,7 @@ def shard_heads(
     @functools.wraps(function)
     def sharded(*args: Any, **keywords: Any) -> Any:
         given = inspect.signature(function).bind(*args, **keywords).arguments
-        given |= given.pop("options", {})
+        scales = {name: given.get(name) for name in ("k_scale", "v_scale")}
         given |= {
             name: jnp.asarray(given[name]) for name in _BY_HEAD if isinstance(given.get(name), list | tuple)
         }
@@ -83,9 +83,10 @@ def shard_heads(
             return function(**given | arrays)
 
         # A wrong argument is named with the heads that the caller gave.
-        results = jax.eval_shape(
-            call, {name: plan.one_batch(name, x, unrepeated.get(name)) for name, x in arrays.items()}
-        )
+        shapes = {name: plan.one_batch(name, x, unrepeated.get(name)) for name, x in arrays.items()}
+        # So is a bad scale, which must not be traced for that.
+        known = {name: scales[name] for name in scales.keys() & shapes.keys() - unrepeated.keys()}
+        results = jax.eval_shape(lambda arrays: call(arrays | known), shapes)
         specs = {name: plan.spec(name, x) for name, x in arrays.items()}
         for name in specs.keys() & _POOLS:
             plan.refuse_gathering(name, arrays[name], specs[name])

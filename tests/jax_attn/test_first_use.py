@@ -289,7 +289,7 @@ SHAPES = [
 
 
 def assert_a_valid_sample(case):
-    call, kernel_of = call_of(case), functools.partial(launch.kernel_name, target=CARDS["H100"])
+    call, kernel_of = call_of(case), functools.partial(launch.variant, target=CARDS["H100"])
     small = sample.filled(sample.shrunk(call, kernel_of))
     assert kernel_of(small) == kernel_of(call) and jax.tree.structure(small) == jax.tree.structure(call)
     assert len(small.q) <= 200 and small.meta.batch <= 8

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_attn
+from jax_attn.sharding import shard_heads
 from tests import emulator
 from tests.gate.environments import needs_linux
 
@@ -37,6 +38,16 @@ def test_a_known_scale_must_be_finite_and_above_zero(function, name):
                 run()
     with pytest.raises(ValueError, match=f"{name} holds 0"):
         jax.jit(lambda traced: function(**{name: [traced, 0.0]}))(1.0)
+
+
+@either_scale
+def test_so_must_one_that_is_sharded(name):
+    sharded = shard_heads(
+        jax_attn.append_kv, jax.make_mesh((2,), ("heads",), (jax.sharding.AxisType.Auto,)), "heads"
+    )
+    for scale in [1.0, 0.0], np.float32([np.inf, 1]), jnp.array([1.0, -1.0]):
+        with pytest.raises(ValueError, match=f"{name} holds"):
+            sharded(POOL, POOL, NEW, NEW, *METADATA, **{name: scale})
 
 
 def test_a_scale_on_the_device_passes_the_transfer_guard():

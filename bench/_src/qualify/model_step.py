@@ -17,7 +17,7 @@ from bench._src.process import interim
 from bench._src.process.finding import Finding, Result
 from bench._src.qualify.record import ModelStep
 from bench._src.timing import clock, framework
-from jax_attn._tools import Config, Decoder, Implementation
+from jax_attn._tools import Config, Decoder, Implementation, untried
 from jax_attn.cache import PageAllocator, PagedKVCache, Step, StepBuilder
 from parity._tools import bridge
 
@@ -86,7 +86,8 @@ def measure(stack: Stack, implementation: Implementation) -> Finding:
 
     calls = {OURS: step_with(PagedKVCache, implementation=implementation)}
     try:
-        ours = np.asarray(calls[OURS]())
+        with untried():  # A wrong kernel must fail below, and not count as refused.
+            ours = np.asarray(calls[OURS]())
     except NotImplementedError as refusal:
         return Finding(Result.UNSUPPORTED, str(refusal))
     notes, lengths = [], stack.lengths

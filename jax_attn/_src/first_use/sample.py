@@ -13,7 +13,7 @@ from jax_attn._src.core.pool import LAYOUTS, Cache
 from jax_attn._src.core.rows import encode_tree
 from jax_attn._src.core.scores import ScoreParams
 
-_SEQUENCES = 8
+_SEQUENCES = 8, 72  # The second is for a step of decode that is large enough to hold a prompt.
 _QUERIES = 200  # More than one tile's, and the last tile is partial.
 _KEYS = 2304  # Enough whole tiles for every kernel to split them.
 _MAX_WINDOW = 8192  # A window or a chunk up to this gets so many more keys, so that its edge is met.
@@ -27,11 +27,12 @@ def without_data(call: Call) -> Call:
 
 def shrunk(call: Call, kernel_of: Callable[[Call], object]) -> Call:
     """Still without data. Calls that differ only in how large they are shrink to the same one."""
-    total_q, batch = len(call.q), min(call.meta.batch, _SEQUENCES)
-    as_many_each = _cdiv(total_q, call.meta.batch) * batch
-    for queries in min(as_many_each, total_q, _QUERIES), min(total_q, _QUERIES):
-        if kernel_of(small := _resized(call, batch, queries)) == kernel_of(call):
-            return small
+    total_q, wanted = len(call.q), kernel_of(call)
+    for batch in (min(call.meta.batch, most) for most in _SEQUENCES):
+        as_many_each = _cdiv(total_q, call.meta.batch) * batch
+        for queries in min(as_many_each, total_q, _QUERIES), min(total_q, _QUERIES):
+            if kernel_of(small := _resized(call, batch, queries)) == wanted:
+                return small
     return _resized(call, call.meta.batch, total_q)
 
 

@@ -44,7 +44,7 @@ def _refusal(call: Call, target: Target, device: jax.Device, x64: bool) -> str |
         jax.debug_infs(False),
         jax.transfer_guard("allow"),
     ):
-        small = sample.shrunk(call, functools.partial(launch.kernel_name, target=target))
+        small = sample.shrunk(call, functools.partial(launch.variant, target=target))
         key = _key(small, target, device)
         if key not in _REFUSALS:
             fault = _fault(small, target, key)

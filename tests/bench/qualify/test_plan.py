@@ -158,10 +158,7 @@ def test_a_stage_reaches_every_way_of_sharing_out_the_work(batches, launches, st
     cases = {case.name: case for case in set.intersection(*map(cases_of, stages))}
     assert cases["decode-stream-k"].append and cases["decode-speculative"].append
     assert launches(cases["decode-stream-k"]) == [("paged_decode", True)]
-    assert launches(cases["decode-speculative"]) == [
-        ("paged_append", False),
-        ("paged_decode", True),
-    ]
+    assert launches(cases["decode-speculative"]) == [("paged_decode", True)]
     assert launches(cases["decode-unsplit"]) == [("paged_decode", False)]
 
     case = cases["prefill-split-kv"]

@@ -13,6 +13,7 @@ from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.kv_format import is_quantised
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.scores import ScoreParams, of_head
+from jax_attn._src.core.softmax import MIN_SCALE
 from jax_attn._src.kernels.blocks import kv_format
 from jax_attn._src.kernels.blocks.paged_kv import vector_pointer
 from jax_attn._src.kernels.blocks.sequences import Sequences
@@ -83,6 +84,9 @@ class NewTokens:
             return
         if self.scales[i] is not None:
             divisor = of_head(self.scales[i], head)
+            # Unless it was refused on the host, a scale that would lose the tokens must show.
+            usable = (jnp.abs(divisor) >= MIN_SCALE) & (jnp.abs(divisor) < jnp.inf)
+            divisor = jnp.where(usable, divisor, jnp.float32(jnp.nan))
             values = [ptx.divide(x, divisor) for x in values]
         kv_format.write_vector(target, values, cache.dtype)
 
