@@ -84,10 +84,9 @@ def measure(stack: Stack, implementation: Implementation) -> Finding:
 
         return call
 
-    calls = {OURS: step_with(PagedKVCache, implementation=implementation)}
+    calls = {OURS: step_with(PagedKVCache, implementation=untried(implementation, decoder.config.head_dim))}
     try:
-        with untried():  # A wrong kernel must fail below, and not count as refused.
-            ours = np.asarray(calls[OURS]())
+        ours = np.asarray(calls[OURS]())
     except NotImplementedError as refusal:
         return Finding(Result.UNSUPPORTED, str(refusal))
     notes, lengths = [], stack.lengths

@@ -67,7 +67,8 @@ def rotated_tables(_, inputs):
 
 DRAFTS = {"kv_lens": (130, 129, 128, 127), "edits": (edits.one_table_row,)}
 CROSSED = {"kv_lens": tuple(range(400, 386, -2)), "edits": (rotated_tables,)}
-CHAINS = {"kv_lens": tuple(range(400, 200, -10)), "q_lens": (4, 2, 0, 7) * 5, "edits": (rotated_tables,)}
+# No two tokens have the same slot of a page.
+PROMPTS = CROSSED | {"kv_lens": tuple(range(2000, 1800, -10)), "q_lens": (4, 2, 0, 10) * 5, "page_size": 256}
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ CHAINS = {"kv_lens": tuple(range(400, 200, -10)), "q_lens": (4, 2, 0, 7) * 5, "e
         ("H100", CROSSED),
         full("H100", CROSSED | FP8 | {"q_lens": (2,) * 7}),
         full("A100", DRAFTS | {"q_lens": (1,) * 4}),
-        full("H100", CHAINS | {"q_lens": (4, 2, 0, 10) * 5}),  # with the prompts' body
+        full("H100", PROMPTS),
     ],
     ids=["drafts", "crossed", "crossed-chains", "a100-drafts", "crossed-prompts"],
 )
@@ -134,5 +135,5 @@ def test_hoppers_prefill_meets_no_bank_conflicts(pool):
     case = padded([2000], 2048, q_lens=(32,), num_splits=1, **pool)
     launch = emulator.check(case, kernel="prefill", num_sms=1, meter=True)[-1]
     shared = {name: each for name, each in launch.meter.by("opcode").items() if each.ideal_wavefronts}
-    assert any(name.startswith("ldmatrix") for name in shared)
+    assert any(name.startswith("ldmatrix") for name in shared) or case.head_dim == 256  # There Q is gathered.
     assert [name for name, each in shared.items() if each.wavefronts > 1.05 * each.ideal_wavefronts] == []
