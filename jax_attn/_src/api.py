@@ -173,7 +173,7 @@ def append_kv(
 
     A token whose position is negative, or whose row is past `cu_q_lens[-1]`, is padding and is not written.
     Nor is one that invalid metadata on the device leaves without a place. Nothing is written if `layer` or
-    `cu_q_lens` is invalid.
+    `cu_q_lens` is invalid. Two tokens that go to one slot leave its content unspecified.
 
     With `implementation` "pallas" or a `Pallas`, one kernel writes K and V. It needs a pool of 16 bits or FP8
     and a head_dim that is a multiple of 8, and otherwise raises NotImplementedError. None, "xla" and the

@@ -1,4 +1,4 @@
-"""Holds the gate's samples to the support table in docs/interface.md."""
+"""Holds the gate's samples to the support table in docs/kernels.md."""
 
 import re
 
@@ -7,13 +7,7 @@ import pytest
 from tests.gate.environments import ROOT
 from tests.gate.samples import MMA_CARDS, ON_HOPPER, ON_MMA_CARDS
 
-CARDS = "H100", "A100", "A10", "L40S", "B200", "RTX5090"  # the table's columns
-TABLE = {
-    row: dict(zip(CARDS, cells.split(" | "), strict=True))
-    for row, cells in re.findall(
-        r"(?m)^\| (.+?) \| (?:yes|no) \| (.+) \|$", (ROOT / "docs/interface.md").read_text()
-    )
-}
+SERVED = re.findall(r"(?m)^\| (.+?) \| (?:yes|converted) \|$", (ROOT / "docs/kernels.md").read_text())
 
 
 def each(name, *values):
@@ -71,7 +65,7 @@ def features(call):
 
 
 def test_every_row_that_a_kernel_serves_is_listed():
-    assert {row for row, cells in TABLE.items() if set(cells.values()) != {"no"}} == NEEDS.keys()
+    assert set(SERVED) == NEEDS.keys()
 
 
 @pytest.mark.parametrize("kernel", ["prefill", "decode"])
@@ -82,7 +76,7 @@ def test_every_row_has_samples(cards, kernel):
         for call in ON_HOPPER + ON_MMA_CARDS
         if call.gpu in cards and (kernel == "prefill") == call.is_prefill
     ]
-    needs = [need for row in NEEDS if any(TABLE[row][card] != "no" for card in cards) for need in NEEDS[row]]
+    needs = [need for row in SERVED for need in NEEDS[row]]
     needs += [{"batch_invariant": True}] * (kernel == "prefill")
     missing = [need for need in needs if not any(need.items() <= sample for sample in samples)]
     assert not missing, str(missing)

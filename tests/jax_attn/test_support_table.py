@@ -1,7 +1,9 @@
-"""Holds the support table in docs/interface.md to what dispatch and the kernels do."""
+"""Holds the tables in docs/kernels.md to what dispatch and the kernels do."""
 
 import dataclasses
+import functools
 import inspect
+import itertools
 import pathlib
 import re
 
@@ -11,15 +13,15 @@ import pytest
 import jax_attn
 from jax_attn._src import dispatch
 from jax_attn._src.core.kv_format import is_quantised
+from jax_attn._src.kernels import select
+from jax_attn._src.kernels.cards import CARDS
 from parity._src import runner
 from parity._src.cases import options
 from tests.jax_attn.calls import DECODE, PREFILL
 
-PAGE = (pathlib.Path(__file__).parents[2] / "docs/interface.md").read_text()
-TABLE = {
-    row: tuple(cells.split(" | "))
-    for row, cells in re.findall(r"(?m)^\| (.+?) \| ((?:yes|no) \| .+) \|$", PAGE)
-}
+PAGE = (pathlib.Path(__file__).parents[2] / "docs/kernels.md").read_text()
+TABLE = dict(re.findall(r"(?m)^\| (.+?) \| (yes|no|converted) \|$", PAGE))
+ROUTES = re.findall(r"(?m)^\| (.+?) \| `(\w+_sm\d+)` \| `(\w+_sm\d+)` \|$", PAGE)
 
 
 def each(field, *values):
@@ -97,9 +99,81 @@ def test_the_row_is_true(row, monkeypatch):
         )
         return decode if decode == prefill else "prefill differs"
 
-    columns = (
-        "xla",
-        *(jax_attn.Pallas(gpu=card) for card in ("H100", "A100", "A10", "L40S", "B200", "RTX5090")),
-    )
     for fields in EXAMPLES[row]:
-        assert tuple(cell(fields, column) for column in columns) == TABLE[row], fields
+        assert cell(fields, "xla") == "yes", fields
+        for card in "H100", "A100", "A10", "L40S", "B200", "RTX5090":
+            assert cell(fields, jax_attn.Pallas(gpu=card)) == TABLE[row], (card, fields)
+
+
+@dataclasses.dataclass
+class Shape:
+    batch: int
+    total_q: int
+    group: int
+    head_dim: int
+    option: str
+
+    @property
+    def mean(self):
+        return -(-self.total_q // self.batch)
+
+    @property
+    def suits_hopper(self):
+        return self.head_dim != 72 and self.option not in ("key_range", "tree_mask", "narrow V")
+
+    def call(self):
+        """As dispatch gets it."""
+        integers, reals = (functools.partial(jax.ShapeDtypeStruct, dtype=x) for x in ("int32", "bfloat16"))
+        arrays = {
+            "q": reals((self.total_q, self.group, self.head_dim)),
+            "k_cache": reals((4, 64, 1, self.head_dim)),
+            "v_cache": reals((4, 64, 1, 64 if self.option == "narrow V" else self.head_dim)),
+            "page_table": integers((self.batch, 4)),
+            "kv_lens": integers((self.batch,)),
+            "cu_q_lens": None if self.option == "decode" else integers((self.batch + 1,)),
+            "key_range": integers((self.total_q, 2)) if self.option == "key_range" else None,
+            "tree_mask": jax.ShapeDtypeStruct((self.total_q, 8), bool)
+            if self.option == "tree_mask"
+            else None,
+        }
+        flags = {name: self.option == name for name in ("batch_invariant", "share_prefixes")}
+        with pytest.raises(Dispatched) as dispatched:
+            jax.eval_shape(functools.partial(jax_attn.paged_attention, **flags), **arrays)
+        return dispatched.value.args[0]
+
+
+MATCHES = {
+    "`batch_invariant`": lambda x: x.option == "batch_invariant",
+    "No `cu_q_lens`": lambda x: x.option == "decode",
+    "Over 8 queries a sequence": lambda x: x.mean > 8,
+    "Queries a sequence times query heads a KV head exceed 64, or 32 above head_dim 192": lambda x: (
+        x.mean * x.group > (32 if x.head_dim > 192 else 64)
+    ),
+    "Up to 4 queries a sequence, or up to 64 in all": lambda x: x.mean <= 4 or x.total_q <= 64,
+    "Over 512 queries in all": lambda x: x.total_q > 512,
+    "`share_prefixes`": lambda x: x.option == "share_prefixes",
+    "Any other": lambda x: True,
+}
+
+
+def test_the_first_row_that_matches_names_the_kernel(monkeypatch):
+    def stop(call, implementation):
+        raise Dispatched(call)
+
+    monkeypatch.setattr(dispatch, "attend", stop)
+    sizes = (3, 3), (8, 64), (8, 65), (9, 65), (200, 800), (200, 801), (70, 512), (70, 513), (1, 9)
+    heads = (8, 128), (9, 192), (4, 256), (5, 256), (128, 128), (1, 72)
+    settings = "", "decode", "batch_invariant", "share_prefixes", "key_range", "tree_mask", "narrow V"
+    reached = set()
+    for size, head, option in itertools.product(sizes, heads, settings):
+        shape = Shape(*size, *head, option)
+        if option == "decode" and shape.mean > 1:
+            continue
+        row, on_hopper, elsewhere = next(route for route in ROUTES if MATCHES[route[0]](shape))
+        reached.add(row)
+        call = shape.call()
+        for card in CARDS.values():
+            expected = on_hopper if card.has_wgmma and shape.suits_hopper else elsewhere
+            assert select.name_of(select.kernel_for(call, card)) == expected, (card.name, shape)
+    assert reached == MATCHES.keys()
+    assert {name for route in ROUTES for name in route[1:]} == set(map(select.name_of, select.KERNELS))

@@ -37,23 +37,24 @@ class PageAllocator:
 
     @property
     def free_pages(self) -> int:
-        """Those that only keep a published prefix are among them."""
+        """How many pages `grow` can take, counting those that only keep a published prefix."""
         return len(self._ledger.free)
 
     @property
     def pending_copies(self) -> list[tuple[int, int]]:
         """The copies that `grow` and `accept` asked for and that are not made yet, for `PagedKVCache.copy`.
 
-        No step runs before they are made. One whose two numbers you have read is yours to make.
+        No step runs before they are made. If you read a copy's source and target yourself, it counts as made
+        by you.
         """
         return [Copy(entry) for entry in self._journal.pending]
 
     def length(self, seq: Hashable) -> int:
-        """Its tokens, with those that it has been grown by for the next step."""
+        """How many tokens the sequence has, counting those that it has been grown by for the next step."""
         return self._live(seq).length
 
     def pages(self, seq: Hashable, group: int = 0) -> list[int]:
-        """Its row of that group's page table, with -1 for a released page."""
+        """The sequence's row of that group's page table, with -1 for a released page."""
         if count("group", group, 0) >= len(self._windows):
             raise ValueError(f"group is {group}, and the allocator has {len(self._windows)} group(s)")
         return list(self._live(seq).rows[group])
@@ -84,7 +85,7 @@ class PageAllocator:
         return self.grow_all({seq: tokens})
 
     def grow_all[S: Hashable](self, tokens: Mapping[S, int]) -> list[tuple[int, int]]:
-        """Makes room for so many more tokens in each sequence, or raises `OutOfPages` and grows none.
+        """Makes room for `tokens[seq]` more tokens in each sequence, or raises `OutOfPages` and grows none.
 
         Returns the (source, target) pages that it adds to `pending_copies`: a last page that is shared is
         copied, and not written to.
@@ -211,7 +212,7 @@ class PageAllocator:
             own.prefixes.append(prefix)
 
     def mark_written(self, seq: Hashable) -> None:
-        """States that its pages hold all its tokens, if you wrote them without a step of `StepBuilder`."""
+        """Declares all the sequence's tokens cached, if you wrote them without a step of `StepBuilder`."""
         own = self._live(seq)
         own.ids += [None] * (own.length - len(own.ids))
         own.built = own.length
@@ -226,7 +227,7 @@ class PageAllocator:
             own.stale = own.length > 0
 
     def free(self, seq: Hashable) -> None:
-        """Ends a sequence. Its published pages are taken for something else last, the oldest first."""
+        """Ends a sequence. Its published pages stay reusable until the pool needs them, the oldest first."""
         self._release(self._live(seq), 0)
         del self._sequences[seq]
 

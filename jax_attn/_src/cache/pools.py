@@ -59,6 +59,7 @@ class PagedKVCache:
 
         V has `v_head_dim` channels, by default as many as K. If `latent`, they are K's first, and
         `attend` takes None for `v_new`.
+
         With a `mesh`, the KV heads are sharded over its `axis`; a single one is replicated.
         With `groups`, a page holds the layers of one group, and the allocator takes the same `groups`.
         """
@@ -86,10 +87,12 @@ class PagedKVCache:
 
     @property
     def num_pages(self) -> int:
+        """The pages in the pool."""
         return self.k.shape[1]
 
     @property
     def page_size(self) -> int:
+        """The tokens in a page."""
         return self.k.shape[2]
 
     def attend(
@@ -141,7 +144,10 @@ class PagedKVCache:
         return self._copied(copies, "page")
 
     def copy_slots(self, copies: copying.Copies) -> Self:
-        """The same, all at once, for `PageAllocator.accept`. A slot is `page * page_size + place`."""
+        """`copy_pages` for single tokens, all at once, such as `PageAllocator.accept` returns.
+
+        A slot is `page * page_size` plus the token's place in its page.
+        """
         return self._copied(copies, "slot")
 
     def _copied(self, copies: copying.Copies, unit: journal.Unit | None) -> Self:

@@ -15,7 +15,9 @@ _FIELDS = "page_table", "kv_lens", "cu_q_lens", "tokens", "positions", "last_row
 
 @jax.tree_util.register_pytree_with_keys_class
 class Step:
-    """A pytree of int32 arrays, used like a named tuple. Its padding is never appended, and attends to 0.
+    """One step of a model: a pytree of int32 arrays, which unpacks and has `_replace` like a named tuple.
+
+    Its padding is never appended, and gives an output of 0.
 
     A step counts as run once it is passed to `jit` or to `attend`, or its `page_table` is read. That raises
     ValueError if a copy or an earlier step that it needs is missing, or if it is out of date.
@@ -27,7 +29,7 @@ class Step:
         tokens: [rows], the token ids of the sequences, packed end to end.
         positions: [rows], each token's position in its sequence.
         last_rows: [batch], the row of each sequence's last token, in the order given; then padding.
-        tree_mask: bool [rows, nodes] from `build_tree`. Otherwise it is None, and not among the items.
+        tree_mask: bool [rows, nodes] from `build_tree`. Otherwise it is None, and is not unpacked.
     """
 
     def __init__(
@@ -105,7 +107,7 @@ class StepBuilder:
                 raise ValueError(f"{name} is empty; it needs at least one size")
 
     def build[S: Hashable](self, allocator: PageAllocator, tokens: Mapping[S, Sequence[int]]) -> Step:
-        """For the new token ids of each sequence, in this order, by which the allocator has grown it.
+        """Makes a step from `{sequence: new token ids}`, in that order. `grow` each by as many first.
 
         Tokens that are cached already may be given again, to score them. Raises ValueError if the step would
         leave a gap or overwrite other tokens, or if a copy that the allocator asked for was dropped.
@@ -121,8 +123,8 @@ class StepBuilder:
     ) -> Step:
         """`build` for new tokens that are the nodes of trees.
 
-        `parents` has each node's parent, an earlier node or -1 for the cached tokens. A sequence that it
-        leaves out is a chain. The width of `tree_mask` is padded to one of `token_counts` too.
+        `parents[seq]` has each node's parent, an earlier node or -1 for the cached tokens. A sequence that
+        it leaves out is a chain. The width of `tree_mask` is padded to one of `token_counts` too.
         """
         for seq in parents.keys() - tokens.keys():
             raise ValueError(f"parents has sequence {seq!r}, and tokens does not")

@@ -32,7 +32,7 @@ class Request:
 
 
 class Engine:
-    """Serves requests in the order of their arrival. A step has at most `max_batch` and `max_tokens`.
+    """Serves requests in the order of their arrival, at most `max_batch` and `max_tokens` tokens a step.
 
     When pages run out, the latest request gives its pages up, and is computed again later.
     The pool has the memory of `num_pages` pages of every layer; window layers give theirs back early. A
@@ -64,10 +64,11 @@ class Engine:
 
     @property
     def busy(self) -> bool:
+        """Whether any request is unfinished."""
         return bool(self._queue)
 
     def add(self, prompt: Sequence[int], max_new_tokens: int) -> Request:
-        """Queues a prompt of token ids for greedy decoding, at any time.
+        """Queues a prompt of token ids for greedy decoding, at any time, and returns its request.
 
         The request's `generated` and `logprobs` grow until it is `finished`. `preemptions` counts how often
         it gave up its pages.
