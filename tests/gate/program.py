@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import re
 
-from jax_attn._src.kernels.jax_private import compiling
+from jax_attn._src.kernels.jax_private import installed
 from tests.gate import cache, environments, ptx, watches, worker
 
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
@@ -52,7 +52,7 @@ def executable(jax, program):
 
 def compile_in_turn(programs):
     """As a new process would. Runs in a worker."""
-    compiling.FIRST.clear()
+    installed.FIRST.clear()
     for each in programs:
         each.lower().compile({"xla_gpu_autotune_level": 0})
 
@@ -76,7 +76,7 @@ _MAKERS = ("call", "devices", "kernel", "model", "program", "ptx", "watches")
 
 @functools.lru_cache(maxsize=1)
 def _lowered(program):
-    compiling.FIRST.clear()  # The gate's own ptxas takes every card.
+    installed.FIRST.clear()  # The gate's own ptxas takes every card.
     with watches.transfers() as transfers, watches.shared_bytes() as shared_bytes:
         return program.lower(), Lowering(transfers, shared_bytes)
 

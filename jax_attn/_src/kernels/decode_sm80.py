@@ -31,7 +31,7 @@ from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
 from jax_attn._src.kernels.cards import Target
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import counter, ptx
 from jax_attn._src.kernels.ops.ptx import Packed, Real, SmemAddress
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate, SmemRef

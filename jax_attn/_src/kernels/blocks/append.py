@@ -17,7 +17,7 @@ from jax_attn._src.core.softmax import MIN_SCALE
 from jax_attn._src.kernels.blocks import kv_format
 from jax_attn._src.kernels.blocks.paged_kv import vector_pointer
 from jax_attn._src.kernels.blocks.sequences import Sequences
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import counter, ptx
 from jax_attn._src.kernels.ops.ptx import VECTOR
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate

@@ -14,7 +14,7 @@ from jax_attn._src.core.scores import ScoreParams
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, SmemAddress
 from jax_attn._src.kernels.ops.refs import GmemRef, Index

@@ -11,7 +11,7 @@ from jax_attn._src.call import Call
 from jax_attn._src.core.integers import rem
 from jax_attn._src.core.kv_format import is_quantised
 from jax_attn._src.kernels.cards import Target
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer, asm
+from jax_attn._src.kernels.jax_private.primitives import Pointer, asm
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import Packed, Real
 from jax_attn._src.kernels.ops.refs import Index

@@ -14,7 +14,7 @@ from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache, Pool
 from jax_attn._src.kernels.blocks.mask import any_sees
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import SmemAddress
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate, Subscript

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import cdiv
 from jax_attn._src.kernels.blocks.softmax import RowState
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import counter, ptx
 from jax_attn._src.kernels.ops.ptx import VECTOR
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate

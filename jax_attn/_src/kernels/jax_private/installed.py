@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -14,6 +15,8 @@ from jax_attn._src.kernels.jax_private import versions
 
 NEWEST_JAX = 0, 12  # The private names in this folder are known to work on 0.10.2 to 0.12.2.
 _OLDEST_PTX = 87  # PTX ISA 8.7 came with ptxas 12.8.
+
+FIRST: dict[str, str] = {}  # the compute capability and the name of the device that was first built for
 
 _ALWAYS = ("jax._src.core:InternalMutableArrayEffect",)
 _TO_COMPILE = (
@@ -60,6 +63,25 @@ def check(*, interpret: bool, will_be_tried: bool) -> None:
         raise NotImplementedError(
             f"the Pallas kernels need ptxas 12.8 or later, and JAX finds an older one, for PTX {isa / 10}; "
             f"it looks first on PATH, which has {shutil.which('ptxas') or 'none'}"
+        )
+
+
+def claim(backend: Any) -> None:
+    """As a kernel is lowered, refuses a second compute capability. An export is compiled elsewhere.
+
+    JAX's CUDA plugin sets up its assembler once, for the first device that it compiles a kernel for. For a
+    later card ptxas then fails, and for an earlier one it would make the first card's code in silence.
+    """
+    if backend is None or (device := backend.devices()[0]).platform != "gpu":
+        return
+    if not FIRST:
+        FIRST[device.compute_capability] = device.device_kind
+    ((capability, name),) = FIRST.items()
+    if device.compute_capability != capability:
+        raise NotImplementedError(
+            f"this process has built the Pallas kernels for the {name} (compute capability {capability}), "
+            f"and JAX's CUDA plugin keeps the first card's assembler; compile for the {device.device_kind} "
+            f"({device.compute_capability}) in another process"
         )
 
 

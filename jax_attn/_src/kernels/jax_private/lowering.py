@@ -16,7 +16,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import arith, nvvm
 
-from jax_attn._src.kernels.jax_private import compiling, interpreter, versions
+from jax_attn._src.kernels.jax_private import installed, interpreter, versions
 from jax_attn._src.kernels.jax_private.scoped import replaced
 
 
@@ -69,7 +69,7 @@ mlir.register_lowering(_kernels, _lower)
 
 def _lower_for_the_card(lower: Callable[..., Any], ctx: Any, *args: Any, **params: Any) -> Any:
     own: ParamsForCard = params["compiler_params"]
-    compiling.claim(ctx.module_context.backend)
+    installed.claim(ctx.module_context.backend)
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced(*versions.architecture_guess(), lambda _: own.capability))
         if own.capability < (9, 0) and not versions.LOWERS_FOR_AMPERE:

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import Array
@@ -12,7 +12,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, nvvm
 
-from jax_attn._src.kernels.jax_private.ref_types import Ref
+if TYPE_CHECKING:  # What Mosaic GPU's signatures call a ref. Only mypy needs them.
+    from jax._src.pallas.mosaic_gpu.core import WGMMAAbstractAccumulatorRef
+    from jax._src.state.types import AbstractRef
+
+    Accumulator = WGMMAAbstractAccumulatorRef
+    Ref = AbstractRef
+else:
+    Accumulator, Ref = type("Accumulator", (), {}), object
 
 _VERSION = jax.__version_info__
 

@@ -9,7 +9,7 @@ A flag is raised while it holds the tag, and must be lowered before the launch e
 
 import jax.numpy as jnp
 
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer, asm
+from jax_attn._src.kernels.jax_private.primitives import Pointer, asm
 from jax_attn._src.kernels.ops.refs import Index, Predicate
 
 BYTES = 8

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer, asm
+from jax_attn._src.kernels.jax_private.primitives import Pointer, asm
 from jax_attn._src.kernels.ops.refs import Index, Predicate, SmemRef
 
 LANES = 32

@@ -12,7 +12,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.typing import ArrayLike
 
-from jax_attn._src.kernels.jax_private.ref_types import Accumulator, Ref
+from jax_attn._src.kernels.jax_private.versions import Accumulator, Ref
 
 # In registers.
 type Index = Array  # int32 []

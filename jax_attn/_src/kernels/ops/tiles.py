@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_attn._src.core.integers import div, rem
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer, asm
+from jax_attn._src.kernels.jax_private.primitives import Pointer, asm
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import Packed, Real, SmemAddress
 from jax_attn._src.kernels.ops.refs import Index, Predicate

@@ -22,8 +22,7 @@ from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor
 from jax_attn._src.kernels.blocks.paged_kv import EachSegment, PagedKV, Segment, TmaSegments, WarpGather
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private import versions
-from jax_attn._src.kernels.jax_private.barriers import wait_for_phase
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.jax_private.primitives import Pointer, wait_for_phase
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops import warpgroup as wg
 from jax_attn._src.kernels.ops.ptx import THREADS, SmemAddress

@@ -25,7 +25,7 @@ from jax_attn._src.kernels.blocks.paged_kv import PagedKV, TmaSegments
 from jax_attn._src.kernels.blocks.scores import QueryRows, RowHeads, TileOptions, negates
 from jax_attn._src.kernels.blocks.split_kv import Partials
 from jax_attn._src.kernels.cards import Target
-from jax_attn._src.kernels.jax_private.inline_ptx import asm
+from jax_attn._src.kernels.jax_private.primitives import asm
 from jax_attn._src.kernels.ops import warpgroup as wg
 from jax_attn._src.kernels.ops.refs import (
     AccRef,

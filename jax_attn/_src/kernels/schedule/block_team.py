@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import cdiv, div, rem
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import SmemAddress
 from jax_attn._src.kernels.ops.refs import Index, SmemRef, Subscript

@@ -28,7 +28,7 @@ from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor, PackedRows
 from jax_attn._src.kernels.blocks.paged_kv import sees_bad_page, warps_share
 from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.cards import Target
-from jax_attn._src.kernels.jax_private.inline_ptx import Pointer
+from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops import warpgroup as wg
 from jax_attn._src.kernels.ops.refs import Barrier, GmemRef, Index, Predicate, SmemRef

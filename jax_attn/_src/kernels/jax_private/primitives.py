@@ -1,4 +1,4 @@
-"""Inline PTX on scalars, as one primitive. `inline_mgpu` costs a region and a layout search for each use."""
+"""Primitives of our own: inline PTX on scalars, and a cheaper wait at a barrier."""
 
 import dataclasses
 import functools
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
@@ -15,7 +16,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
 
 from jax_attn._src.kernels.jax_private import versions
-from jax_attn._src.kernels.jax_private.ref_types import Ref
+from jax_attn._src.kernels.jax_private.versions import Ref
 
 _CONSTRAINTS = {"int32": "r", "float32": "f", "bool": "b"}
 
@@ -44,6 +45,7 @@ def asm(
 
     Code that is not `pure` keeps its place among the rest. One that `writes` may do so through any pointer.
     With `in_place`, the results start out as the first operands.
+    Pallas's `inline_mgpu` would cost a region and a layout search for each use.
     """
     flat = [y for x in operands for y in ((x.ref, *x.indices) if isinstance(x, Pointer) else (x,))]
     strides = tuple(x.strides if isinstance(x, Pointer) else None for x in operands)
@@ -105,3 +107,28 @@ def _address(ref: ir.Value, indices: list[ir.Value], strides: tuple[int, ...]) -
     for index, stride in zip(indices, strides, strict=True):
         address = arith.addi(address, arith.muli(arith.extui(i64, index), mgpu.c(stride, i64)))
     return address
+
+
+def wait_for_phase(barriers: Ref, index: Array, phase: Array) -> None:
+    """Phases count from 0. A warpgroup must not also use `barrier_wait` on this barrier.
+
+    Pallas keeps each barrier's phase in a bit set, at seven instructions a wait.
+    """
+    _wait().bind(barriers, index, phase & 1 != 0)
+
+
+@functools.cache
+def _wait() -> Primitive:
+    from jax._src.pallas.mosaic_gpu import core, lowering
+
+    wait = Primitive("wait_for_phase")
+    wait.multiple_results = True
+    wait.def_effectful_abstract_eval(lambda *_: ((), {core._memory_effect}))
+
+    @lowering.register_lowering_rule(wait, mgpu.LoweringSemantics.Warpgroup)
+    def _(_: Any, barriers: Any, index: Any, odd: Any) -> tuple[()]:
+        barrier = barriers[lowering._ensure_ir_value(index, jnp.dtype(jnp.int32))]
+        barrier.wait_parity(lowering._ensure_ir_value(odd, jnp.dtype(bool)))
+        return ()
+
+    return wait
