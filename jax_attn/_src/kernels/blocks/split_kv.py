@@ -24,7 +24,7 @@ from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate
 from jax_attn._src.scheduler.stream_k import partial_index
 
 _MIN_FAN_IN, _MAX_FAN_IN = 9, 27
-_AT_ONCE = 9  # partials whose loads are in flight together
+_FEWEST_AT_ONCE, _AT_ONCE = 4, 9  # partials whose loads are in flight together
 
 # Calls its argument with each row and first channel that falls to this thread.
 type EachVector = Callable[[Callable[[Index, Index], None]], None]
@@ -54,7 +54,7 @@ class Partials:
     def declare_for_later(cls, count: int, usual_splits: int, rows: int, channels: int) -> "Partials":
         """For a launch of its own, which combines them all on one level."""
         one_level = cls.declare(count, 2, rows, channels)
-        return dataclasses.replace(one_level, counters=None, fan_in=max(usual_splits, 2))
+        return dataclasses.replace(one_level, counters=None, fan_in=max(usual_splits, _FEWEST_AT_ONCE))
 
     @property
     def levels(self) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
@@ -38,7 +38,7 @@ BLOCK_Q = CONSUMERS * wg.ROWS
 _BLOCK_KV = range(16, 257, 16)  # A product is 16 keys deep, and at most 256 wide.
 _MAX_STAGED = 192  # head_dim. A second buffer for a wider Q leaves room for tiles of only 32 keys.
 _OUTPUT_PANELS = 2  # that shared memory has room for
-_COMBINING_BLOCKS_PER_SM = 8
+_COMBINING_BLOCKS_PER_SM, _COMBINING_WARPGROUPS = 8, 2  # Each turn that a thread takes is a trip to L2.
 
 
 def refusal(call: Call, card: Target) -> str | None:
@@ -165,7 +165,7 @@ def _combine(
 ) -> tuple[Array, Array | None]:
     """Fills in the rows of the work tiles that were split, in place, with several blocks for each."""
     (out_ref, lse_ref), group, (_, rows, channels) = kernel_refs((out, lse)), call.group, partials.accs.shape
-    turns = pl.cdiv(rows * channels, ptx.VECTOR * ptx.THREADS)
+    turns = pl.cdiv(rows * channels, ptx.VECTOR * ptx.THREADS * _COMBINING_WARPGROUPS)
     workers = min(turns, max(_COMBINING_BLOCKS_PER_SM * card.num_sms // len(infos), 1))
 
     def kernel(
@@ -175,7 +175,7 @@ def _combine(
         tokens = jnp.where(info.splits > 0, info.tokens, jnp.int32(0))
         queries = dataclasses.replace(QueryTile.blank(), first_row=info.first_row, tokens=tokens)
         rows = PackedRows.of(queries, info.kv_head, group, group)
-        output = Output(params, out_ref, lse_ref, rows, ptx.thread(), value_unit=1.0)
+        output = Output(params, out_ref, lse_ref, rows, rem(ptx.thread(), ptx.THREADS), value_unit=1.0)
         split = SplitInfo(jnp.int32(0), info.splits, div(block, workers), 1)
 
         def combine(row: Index, channel: Index) -> None:
@@ -184,8 +184,12 @@ def _combine(
 
             output.store(row, channel, partials.combined(load, info.splits))
 
-        output.each_vector(combine, (rem(block, workers), workers))
+        part = rem(block, workers) * _COMBINING_WARPGROUPS + lax.axis_index("warpgroup")
+        output.each_vector(combine, (part, workers * _COMBINING_WARPGROUPS))
 
     params = ScoreParams(v_scale=call.params.v_scale, sinks=call.params.sinks)
-    card.launch(kernel, name="paged_combine", blocks=len(infos) * workers)(partials, infos, params)
+    launch = card.launch(
+        kernel, name="paged_combine", blocks=len(infos) * workers, warpgroups=_COMBINING_WARPGROUPS
+    )
+    launch(partials, infos, params)
     return jax.tree.map(jax.freeze, (out_ref, lse_ref))
