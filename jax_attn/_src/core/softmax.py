@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,16 +21,22 @@ class Scale:
     """A positive factor of the scores, which a kernel applies for free: `exp2(score * slope - max * slope)`.
 
     That is one FMA, so the first product is exact and the second is rounded. The largest score's exponent is
-    then not 0 but the rounding error, which overflows once the scores are huge. Such a row takes a power of
-    two as its slope, which makes both products exact. That changes the weights only of keys within a few
-    float32 roundings of the largest, because neighbouring float32s are so far apart there.
+    then not 0 but the rounding error. That cancels in the end, but overflows once the scores are huge. Such a
+    row takes a power of two as its slope, which makes both products exact. That changes the weights only of
+    keys within a few float32 roundings of the largest, because neighbouring float32s are so far apart there.
     """
 
     factor: float | Array
     power_of_two: float | Array  # the largest up to the factor, so that no finite score overflows
+    rounded_product: Callable[[Array, Array], Array]  # which the compiler cannot fuse into an FMA
+
+    @property
+    def usual_slope(self) -> float | Array:
+        slope = self.factor * LOG2_E
+        return jnp.minimum(slope, -MAX_FLOOR) if isinstance(slope, Array) else min(slope, -MAX_FLOOR)
 
     def slope(self, row_max: Array) -> Array:
-        usual = self.factor * LOG2_E
+        usual = self.usual_slope
         huge = jnp.abs(row_max) >= (
             _HUGE / usual if isinstance(usual, Array) else min(_HUGE / usual, -MAX_FLOOR)
         )
@@ -71,16 +78,20 @@ class Softmax:
             alpha, weights = jnp.exp(self.row_max - row_max), jnp.exp(scores - by_row(row_max, scores))
         else:
             slope = scale.slope(row_max)
-            alpha = jnp.exp2((self.row_max - row_max) * slope)
-            weights = jnp.exp2(scores * by_row(slope, scores) - by_row(row_max * slope, scores))
+            shift = scale.rounded_product(row_max, slope)
+            alpha = jnp.exp2(scale.rounded_product(self.row_max, slope) - shift)
+            weights = jnp.exp2(scores * by_row(slope, scores) - by_row(shift, scores))
         if self.row_sum.ndim == row_max.ndim:
             return Softmax(row_max, self.row_sum * alpha + weights.sum(axis=-1)), weights, alpha
         n = self.row_sum.shape[1]
         strips = (weights[:, left : left + n] for left in range(0, weights.shape[1], n))
         return Softmax(row_max, sum(strips, self.row_sum * by_row(alpha, self.row_sum))), weights, alpha
 
-    def summed(self, scale: Scale) -> "Softmax":
-        return Softmax(scale.applied(self.row_max), self.row_sum.sum(axis=1))
+    def summed(self, scale: Scale, acc: Array) -> tuple["Softmax", Array]:
+        """And `acc`, without the rounding error of the shift, in which two splits may differ."""
+        slope = scale.slope(self.row_max)
+        undo = jnp.exp2(scale.rounded_product(self.row_max, slope) - self.row_max * slope)
+        return Softmax(scale.applied(self.row_max), self.row_sum.sum(axis=1) * undo), acc * by_row(undo, acc)
 
     def spoiled(self, invalid: Array) -> "Softmax":
         return Softmax(self.row_max, self.row_sum + jnp.where(invalid, jnp.float32(jnp.nan), jnp.float32(0)))

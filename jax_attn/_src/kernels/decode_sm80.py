@@ -466,7 +466,8 @@ class Mainloop:
         carry = empty, pipeline.look_up(jnp.int32(stages)), bad_page
         states, _, bad_page = lax.fori_loop(jnp.int32(0), pipeline.tiles.count, attend, carry)
         return [
-            state.summed(_KEY_LANES, row.scale) for state, row in zip(states, scores, strict=True)
+            state.summed(_KEY_LANES, row.scale, self.config.k.rows // 8)
+            for state, row in zip(states, scores, strict=True)
         ], bad_page
 
     def store(self, state: RowState, row: SmemAddress) -> None:

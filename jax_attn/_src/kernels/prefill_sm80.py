@@ -412,7 +412,7 @@ class Mainloop:
         empty = [RowState.empty(self.channels // 4, self.scale.floor) for _ in self.scores]
         _, _, states = _fold_tiles(self.tiles, attend, (self.tiles().start, lookup, empty))
         ptx.wait_for_copies(in_flight=0)
-        return [state.summed(_KEY_LANES, self.scale) for state in states]
+        return [state.summed(_KEY_LANES, self.scale, self.config.block_kv // 4) for state in states]
 
     @property
     def scale(self) -> Scale:

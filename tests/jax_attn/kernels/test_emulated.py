@@ -54,6 +54,9 @@ CASES = {
     "no-ping-pong": full(MIXED, varied("prefill", ping_pong=False)),
     "no-narrow-tiles": full(MIXED, varied("prefill", narrow=False)),
     "other-prefill-tiles": full(MIXED, varied("prefill", block_kv=64, stages=3, min_tiles_per_split=2)),
+    "odd-tiles-of-fp8": full(
+        dataclasses.replace(MIXED, kv_dtype="float8_e5m2"), varied("prefill", block_kv=48)
+    ),
     "no-fused-append": full(case((200, 7)), varied("decode", fused_append=False)),
     "other-decode-stages": full(case((900, 7)), varied("decode", stages=3, blocks_per_sm=1)),
     "speculative": full(case((1100, 0, 65), (4, 2, 7)), {"num_sms": 3}),

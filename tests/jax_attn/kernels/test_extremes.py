@@ -96,6 +96,24 @@ def test_equal_huge_scores_share_their_weight_evenly_over_unequal_splits(where, 
     np.testing.assert_allclose(out, exact(case, each)[0], rtol=2**-7, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("where", "case"),
+    [
+        *(setting("prompts", where, scale=1.0) for where in ("xla", "H100", "A100")),
+        setting("drafts", "H100", DRAFTS, scale=1.0),
+    ],
+)
+def test_large_scores_that_are_exact_keep_their_ratios_between_tiles_and_splits(where, case):
+    inputs = []
+    for base in 2.0**14, 2.0**20, 2.0**23:
+        each = case.inputs()
+        q, k = torch.zeros_like(each.q), torch.zeros_like(each.k_cache)
+        q[..., :2], k[..., 0], k[..., 1] = 1, base, torch.arange(len(k))[:, None, None] % 7
+        inputs.append(dataclasses.replace(each, q=q, k_cache=k))
+    for each, (out, _) in zip(inputs, attend(where, case, inputs), strict=True):
+        np.testing.assert_allclose(out, exact(case, each)[0], rtol=2**-7, atol=2e-3)
+
+
 def assert_only_those_who_see_it_change(where, case):
     clean = case.inputs()
     inputs, lengths = [clean], case.kv_lens

@@ -28,12 +28,15 @@ def negates(call: Call, kv_head: Index) -> Predicate | bool:
     return call.params.gain(call.scale, kv_head) < 0
 
 
-def _scale(factor: float | Real, *, interpret: bool = False) -> Scale:
-    if not isinstance(factor, Array):
-        return Scale(factor, 2.0 ** (math.frexp(factor)[1] - 1))
+def _scale(
+    factor: float | Real, product: Callable[[Array, Array], Array], *, interpret: bool = False
+) -> Scale:
     if interpret:
-        return Scale(factor, jnp.ldexp(jnp.float32(1), jnp.frexp(factor)[1] - 1))
-    return Scale(factor, ptx.as_real(ptx.as_bits(factor) & 0x7F800000))
+        power = jnp.ldexp(jnp.float32(1), jnp.frexp(jnp.float32(factor))[1] - 1)
+        return Scale(factor, power, lambda x, y: lax.optimization_barrier(x * y))
+    if isinstance(factor, Array):
+        return Scale(factor, ptx.as_real(ptx.as_bits(factor) & 0x7F800000), product)
+    return Scale(factor, 2.0 ** (math.frexp(factor)[1] - 1), product)
 
 
 def _positive_gain(call: Call, kv_head: Index, unit: float | Real = 1.0) -> float | Real:
@@ -66,7 +69,7 @@ class RowScores:
 
     @property
     def scale(self) -> Scale:
-        return _scale(self.score_mod.factor)
+        return _scale(self.score_mod.factor, ptx.rounded_product)
 
     def score(self, qk: Real, key: Index) -> Real:
         """But for `scale`."""
@@ -144,7 +147,7 @@ class TileOptions:
         if self.call.params.slopes is not None:
             slopes = self.heads.gather(lambda head: self.call.params.slope(self.queries.seq, head))
         score_mod = ScoreMod(_positive_gain(self.call, self.kv_head), self.call.softcap, slopes, self._tanh)
-        scale = _scale(score_mod.factor, interpret=self.card.interpret)
+        scale = _scale(score_mod.factor, wg.rounded_product, interpret=self.card.interpret)
         hide = masked if self.card.interpret else masked_by_bits
         return QueryRows(q, positions, self.queries.end_key, self.call.mask, score_mod, scale, hide)
 

@@ -39,24 +39,33 @@ class RowState:
         row_max = functools.reduce(ptx.maximum, scores, self.row_max)
         for bit in lane_bits:
             row_max = ptx.maximum(row_max, ptx.shuffle_xor(row_max, bit))
-        few = len(scores) <= _WEIGHTS_AT_ONCE  # Subtracting first then costs less than choosing a slope.
-        slope = jnp.float32(scale.factor * LOG2_E) if few else scale.slope(row_max)
-        alpha = ptx.exp2((self.row_max - row_max) * slope)
-        shift, row_sum = -row_max * slope, self.row_sum
+        if few := len(scores) <= _WEIGHTS_AT_ONCE:  # Subtracting first then costs less than choosing a slope.
+            slope, shift = jnp.float32(scale.usual_slope), -row_max
+            alpha = ptx.exp2((self.row_max + shift) * slope)
+        else:
+            slope = scale.slope(row_max)
+            shift = -scale.rounded_product(row_max, slope)
+            alpha = ptx.exp2(scale.rounded_product(self.row_max, slope) + shift)
+        row_sum = self.row_sum
         weights: list[Real] = []
         for i, x in enumerate(scores):
             if i and i % _WEIGHTS_AT_ONCE == 0:
                 # Adds 0. Without this wait for the sum, ptxas leaves it to the end and spills the weights.
                 shift = ptx.fma(row_sum, jnp.float32(0), shift)
-            weights.append(ptx.exp2((x - row_max) * slope if few else ptx.fma(x, slope, shift)))
+            weights.append(ptx.exp2((x + shift) * slope if few else ptx.fma(x, slope, shift)))
             row_sum = row_sum + weights[i] if i else ptx.fma(row_sum, alpha, weights[i])
         return RowState(row_max, row_sum, [x * alpha for x in self.acc]), weights
 
-    def summed(self, lane_bits: Sequence[int], scale: Scale) -> "RowState":
-        row_sum = self.row_sum
+    def summed(self, lane_bits: Sequence[int], scale: Scale, scores: int) -> "RowState":
+        """After updates with so many scores each. As `Softmax.summed`."""
+        row_sum, acc = self.row_sum, self.acc
+        if scores > _WEIGHTS_AT_ONCE:
+            slope = scale.slope(self.row_max)
+            undo = ptx.exp2(ptx.fma(-self.row_max, slope, scale.rounded_product(self.row_max, slope)))
+            row_sum, acc = row_sum * undo, [x * undo for x in acc]
         for bit in lane_bits:
             row_sum += ptx.shuffle_xor(row_sum, bit)
-        return RowState(scale.applied(self.row_max), row_sum, self.acc)
+        return RowState(scale.applied(self.row_max), row_sum, acc)
 
     def spoiled(self, invalid: Predicate) -> "RowState":
         return dataclasses.replace(self, row_sum=jnp.where(invalid, jnp.float32(jnp.nan), self.row_sum))

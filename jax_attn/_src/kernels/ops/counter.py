@@ -4,6 +4,7 @@ XLA hands a kernel its scratch memory as the last user left it. So a counter is 
 tag that is derived from the launch's id. A word without the tag counts as 0, and the last to arrive wipes it.
 A replay of a CUDA graph, which may keep the id, then finds no tag, and an aborted launch leaves only its own.
 Other data would have to match the tag's 56 bits by chance, or 48 for a counter of many arrivals.
+An abort ends its CUDA context, so no launch meets the tags that a launch with its own id left behind.
 A flag is raised while it holds the tag, and must be lowered before the launch ends.
 """
 

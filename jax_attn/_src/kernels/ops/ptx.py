@@ -72,6 +72,10 @@ def divide(x: Real, y: Real) -> Real:
     return _real("div.rn.f32 $0, $1, $2;", x, y)
 
 
+def rounded_product(x: Real, y: Real) -> Real:
+    return _real("mul.rn.f32 $0, $1, $2;", x, y)
+
+
 def fma(x: Real, y: Real, z: Real) -> Real:
     """Left to the compiler, two copies of a loop might not round alike."""
     return _real("fma.rn.f32 $0, $1, $2, $3;", x, y, z)

@@ -195,20 +195,38 @@ def _of_row(array: mgpu.FragmentedArray, row: int) -> Iterator[ir.Value]:
 
 def reciprocal(x: Fragment) -> Fragment:
     """In one instruction each. A division takes four more, for divisors at the ends of the range."""
+    return _elementwise("rcp.approx.ftz.f32 $0, $1;", x)
+
+
+def rounded_product(x: PerRow, y: PerRow) -> PerRow:
+    return _elementwise("mul.rn.f32 $0, $1, $2;", x, y)
+
+
+def _elementwise(text: str, *operands: Fragment | PerRow) -> Fragment | PerRow:
+    like, layout = operands[0], MATRIX if operands[0].ndim == 2 else COLUMN
+
+    def scalar(*values: ir.Value) -> ir.Value:
+        return llvm.inline_asm(values[0].type, values, text, "=f" + ",f" * len(values))
+
+    def register(*values: ir.Value) -> ir.Value:
+        result = values[0]
+        if not isinstance(result.type, ir.VectorType):
+            return scalar(*values)
+        for lane in (mgpu.c(i, ir.IntegerType.get_signless(32)) for i in range(result.type.shape[0])):
+            result = llvm.insertelement(result, scalar(*(llvm.extractelement(x, lane) for x in values)), lane)
+        return result
 
     @plgpu.inline_mgpu(
-        arg_types=(MATRIX,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=MATRIX)
+        arg_types=(layout,) * len(operands),
+        return_type=plgpu.ShapeDtypeStruct(like.shape, like.dtype, layout=layout),
     )
-    def emit(_: object, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        pairs = array.registers.copy()
-        for *place, half in np.ndindex(*pairs.shape, 2):
-            lane = mgpu.c(half, ir.IntegerType.get_signless(32))
-            value = llvm.extractelement(pairs[*place], lane)
-            value = llvm.inline_asm(value.type, [value], "rcp.approx.ftz.f32 $0, $1;", "=f,f")
-            pairs[*place] = llvm.insertelement(pairs[*place], value, lane)
-        return mgpu.FragmentedArray(_registers=pairs, _layout=array.layout, _is_signed=None)
+    def emit(_: object, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = arrays[0].registers.copy()
+        for place in np.ndindex(registers.shape):
+            registers[place] = register(*(array.registers[place] for array in arrays))
+        return mgpu.FragmentedArray(_registers=registers, _layout=arrays[0].layout, _is_signed=None)
 
-    return emit(x)
+    return emit(*operands)
 
 
 def unhoisted(operand: SmemRef, step: Index) -> SmemRef:

@@ -127,7 +127,7 @@ class Config:
             tuned = dataclasses.replace(tuned, block_kv=min(tuned.block_kv, 32))
         route = Route.of(cache, Reader.of(call, card), tuned, card)
         if route == Route.REGISTERS:  # Its landing buffers take half the shared memory.
-            tuned = dataclasses.replace(tuned, block_kv=max(tuned.block_kv // 2, _BLOCK_KV[0]))
+            tuned = dataclasses.replace(tuned, block_kv=max(tuned.block_kv // 32 * 16, _BLOCK_KV[0]))
         pack = HeadMajor(BLOCK_Q, wg.ROWS if tuned.narrow else BLOCK_Q, call.group, call.q.shape[0])
         k, v = (KVScratch.declare(cache, tuned, dtype, route, CONSUMERS) for _ in "kv")
         # The interpreter has only TMA, so there XLA pads the rows to whole lines.

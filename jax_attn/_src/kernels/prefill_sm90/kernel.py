@@ -344,7 +344,7 @@ class Mainloop:
     def _run(self, rows: QueryRows, acc_ref: AccRef) -> tuple[Softmax, Fragment]:
         carry, next_tile = self._first_tile(rows, acc_ref), functools.partial(self._next_tile, rows, acc_ref)
         softmax, acc = self._last_pv(self._fold(next_tile, self.first_step + 1, rows.mask, carry))
-        return softmax.summed(rows.scale), acc
+        return softmax.summed(rows.scale, acc)
 
     def _fold(self, body: Callable[..., Carry], step: Index, mask: Mask, carry: Carry) -> Carry:
         """Calls `body(step, carry, on_edge=...)` from this step to the last."""
