@@ -58,13 +58,21 @@ def test_a_step_is_one_launch_and_copies_no_pool(jax, call):
         sampled(JAX_VERSIONS[1], dataclasses.replace(DECODE, batch=256, total_q=4 * 256), quick=False),
         sampled(
             NEWEST_JAX,
-            dataclasses.replace(STEPS, total_q=16, traced=("key_range", "tree_mask", "q_offsets")),
+            dataclasses.replace(STEPS, total_q=16, traced=("key_range", "q_offsets")),
             quick=False,
         ),
     ],
 )
 def test_so_is_a_step_as_servers_call_it(jax, call):
     assert_launches(jax, call, ["paged_decode"])
+
+
+@pytest.mark.full
+def test_a_tree_adds_only_its_encoding_which_the_layers_share():
+    call = dataclasses.replace(STEPS, total_q=16, traced=("tree_mask",))
+    assert_launches(NEWEST_JAX, call, ["fusion", "paged_decode"])
+    launches = program.executable(NEWEST_JAX, dataclasses.replace(call, append=False, layers=3)).launches
+    assert launches == ["fusion", *["paged_decode"] * 3]
 
 
 @pytest.mark.parametrize(

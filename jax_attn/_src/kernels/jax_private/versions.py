@@ -72,9 +72,10 @@ def convergent_asm(result: ir.Type | None, operands: list[ir.Value], text: str, 
     """Inline code with side effects that may be a collective, which LLVM must not copy into a branch's arms.
 
     Before 0.11 it cannot be marked so. But LLVM copies whole basic blocks, and none that holds one of its own
-    barriers. `mma` and `ldmatrix` need none: their blocks are far too long to be copied.
+    barriers. `mma` and `ldmatrix` need none: their blocks are far too long to be copied. Nor does
+    `bar.arrive`, which only the ping-pong uses, where no branch divides a warp.
     """
     marks: dict[str, Any] = {"convergent": True} if _HAS_CONVERGENT else {}
-    if not marks and re.search(r"\b(shfl|vote|bar)\.", text):
+    if not marks and re.search(r"\b(shfl|vote|bar)\.(?!arrive)", text):
         nvvm.bar_warp_sync(mgpu.c(-1, ir.IntegerType.get_signless(32)))
     return llvm.inline_asm(result, operands, text, constraints, has_side_effects=True, **marks)

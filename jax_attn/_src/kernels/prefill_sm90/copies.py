@@ -264,7 +264,7 @@ class KVPipeline:
         self.tile(step)[...] = jnp.where((row >= first) & (row < end), held, 0).astype(self.reader.q_dtype)
 
     def _own_chunk(self) -> tuple[Index, Index]:
-        thread, chunks = rem(ptx.thread(), THREADS), self.scratch.tiles.layout.chunks
+        thread, chunks = rem(ptx.unforeseen(ptx.thread()), THREADS), self.scratch.tiles.layout.chunks
         return div(thread, chunks), rem(thread, chunks)
 
     def _address(self, step: Index) -> SmemAddress:

@@ -199,7 +199,18 @@ class _Consumer(_Warpgroup):
         if isinstance(self.output, TmaStore):
             pl.when(self.partials is None or work.split == UNSPLIT)(self.output.free)
         mainloop = Mainloop(self.card, work.tiles, first_step, self.k, self.v, self.ping_pong, self.overlap)
-        softmax, acc = self._attend(work, mainloop)  # QK, mask, softmax and PV, tile by tile
+        softmax, acc = self._anew(turn)._attend(work, mainloop)  # QK, mask, softmax and PV, tile by tile
+        self._anew(mainloop.last_step + 1)._epilogue(turn, softmax, acc)
+        return mainloop.last_step + 1
+
+    def _anew(self, count: Index) -> _Consumer:
+        """The compiler cannot foresee this 0, so it holds no addresses in registers during the mainloop."""
+        number = self.number + (count >> 31)
+        return dataclasses.replace(
+            self, number=number, output=dataclasses.replace(self.output, warpgroup=number)
+        )
+
+    def _epilogue(self, turn: Index, softmax: Softmax, acc: Fragment) -> None:
         self._gather_q(self.turns.foreseen(turn))
         work = self.turns.work_tile(turn)  # The mainloop has no registers to keep it in.
         if work.rows.only is not None:
@@ -207,11 +218,10 @@ class _Consumer(_Warpgroup):
         if self.partials is None:
             self._store(work, softmax, acc)
         else:
-            stores = (
-                functools.partial(each, work, softmax, acc) for each in (self._store, self._store_partial)
+            lax.cond(
+                work.split == UNSPLIT,
+                *(functools.partial(each, work, softmax, acc) for each in (self._store, self._store_partial)),
             )
-            lax.cond(work.split == UNSPLIT, *stores)
-        return mainloop.last_step + 1
 
     def _gather_q(self, turn: Index) -> None:
         """Starts the copies for that turn, if this block has it and this consumer will attend."""
