@@ -212,3 +212,14 @@ def test_a_refused_call_changes_nothing(call, error, words):
     with pytest.raises(error, match=words):
         call(allocator)
     assert pickle.dumps(allocator) == before
+
+
+def test_release_behind_does_not_keep_pages_in_silence_for_want_of_a_step():
+    allocator = PageAllocator(8, 4)
+    allocator.add("a")
+    allocator.grow("a", 20)
+    with pytest.raises(ValueError, match="mark_written"):
+        allocator.release_behind("a", 3)
+    allocator.mark_written("a")
+    allocator.release_behind("a", 3)
+    assert allocator.free_pages == 7
