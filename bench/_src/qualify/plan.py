@@ -17,6 +17,7 @@ from bench._src.qualify import (
     code_hash,
     costs,
     goals,
+    greedy_tokens,
     model_step,
     sanitizer,
     timed_cases,
@@ -32,9 +33,9 @@ from parity._tools import SUITES, Case, Size
 
 STAGES = (
     *("smallest", "variants", "field", "workloads", "huge-pool", "repeat", "program", "sanitizer"),
-    *("timing", "costs", "ampere", "ampere-timing", "model"),
+    *("timing", "costs", "ampere", "ampere-timing", "model", "tokens"),
 )
-NOT_REHEARSED = ("program", "huge-pool")
+NOT_REHEARSED = ("program", "huge-pool", "tokens")
 REHEARSED_CARD = "H100"
 SMALL_LIMIT_S = 60
 LARGE_LIMIT_S = 120
@@ -139,6 +140,7 @@ def batches(scale: Scale, suites: Sequence[Suite], memory: int, card: str) -> li
         batch("smallest", parity(settings, SMALL_LIMIT_S, built_in=False), 12, hands_over=True),
         batch("repeat", _repeats(scale), 6, hands_over=True),
         batch("program", _programs(scale), 3),
+        batch("tokens", _tokens(scale)),
         batch("timing", [Task(jobs.ceilings, SMALL_LIMIT_S, "ceilings"), *_comparisons(scale, card)]),
         batch("sanitizer", _sanitized(scale, scale.implementation), 12),
         batch("field", parity((case for case in field if case not in huge), SMALL_LIMIT_S), 12),
@@ -184,6 +186,13 @@ def _programs(scale: Scale) -> Iterator[Task]:
     """The interpreter copies the pools, and a CPU has no command buffers, so a rehearsal has none."""
     for case in PROGRAMS if scale.on_gpu else ():
         yield _task(case, partial(checks.program, case, scale.implementation), SMALL_LIMIT_S)
+
+
+def _tokens(scale: Scale) -> Iterator[Task]:
+    """A real model would be most of a rehearsal."""
+    if scale.on_gpu:
+        run = partial(greedy_tokens.check, scale.implementation)
+        yield Task(run, LARGE_LIMIT_S, "sglang-jax", "paged_decode")
 
 
 def _repeats(scale: Scale) -> Iterator[Task]:
