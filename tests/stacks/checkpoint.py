@@ -5,8 +5,11 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
+PROMPTS = [[5, 17, 42, 9, 88, 3, 61, 20, 7, 33, 101], [64, 2, 19], [11, 70, 23, 23, 90, 4]]
+NEW_TOKENS = 12
 
-def write(folder, head_dim):
+
+def write(folder, head_dim=64):
     hidden = 4 * head_dim
     config = {
         "architectures": ["LlamaForCausalLM"],

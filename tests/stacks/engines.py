@@ -6,8 +6,11 @@ import pathlib
 import re
 import subprocess
 
+import numpy as np
 import pytest
 
+from bench._src.qualify import sglang_step
+from tests.jax_attn.models import checkpoints
 from tests.stacks import checkpoint
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -19,26 +22,46 @@ VARIABLES = {
 }
 
 
-def run(stack, *arguments):
+def run(stack, *arguments, **variables):
     command = ROOT / f".venv-stacks/{stack}/bin/python", *arguments
-    done = subprocess.run(command, env=os.environ | VARIABLES, stdout=subprocess.PIPE, text=True, timeout=550)
+    env = os.environ | VARIABLES | variables
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=550)
     assert done.returncode == 0, done.stdout
     return done.stdout
 
 
-# Alone on a CPU, sglang-jax fails if head_dim is no multiple of 128.
-@pytest.mark.parametrize(("stack", "head_dim"), [("sglang-jax", 128), ("levanter", 64)])
-def test_an_engine_gives_the_tokens_that_it_gives_alone(stack, head_dim, tmp_path):
-    checkpoint.write(tmp_path, head_dim)
+def generate(stack, folder, *options):
+    script = ROOT / "tests/stacks/generate.py"
+    printed = run(stack, script, stack, folder, folder / "out", *options, CALLS=str(folder / "calls"))
+    assert "jax_attn attends" in printed
+    return json.loads((folder / "out").read_text())
 
-    def generate(*options):
-        printed = run(stack, ROOT / "tests/stacks/generate.py", stack, tmp_path, tmp_path / "out", *options)
-        assert ("jax_attn attends" in printed) == ("--patch" in options)
-        return json.loads((tmp_path / "out").read_text())
 
-    alone = generate()
-    assert [len(tokens) for tokens in alone] == [12] * 3 and all(len(set(tokens)) > 6 for tokens in alone)
-    assert generate("--patch", "--devices=2") == alone
+# The stack alone is no judge: on a CPU, sglang-jax fails at this head_dim, and has given wrong tokens at 128.
+@pytest.mark.parametrize("stack", ["sglang-jax", "levanter"])
+def test_an_engine_gives_transformers_tokens(stack, tmp_path):
+    checkpoint.write(tmp_path)
+    want = checkpoints.greedy(tmp_path, checkpoint.PROMPTS, checkpoint.NEW_TOKENS)
+    assert [len(tokens) for tokens in want] == [12] * 3 and all(len(set(tokens)) > 6 for tokens in want)
+    assert generate(stack, tmp_path, "--devices=2") == want
+
+
+def test_sglang_jax_passes_the_arrays_that_qualify_builds(tmp_path):
+    checkpoint.write(tmp_path)
+    generate("sglang-jax", tmp_path, "--dtype=bfloat16")
+    server, kinds = sglang_step.Server(max_total_tokens=512, max_running_requests=8, context_length=64), set()
+    for line in (tmp_path / "calls").read_text().splitlines():
+        shapes, metadata = json.loads(line)
+        theirs = sglang_step.Metadata(*metadata)
+        decode, live = theirs.distribution[0] > 0, theirs.distribution[2]
+        pages = np.split(theirs.page_indices, theirs.cu_kv_lens[1 : live + 1])[:-1]
+        rows, ours = server.padded(np.diff(theirs.cu_q_lens)[:live], pages, decode=decode)
+        assert shapes == [[rows, 4, 64], [rows, 2, 64], [rows, 2, 64], list(server.pool_shape(2, 64))]
+        used = sum(theirs.kv_lens)  # What follows is left over from earlier steps.
+        theirs.page_indices[used:] = [0] * len(theirs.page_indices[used:])
+        assert [each.tolist() for each in ours] == metadata
+        kinds.add((decode, live < len(theirs.kv_lens)))
+    assert kinds >= {(False, True), (True, True)}
 
 
 def test_the_flax_example():

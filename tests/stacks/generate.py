@@ -1,20 +1,21 @@
-"""Greedy tokens from a stack's own engine. Runs in that stack's environment.
+"""Greedy tokens from a stack's own engine, patched. Runs in that stack's environment.
 
-python tests/stacks/generate.py STACK CHECKPOINT OUT [--patch] [--devices N]
+python tests/stacks/generate.py STACK CHECKPOINT OUT [--devices N] [--dtype DTYPE]
 """
 
 import argparse
+import functools
+import inspect
 import json
 import os
 import pathlib
 import sys
 
 import jax
+from checkpoint import NEW_TOKENS, PROMPTS  # Levanter installs a package named `tests`.
 
 import jax_attn
-
-PROMPTS = [[5, 17, 42, 9, 88, 3, 61, 20, 7, 33, 101], [64, 2, 19], [11, 70, 23, 23, 90, 4]]
-NEW_TOKENS = 12
+from jax_attn._src.compat import stacks
 
 
 @sys.addaudithook
@@ -32,27 +33,40 @@ def _announced(function):
     return call
 
 
+def _recorded(function):
+    """Adds a line to the file $CALLS for each call that runs."""
+
+    def save(shapes, *metadata):
+        with pathlib.Path(os.environ["CALLS"]).open("a") as file:
+            file.write(json.dumps([shapes, [each.tolist() for each in metadata]]) + "\n")
+
+    def call(*args, **options):
+        jax.debug.callback(functools.partial(save, [each.shape for each in args[:4]]), *args[4:9])
+        return function(*args, **options)
+
+    call.__signature__ = inspect.signature(function)
+    return call
+
+
 # Not under the guard below, so that this holds in a process that the engine spawns too.
 jax_attn.paged_attention = _announced(jax_attn.paged_attention)
 jax_attn.append_and_attend = _announced(jax_attn.append_and_attend)
+stacks.sglang_jax_ragged_paged_attention = _recorded(jax_attn.compat.sglang_jax_ragged_paged_attention)
 
 
-def sglang_jax(checkpoint, devices):
+def sglang_jax(checkpoint, devices, dtype):
     from sgl_jax.srt.entrypoints.engine import Engine
 
     engine = Engine(
         model_path=checkpoint,
         device="cpu",
         tp_size=devices,
-        dtype="float32",
+        dtype=dtype,
         skip_tokenizer_init=True,
         disable_precompile=True,
         max_total_tokens=512,
-        max_running_requests=4,
+        max_running_requests=8,
         context_length=64,
-        chunked_prefill_size=64,
-        precompile_bs_paddings=[4],
-        precompile_token_paddings=[64],
     )
     sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
     try:
@@ -61,7 +75,7 @@ def sglang_jax(checkpoint, devices):
         engine.shutdown()
 
 
-def levanter(checkpoint, devices):
+def levanter(checkpoint, devices, dtype):
     import dataclasses
 
     import haliax
@@ -84,7 +98,7 @@ def levanter(checkpoint, devices):
         max_seqs=4,
         max_seqs_in_prefill=4,
         max_pages=16,
-        compute_dtype=jnp.float32,
+        compute_dtype=jnp.dtype(dtype),
     )
 
     def request(index, prompt):
@@ -105,13 +119,12 @@ if __name__ == "__main__":
     parser.add_argument("stack", choices=["sglang-jax", "levanter"])
     parser.add_argument("checkpoint")
     parser.add_argument("out", type=pathlib.Path)
-    parser.add_argument("--patch", action="store_true")
     parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--dtype", default="float32")
     given = parser.parse_args()
     # sglang-jax takes every device, in a process that it spawns.
     os.environ["JAX_NUM_CPU_DEVICES"] = str(given.devices)
     jax.config.update("jax_num_cpu_devices", given.devices)
-    if given.patch:
-        jax_attn.compat.patch(given.stack)
+    jax_attn.compat.patch(given.stack)
     generate = sglang_jax if given.stack == "sglang-jax" else levanter
-    given.out.write_text(json.dumps(generate(given.checkpoint, given.devices)))
+    given.out.write_text(json.dumps(generate(given.checkpoint, given.devices, given.dtype)))
