@@ -42,6 +42,7 @@ _PREFILL, _HALF = {"q_lens": (21, 2, 9)}, {"dtype": "float16"}
 _OURS = (
     ("H100", _E4M3),
     ("H100", _HALF | _E5M2 | _OPTIONS | {"q_lens": (3, 0, 4), "tree_columns": 4, "window_size": (-1, -1)}),
+    ("H100", {"kv_lens": (150,) * 20, "q_lens": (4,) * 20}),  # with the body for prompts
     ("A100", _E4M3 | _OPTIONS | {"page_size": 12}),
     ("H100", _PREFILL | _OPTIONS | _E4M3),
     ("H100", _PREFILL | _HALF | {"page_size": 12, "head_dim": 128}),
