@@ -26,9 +26,10 @@ PRINTED = re.compile(r"^code hash: (\w+)$", re.MULTILINE)
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """An `append_and_attend` of four sequences."""
+    """An `append_and_attend`."""
 
     total_q: int | None = None  # None is one query a sequence, and no `cu_q_lens`.
+    batch: int = 4
     head_dim: int = 128
     page_size: int = 64
     table_width: int = 2048
@@ -38,7 +39,7 @@ class Call:
     card: str | None = None  # If not the record's.
 
     def traced(self, implementation: jax_attn.Pallas) -> jax.stages.Traced:
-        array, batch, q_heads, kv_heads = jax.ShapeDtypeStruct, 4, 32, 8
+        array, batch, q_heads, kv_heads = jax.ShapeDtypeStruct, self.batch, 32, 8
         rows = self.total_q or batch
         q, new = (array((rows, heads, self.head_dim), self.dtype) for heads in (q_heads, kv_heads))
         pool = array(
@@ -60,6 +61,7 @@ CALLS = {
     "decode-fp8": Call(fp8=True, page_size=16, head_dim=256),
     "decode-options": Call(options=True, page_size=1, head_dim=64, dtype="float16"),
     "decode-speculative": Call(total_q=16),
+    "decode-with-prompts": Call(total_q=128, batch=32),
     "decode-8.x": Call(card="A100"),
     "prefill": Call(total_q=1000),
     "prefill-fp8": Call(total_q=1000, fp8=True, page_size=16),

@@ -57,6 +57,9 @@ PATHS = (
     STREAM_K,
     dataclasses.replace(STREAM_K, name="decode-unsplit", num_splits=1),
     dataclasses.replace(STREAM_K, name="decode-speculative", q_lens=(3, 4, 1)),
+    dataclasses.replace(
+        STREAM_K, name="decode-with-a-prompt", kv_lens=(3, 2500, 70, *[0] * 17), q_lens=(1, 70, 4, *[0] * 17)
+    ),
     dataclasses.replace(STREAM_K, name="decode-fp8-page-1", kv_dtype="float8_e4m3fn", page_size=1),
 )
 # What the workloads and the field cases leave at one value.
@@ -281,7 +284,7 @@ def _task(case: Case, run: Callable[[], Finding], limit_s: float, name: str = ""
 
 
 def kernel_of(case: Case | Shape) -> str:
-    """What a task that hangs is charged to. One that ends names its own kernel."""
+    """What a task that hangs is charged to, by Hopper's routes. One that ends names its own kernel."""
     if isinstance(case, Case):
         if case.batch_invariant:
             return "paged_prefill"
@@ -291,8 +294,6 @@ def kernel_of(case: Case | Shape) -> str:
     batch = len(case.kv_lens) + (case.empty_rows if isinstance(case, Shape) else 0)
     tokens, group = math.ceil(rows / batch), case.q_heads // case.kv_heads
     few = (
-        tokens <= 8
-        and (rows <= 512 or tokens == 1)
-        and tokens * group <= (64 if case.head_dim <= 192 else 32)
+        tokens <= 8 and (tokens <= 4 or rows <= 64) and tokens * group <= (64 if case.head_dim <= 192 else 32)
     )
     return "paged_prefill" if packed and not few else "paged_decode"

@@ -106,7 +106,7 @@ def launches(monkeypatch):
     found = []
 
     def kernel(body, *, kernel_name, out_type=(), **_):
-        found.append((kernel_name, len(jax.tree.leaves(out_type)) > 1))
+        found.append((kernel_name, any(len(x.shape) == 4 for x in jax.tree.leaves(out_type))))
         return lambda *_: jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), out_type)
 
     def of(case, implementation=H100):
@@ -131,8 +131,9 @@ def test_a_task_is_evidence_for_the_kernel_that_it_launches(launches):
         ((8,), 9, 128),
         ((4,), 8, 256),
         ((5,), 8, 256),
-        ((8,) * 64, 1, 128),
-        ((8,) * 65, 1, 128),
+        ((8,) * 8, 1, 128),
+        ((8,) * 9, 1, 128),
+        ((4,) * 300, 1, 128),
     ]
     cases = [
         Case(name=str(n), q_lens=n, kv_lens=n, q_heads=heads, kv_heads=1, head_dim=size)
