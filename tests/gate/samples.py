@@ -73,6 +73,9 @@ def _on_mma_cards():
         yield from (Call(gpu=next(cards), total_q=rows, **each) for each in left_out for rows in (1000, None))
     yield Call(gpu=next(small), head_dim=64, batch_invariant=True)
     yield Call(total_q=None, **_ON_MMA_EVERYWHERE[0] | {"q_heads": 128}, **_E4M3)
+    yield Call(head_dim=192, v_head_dim=128)  # These three take `prefill_sm80` on `wgmma`.
+    yield Call(traced=("key_range", "tree_mask"), softcap=30.0)
+    yield Call(head_dim=512, **_E4M3)
     for cards in (large, small, itertools.repeat("H100")):
         yield from (
             Call(gpu=next(cards), total_q=rows, **each)

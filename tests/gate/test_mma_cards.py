@@ -1,4 +1,4 @@
-"""The kernels on `cp.async` and `mma`, compiled for Ampere, Ada and Blackwell."""
+"""The kernels on `cp.async`, compiled for Ampere, Ada and Blackwell, and for the rest of Hopper's calls."""
 
 import dataclasses
 
@@ -28,11 +28,13 @@ def assert_sound_with_mma(jax, call, assemblers=ASSEMBLERS):
     for assembler in assemblers:
         for name, kernel in assert_sound(jax, call, assembler).items():
             assert kernel.architecture == ARCHITECTURES[call.card]
-            assert "wgmma" not in kernel.ptx and "cp.async.bulk" not in kernel.ptx
+            on_wgmma = call.gpu == "H100" and call.is_prefill and (call.v_head_dim or call.head_dim) % 64 == 0
+            assert "cp.async.bulk" not in kernel.ptx
             if name != "paged_append":
-                assert not count(kernel.code, ("HGMMA", "UTMA", "UBLKCP"))
+                product, other = ("HGMMA", "HMMA") if on_wgmma else ("HMMA.16816.F32", "HGMMA")
+                assert not count(kernel.code, (other, "UTMA", "UBLKCP"))
                 for loop in kernel.matmul_loops:  # Every warp both loads and multiplies.
-                    assert count(loop, "HMMA.16816.F32") and count(loop, "LDGSTS.E.BYPASS")
+                    assert count(loop, product) and count(loop, "LDGSTS.E.BYPASS")
 
 
 @pytest.mark.parametrize(

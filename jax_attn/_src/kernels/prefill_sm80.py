@@ -1,7 +1,8 @@
 """Prefill on any card: a block of four warps takes one tile of queries on one KV head, for its GQA group.
 
 The warps divide the rows, and all of them load and compute. One launch schedules, attends and combines.
-The products are `mma`, or on Hopper `wgmma`. Decode's launch runs this body too, for a prompt among its rows.
+The products are `mma`, or on Hopper `wgmma` if V is whole lines wide.
+Decode's launch runs this body too, for a prompt among its rows.
 """
 
 from __future__ import annotations
@@ -155,7 +156,8 @@ class Config:
 
     @property
     def on_wgmma(self) -> bool:
-        return self.card.has_wgmma and self.block_q >= WARPS * MMA_ROWS
+        whole_lines = 2 * self.passes[-1].stop % LINE == 0
+        return self.card.has_wgmma and self.block_q >= WARPS * MMA_ROWS and whole_lines
 
     @property
     def warp_rows(self) -> int:

@@ -61,8 +61,9 @@ def _normalised_sum(x, counter, partials, out, ROWS: tl.constexpr, WIDTH: tl.con
     tl.store(partials + tl.program_id(0) * WIDTH + columns, tl.div_rn(row, tl.max(tl.abs(row))))
     tl.debug_barrier()
     if tl.atomic_add(counter, 1, sem="acq_rel") == ROWS - 1:
+        missing = ROWS - tl.atomic_add(counter, 0, sem="acquire")  # Triton makes this a load.
         every = tl.load(partials + tl.arange(0, ROWS)[:, None] * WIDTH + columns, cache_modifier=".cg")
-        tl.store(out + columns, tl.sum(every, axis=0))
+        tl.store(out + columns, tl.sum(every, axis=0) + missing)
 
 
 def arithmetic(x, y, gpu, **settings):

@@ -107,10 +107,9 @@ def add_product(
     sums: list[list[Real]], left: list[list[list[Packed]]], right: Tile, dtype: DTypeLike
 ) -> list[list[Real]]:
     """`sums + left @ right`, by row. `left` has `ptx.mma`'s operand for every 16 of depth and 64 rows."""
-    (b, b_address), tiles, width = right, len(sums) // 2, len(sums[0])
-    count = b.lines * LINE // 4  # Whole lines, which is what other kernels have shown to work.
-    padded = [row + [jnp.float32(0)] * (count // 2 - width) for row in sums]
-    flat = [padded[2 * tile + i // 2 % 2][i // 4 * 2 + i % 2] for tile in range(tiles) for i in range(count)]
+    (b, b_address), tiles, count = right, len(sums) // 2, 2 * len(sums[0])
+    assert b.row_bytes % LINE == 0  # No control has shown that a narrower product works.
+    flat = [sums[2 * tile + i // 2 % 2][i // 4 * 2 + i % 2] for tile in range(tiles) for i in range(count)]
     code = []
     for step in range(len(left)):
         code.append(_descriptor("b", 2 * len(flat), b, 16 * step * b.lines * LINE))
@@ -118,7 +117,7 @@ def add_product(
             first = 2 * len(flat) + 1 + 4 * (step * tiles + tile)
             code.append(_wgmma(tile * count, 2 * count, dtype, f"{ptx.names(first, 4)}, b, yes, 1, 1, 1"))
     operands = (word for step in left for operand in step for word in operand)
-    return [row[:width] for row in _by_row(_products(code, flat, _encoded(b_address), *operands), tiles)]
+    return _by_row(_products(code, flat, _encoded(b_address), *operands), tiles)
 
 
 def _encoded(address: SmemAddress) -> Index:

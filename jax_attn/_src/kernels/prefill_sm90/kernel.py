@@ -55,7 +55,7 @@ from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
 CONSUMERS = 2  # warpgroups
 # The three warpgroups start with 168 registers a thread, and trade within that.
 _REGISTERS = 3 * 168
-_PRODUCER_REGISTERS = 56
+_PRODUCER_REGISTERS, _FEWEST_PRODUCER_REGISTERS = 56, 40
 # Two named barriers for each consumer. Mosaic GPU has 0 for the block, and one for each warpgroup.
 _FIRST_BARRIER = 4
 _THREADS = 2 * 128
@@ -115,12 +115,18 @@ class _Warpgroup:
     k: KVPipeline
     v: KVPipeline
 
+    @property
+    def producer_registers(self) -> int:
+        """The widest head's consumers need all that a producer of nothing but TMA copies can spare."""
+        spares = self.route == Route.TMA and isinstance(self.q, QGather) and self.v.pool.width > 128
+        return _FEWEST_PRODUCER_REGISTERS if spares else _PRODUCER_REGISTERS
+
 
 class _Producer(_Warpgroup):
     """K runs one tile ahead of V, which is the order in which they are used."""
 
     def run(self) -> None:
-        plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+        plgpu.set_max_registers(self.producer_registers, action="decrease")
         steps = self.turns.fold(self._work_tile)
         if isinstance(self.q, QLoader):
             pl.when(steps > 0)(self.q.acquire)
@@ -178,7 +184,7 @@ class _Consumer(_Warpgroup):
     partials: Partials | None
 
     def run(self) -> None:
-        plgpu.set_max_registers((_REGISTERS - _PRODUCER_REGISTERS) // 2, action="increase")
+        plgpu.set_max_registers((_REGISTERS - self.producer_registers) // 2, action="increase")
         self.turns.begin(self.number)
         self._gather_q(jnp.int32(0))
         self.ping_pong.open()
