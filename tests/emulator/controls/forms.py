@@ -15,6 +15,7 @@ _DROPPED = (
 _DEFAULTS = (
     (r"::(cta|entry)", ""),
     (r"^(mbarrier.*)\.(release|acquire)\.cta", r"\1"),
+    (r"^ld\.global\.gpu\.acquire", "ld.acquire.gpu.global"),
     (r"^(add|sub|mul)\.rn", r"\1"),
     (r"^(ld|st|mov|selp)\b(.*)\.f(32|64)$", r"\1\2"),
     (r"^setp\.\w+(\.(and|or|xor))?", "setp"),

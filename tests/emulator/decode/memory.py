@@ -33,6 +33,7 @@ def _fields(space, kind, semantics, scope):
 @rule(f"ld <semantics:volatile> {SPACE} {HINTS} {TYPE}")
 @rule(f"ld <semantics:relaxed|acquire> {SCOPE} {SPACE} {HINTS} {TYPE}")
 @rule(f"ld {SPACE} <semantics:relaxed|acquire> {SCOPE} {HINTS} {TYPE}")
+@rule(f"ld {SPACE} {SCOPE} <semantics:relaxed|acquire> {TYPE}")
 @rule(f"ld.param(?:::entry)? {TYPE}")
 def _load(e, kind, space="global", semantics=None, scope=None, constant=None):
     targets = [e.target(name) for name in members(e.operands[0])]
