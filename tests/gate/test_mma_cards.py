@@ -63,7 +63,7 @@ def test_prefills_inner_loop_is_mostly_products(jax, gpu, assembler):
     products = count(inner, "HMMA")
     assert products == count(edge, "HMMA") == 2 * 32 * 64 * 128 // (16 * 8 * 16)
     assert count(inner, "LDSM") <= 0.32 * products and len(inner) <= 4 * products
-    assert not count(inner, "FSEL") and count(edge, "FSEL") == 64  # the mask
+    assert (count(inner, "FSEL"), count(edge, "FSEL")) == (4, 4 + 64)  # a slope for each row, and the mask
 
 
 @pytest.mark.parametrize("jax", [sampled(JAX_VERSIONS[0], quick=False), JAX_VERSIONS[-1]])
