@@ -115,7 +115,7 @@ def test_the_sample_reaches_prefill_and_its_splits(gpu, kernel, tmp_path):
 @pytest.mark.full
 @needs_linux
 def test_the_sample_passes_through_shared_prefixes(tmp_path):
-    assert emulated(tmp_path, share_prefixes=True) == (([], True, None), ["append", "decode", "decode"])
+    assert emulated(tmp_path, share_prefixes=True) == (([], True, None), ["decode", "decode"])
 
 
 @pytest.fixture

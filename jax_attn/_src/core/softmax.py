@@ -1,5 +1,6 @@
 """Online softmax over tiles of keys, for the kernels and for XLA alike."""
 
+import operator
 import dataclasses
 import math
 from collections.abc import Callable
@@ -29,6 +30,7 @@ class Scale:
     factor: float | Array
     power_of_two: float | Array  # the largest up to the factor, so that no finite score overflows
     rounded_product: Callable[[Array, Array], Array]  # which the compiler cannot fuse into an FMA
+    exact_product: Callable[[Array, Array], Array] = operator.mul  # which it does
 
     @property
     def usual_slope(self) -> float | Array:
@@ -80,7 +82,7 @@ class Softmax:
             slope = scale.slope(row_max)
             shift = scale.rounded_product(row_max, slope)
             alpha = jnp.exp2(scale.rounded_product(self.row_max, slope) - shift)
-            weights = jnp.exp2(scores * by_row(slope, scores) - by_row(shift, scores))
+            weights = jnp.exp2(scale.exact_product(scores, by_row(slope, scores)) - by_row(shift, scores))
         if self.row_sum.ndim == row_max.ndim:
             return Softmax(row_max, self.row_sum * alpha + weights.sum(axis=-1)), weights, alpha
         n = self.row_sum.shape[1]
@@ -90,7 +92,7 @@ class Softmax:
     def summed(self, scale: Scale, acc: Array) -> tuple["Softmax", Array]:
         """And `acc`, without the rounding error of the shift, in which two splits may differ."""
         slope = scale.slope(self.row_max)
-        undo = jnp.exp2(scale.rounded_product(self.row_max, slope) - self.row_max * slope)
+        undo = jnp.exp2(scale.rounded_product(self.row_max, slope) - scale.exact_product(self.row_max, slope))
         return Softmax(scale.applied(self.row_max), self.row_sum.sum(axis=1) * undo), acc * by_row(undo, acc)
 
     def spoiled(self, invalid: Array) -> "Softmax":

@@ -31,9 +31,9 @@ def negates(call: Call, kv_head: Index) -> Predicate | bool:
 def _scale(
     factor: float | Real, product: Callable[[Array, Array], Array], *, interpret: bool = False
 ) -> Scale:
-    if interpret:
+    if interpret:  # XLA would fuse a product in one program and not in another.
         power = jnp.ldexp(jnp.float32(1), jnp.frexp(jnp.float32(factor))[1] - 1)
-        return Scale(factor, power, lambda x, y: lax.optimization_barrier(x * y))
+        return Scale(factor, power, *[lambda x, y: lax.optimization_barrier(x * y)] * 2)
     if isinstance(factor, Array):
         return Scale(factor, ptx.as_real(ptx.as_bits(factor) & 0x7F800000), product)
     return Scale(factor, 2.0 ** (math.frexp(factor)[1] - 1), product)
