@@ -26,7 +26,11 @@ LONG = Case(name="long", kv_lens=(1100, 40, 300), q_lens=(1, 30, 3), q_heads=3, 
 @on_both_in_full
 def test_batch_invariant_bits_depend_on_neither_batch_nor_table_nor_pages(implementation):
     attend = functools.partial(
-        jax_attn.paged_attention, batch_invariant=True, return_lse=True, implementation=implementation
+        jax_attn.paged_attention,
+        batch_invariant=True,
+        return_lse=True,
+        out_dtype="float32",
+        implementation=implementation,
     )
     q, k_cache, v_cache, table, kv_lens, cu_q_lens = arrays(LONG).values()
     together = attend(q, k_cache, v_cache, table, kv_lens, cu_q_lens)

@@ -117,6 +117,7 @@ def test_a_fault_in_one_place_is_named(plant, fault, message):
 
 
 HARD = [case for case in field.cases("interpreter") if case.steps == 1 and case.q_lens is None][::3]
+HARD = [case for case in HARD if "huge" not in case.name]  # There float32's share is all of the allowance.
 HARD += options.cases("interpreter")[-4:]
 
 

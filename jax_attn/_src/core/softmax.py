@@ -1,8 +1,8 @@
 """Online softmax over tiles of keys, for the kernels and for XLA alike."""
 
-import operator
 import dataclasses
 import math
+import operator
 from collections.abc import Callable
 
 import jax

@@ -86,6 +86,7 @@ def in_chunks(gpu, steps, **options):
     ("gpu", "options"),
     [
         ("A100", {"window_size": (200, 0)}),
+        full("H100", {"window_size": (200, 0)}),
         full("L40S", {"softcap": 2.0, "alibi_slopes": np.float32([0.1, 0.01, 0])}),
     ],
 )

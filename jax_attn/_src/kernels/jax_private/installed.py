@@ -34,6 +34,8 @@ _TO_INTERPRET = (
     "jax._src.pallas.mosaic.interpret.thread_map:_thread_map_callback",
     "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks:cluster_finished",
     "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks:get_races",
+    "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks:wgmma",
+    "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks:fail_on_exception",
     "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks:_get_shared_memory",
     "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks:_assert_no_barriers_allocated",
 )

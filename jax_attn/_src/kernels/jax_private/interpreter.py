@@ -5,11 +5,13 @@ It runs a kernel as host callbacks. Ours get corrected ones as they are lowered,
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.kernels.jax_private.scoped import replaced
@@ -61,9 +63,23 @@ def _callbacks() -> dict[Any, Callable[..., Any]]:
 
     return {
         gpu.cluster_finished: after_block,
+        gpu.wgmma: gpu.fail_on_exception(_with_wide_products(inspect.unwrap(gpu.wgmma))),
         gpu._assert_no_barriers_allocated: after_kernel,
         thread_map._thread_map_callback: _on_their_own_threads(thread_map._thread_map_callback),
     }
+
+
+def _with_wide_products(wgmma: Any) -> Callable[..., Any]:
+    """A copy of that callback. In float32, BLAS rounds a row by its place, which breaks `batch_invariant`."""
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def matmul(a: np.ndarray, b: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return np.matmul(a, b, dtype=np.float64).astype(dtype)
+
+    numpy = types.SimpleNamespace(**vars(np) | {"matmul": matmul})
+    copy = types.FunctionType(wgmma.__code__, wgmma.__globals__ | {"np": numpy})
+    copy.__kwdefaults__ = wgmma.__kwdefaults__
+    return copy
 
 
 def _on_their_own_threads(start: Any) -> Callable[..., Any]:
