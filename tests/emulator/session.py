@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import pathlib
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -17,6 +18,7 @@ from tests.emulator.launch import Buffer
 
 _GRID_IDS = itertools.count(1)
 _LEFT = {}  # what each kernel's results held after its last launch, for garbage="previous"
+_FLAG_IS_LOWERED = re.compile(r"(setp\.ne\.u64 \S+,) found, tag;")  # in ops/counter.py
 
 # An instruction's source line is then the one that asked for it, and not the wrapper's.
 for _folder in ("jax_private", "ops"):
@@ -39,7 +41,8 @@ class Settings:
     source_lines: bool = False  # Count instructions by source line too.
     meter: bool = False  # Count what meter.py lists too, which is slower.
     # Meter each launch, and start no block after about so many warp instructions. The blocks run one
-    # at a time, from all over the grid. What the others would have written is garbage that counts as defined.
+    # at a time, from all over the grid. What the others would have written is garbage that counts as defined,
+    # and a flag that they would have raised is found raised. So no race in global memory is looked for.
     sample: int = 0
     edit: Callable[[str], str] | None = None  # of the PTX, to plant a fault
 
@@ -79,9 +82,12 @@ class Session:
         request = host.evaluate(kernel.host, launch.addresses(buffers))
         if request.shared_bytes > card.shared_bytes:
             raise Fault("launch", f"{kernel.name} asks for {request.shared_bytes} bytes of shared memory")
+        ptx = settings.edit(kernel.ptx) if settings.edit else kernel.ptx
+        if settings.sample:
+            ptx = _FLAG_IS_LOWERED.sub(r"\1 tag, tag;", ptx)
         return launch.run(
             kernel.name,
-            settings.edit(kernel.ptx) if settings.edit else kernel.ptx,
+            ptx,
             request,
             buffers,
             located_ptx=None if settings.edit else located_ptx,

@@ -163,9 +163,10 @@ class Access {
     if (latest == kMbarrierBytes)
       throw Fault{"mbarrier", "an ordinary access to " + where(place) + ", an mbarrier"};
     Event next = event_;
-    if (next.kind != Event::kRepeat && last.write) check_last_write(latest, place);
+    if (next.kind != Event::kRepeat && last.write && place.memory.checks_order) check_last_write(latest, place);
     if (next.kind == Event::kWrite) {
-      for (u32 k = latest; k != last.write; k = events_[k].previous) check_earlier_use(events_[k], place);
+      if (place.memory.checks_order)
+        for (u32 k = latest; k != last.write; k = events_[k].previous) check_earlier_use(events_[k], place);
       if (!written_) next.write = events_.size(), written_ = record(next);
       last.successor = written_;
     } else {

@@ -66,6 +66,7 @@ const char* run_program(const Program* program, const Settings* settings, Array*
     launch.arrays.push_back(
         {array->name, array->data, array->undefined, 0, array->size, false, bool(array->takes_undefined)});
     if (array->writable) launch.arrays.back().keep_history();
+    launch.arrays.back().checks_order = !(metering && metering->sample);
   }
   try {
     Scheduler(launch, metering ? &*meter : nullptr, metering ? metering->sample : 0).run();

@@ -23,6 +23,7 @@ struct Memory {
   std::unique_ptr<u32[], Free> history;  // for each byte, its latest Event; null if it may not be written
   std::unique_ptr<u8[], Free> lanes;     // and the lane that made that access
   u64 bytes_read = 0, bytes_written = 0;
+  bool checks_order = true;
 
   void keep_history() {
     history.reset(static_cast<u32*>(calloc(end + 1, sizeof(u32))));
