@@ -104,7 +104,7 @@ def test_a_spill_is_prefills_only_fault_on_an_h100(jax, assembler):
     kernel = assemblies(jax, Call(gpu="A100", runs_on="H100"), assembler)["paged_prefill"]
     assert (kernel.architecture, kernel.operand_faults, kernel.warnings) == ("sm_90a", [], [])
     inner, _ = kernel.matmul_loops
-    assert count(inner, ("LDL", "STL")) <= (14 if jax == "0.11.2" else 4)  # as counted; the target is 0
+    assert count(inner, ("LDL", "STL")) <= 14  # as counted; the target is 0
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def moves(kernel: str, card: Target, head_dim: int) -> list[Values]:
     (found,) = (
         each.tuning_space(card, head_dim) for each in select.KERNELS if select.name_of(each) == kernel
     )
-    return [move for place, move in enumerate(found) if move not in found[:place]]
+    return [dict(move) for place, move in enumerate(found) if move not in found[:place]]
 
 
 def cases(workload: str, head_dim: int) -> Sequence[Shape]:

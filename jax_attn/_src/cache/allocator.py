@@ -187,10 +187,8 @@ class PageAllocator:
         if self.groups and window is not None:
             raise TypeError(f"window is {window!r}; leave it out, because each of the groups has its own")
         windows = self._windows if window is None else [count("window", window, 0)]
-        if not own.built and any(
-            self._behind(own.length, each) for each in windows
-        ):  # It would free nothing.
-            _need_written(seq, own, "release_behind")
+        if not own.built and any(self._behind(own.length, each) for each in windows):
+            _need_written(seq, own, "release_behind")  # It would free nothing.
         freed = []
         for group, (row, first) in enumerate(zip(own.rows, own.released, strict=True)):
             own.released[group] = max(self._behind(own.settled, windows[group]), first)

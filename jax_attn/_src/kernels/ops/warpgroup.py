@@ -223,7 +223,7 @@ def _elementwise(text: str, *operands: Fragment | PerRow) -> Fragment | PerRow:
     def emit(_: object, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         registers = arrays[0].registers.copy()
         for place in np.ndindex(registers.shape):
-            registers[place] = register(*(array.registers[place] for array in arrays))
+            registers[place] = register(*(array.registers.item(place) for array in arrays))
         return mgpu.FragmentedArray(_registers=registers, _layout=arrays[0].layout, _is_signed=None)
 
     return emit(*operands)
