@@ -38,6 +38,8 @@ def collecting(
 
     def add(record: Record) -> None:
         nonlocal written
+        if record["status"] == "crashed":
+            stop_if_asked()  # A case that a signal cut short is no crash.
         records.append(record)
         if start is not None and any_ran():
             written = os.pwrite(sys.stdout.fileno(), text().encode(), start)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -71,7 +72,7 @@ def test_a_kernel_that_cannot_be_loaded_exits_2(command, kernel):
 
 def interrupted(*arrays, **options):
     if options["window_size"] != (-1, -1):
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
     return ports.attend(*arrays, **options)
 
 
