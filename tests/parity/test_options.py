@@ -97,6 +97,7 @@ def test_the_compiled_kernels_with_each_mask_and_width(name):
 def test_only_the_invalid_cases_expect_nan():
     expected = {case.name: rule.expect(case, case.inputs()) for case in options.cases("interpreter")}
     assert {name[8:].rpartition("-")[0] for name, answer in expected.items() if answer.out.isnan().any()} == {
+        "fp8-saturating",  # It appends an Inf.
         "layer-out-of-range",
         "page-start-negative",
         "pages-past-flat-table",
