@@ -35,6 +35,7 @@ def test_the_page_runs_and_prints_what_it_says(name, capsys):
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.full
 def test_the_example_passes_its_own_check(example, capsys):
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out

@@ -41,6 +41,7 @@ def test_gives_the_bits_of_append_and_then_attention(case, implementation):
 
 
 @on_both
+@pytest.mark.full
 def test_padding_sequences_may_share_a_spare_page(implementation):
     arguments = step(dataclasses.replace(DECODE, kv_lens=(1, 20, 1, 1)))
     shared = arguments["page_table"].at[2:].set(arguments["page_table"][0])

@@ -158,12 +158,14 @@ def test_numpy_arrays_and_scalars_are_taken():
 
 @on_both
 @pytest.mark.parametrize("scale", [0.0, -0.3])
+@pytest.mark.full
 def test_any_finite_scale_is_taken(scale, implementation):
     out = jax_attn.paged_attention(**arrays(DECODE), scale=scale, implementation=implementation)
     assert_passes(dataclasses.replace(DECODE, scale=scale), out)
 
 
 @on_both
+@pytest.mark.full
 def test_a_window_wider_than_int32_is_no_window(implementation):
     out = jax_attn.paged_attention(
         **arrays(DECODE), window_size=(2**40, 2**31 - 1), implementation=implementation
@@ -196,6 +198,7 @@ def test_empty_shapes(rows, page_table, kv_lens, cu_q_lens, implementation):
 
 @on_both
 @pytest.mark.parametrize("shape", [(0, 16, 1, 64), (2, 0, 1, 64)], ids=["no-pages", "no-slots"])
+@pytest.mark.full
 def test_an_empty_pool_holds_no_key(shape, implementation):
     pool, new, table = zeros(*shape), zeros(2, 1, 64), [[0], [0]]
     step = jax.jit(jax_attn.append_and_attend, static_argnames="implementation")

@@ -43,6 +43,7 @@ def test_batch_invariant_bits_depend_on_neither_batch_nor_table_nor_pages(implem
 
 
 @on_both
+@pytest.mark.full
 def test_a_sequence_in_parts_merges_to_the_whole(implementation):
     """As on three devices, with a window, ALiBi and a sink. The first part is wholly behind the window."""
     case = dataclasses.replace(LONG, kv_lens=(192,), q_lens=(9,))
@@ -74,6 +75,7 @@ def test_a_sequence_in_parts_merges_to_the_whole(implementation):
 @on_both
 @either_kernel
 @pytest.mark.parametrize("layer", [-1, 2])
+@pytest.mark.full
 def test_a_layer_outside_the_cache_gives_nan_and_appends_nothing(case, layer, implementation):
     case = dataclasses.replace(case, append=True, layers=2, padded_rows=2 if case.q_lens else 0)
     arguments = arrays(case, "q", "k_cache", "v_cache", "k_new", "v_new", *METADATA)

@@ -66,6 +66,7 @@ def test_the_kernels_pass_under_jit_scan_and_donation(case):
 
 
 @either_kernel
+@pytest.mark.full
 def test_undefined_and_invalid_rows_raise_no_alarm(case):
     arguments = appending(dataclasses.replace(case, q_lens=case.q_lens and (40, 20), q_heads=8))
     last = 39 if case.q_lens else 0
@@ -76,12 +77,14 @@ def test_undefined_and_invalid_rows_raise_no_alarm(case):
     assert np.isnan(out[last + 1]).all()
 
 
+@pytest.mark.full
 def test_sequences_may_share_a_spare_slot():
     arguments = appending(DECODE) | {"page_table": jnp.zeros((3, 1), int), "kv_lens": jnp.ones(3, int)}
     k_cache = step(**arguments)[2]
     assert (k_cache[0, 0] == arguments["k_new"]).all(axis=-1).any(axis=0).all()
 
 
+@pytest.mark.full
 def test_a_length_off_by_one_is_named_under_shard_map(plant):
     def shorter(call):
         entries = dataclasses.replace(call.meta.entries, kv_len=call.meta.entries.kv_len - jnp.int32([0, 1]))

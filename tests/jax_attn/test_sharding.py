@@ -161,6 +161,7 @@ def test_two_processes():
 
 
 @on_both
+@pytest.mark.full
 def test_by_sequences_with_their_own_pages(implementation):
     mesh, halves = mesh_of(), [dataclasses.replace(DECODE, seed=seed) for seed in (0, 1)]
     joined = jax.tree.map(lambda *own: jnp.concatenate(own), *map(arrays, halves))

@@ -42,5 +42,6 @@ def test_a_goal_is_printed_with_its_times_labelled(capsys):
     assert float(goal.split()[0]) == pytest.approx(float(found[1]) / 180, abs=0.01)
 
 
+@pytest.mark.full
 def test_the_plan_is_a_small_part_of_a_step_of_256_sequences():
     assert 0 < goals.plan_share() < goals.PLAN_SHARE

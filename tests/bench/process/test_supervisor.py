@@ -26,6 +26,7 @@ def test_a_child_serves_until_a_fault_and_the_next_job_gets_a_new_one(supervisor
     assert "status 134" in aborted.detail and "bad TMA descriptor" in aborted.detail
 
 
+@pytest.mark.full
 def test_a_job_ends_at_its_limit_and_the_next_gets_a_new_child_as_it_does_after_a_dismissal(supervisor):
     first = supervisor.ask(stand_ins.passes, PATIENT)
     assert supervisor.ask(stand_ins.hangs, 0.2).result == Result.HUNG
@@ -47,6 +48,7 @@ def test_other_children_go_on_beside_a_hang_and_stopping_ends_all_descendants(su
 
 
 @pytest.mark.parametrize("end", [stand_ins.aborts, stand_ins.raises])
+@pytest.mark.full
 def test_what_a_job_sent_before_its_fault_is_kept_and_never_passed_to_the_next_job(supervisor, end):
     assert supervisor.ask(partial(stand_ins.sends, "so far", end), PATIENT).value == "so far"
     assert supervisor.ask(partial(stand_ins.sends, "so far", stand_ins.passes), PATIENT).value is None

@@ -83,6 +83,7 @@ def test_a_first_task_that_hangs_fails_the_run_and_is_named_whatever_the_deadlin
     assert rehearse(tasks)[0] == 3  # Continuing forgets no fault.
 
 
+@pytest.mark.full
 def test_a_task_starts_only_if_its_limit_fits_and_the_next_run_takes_the_rest(rehearse):
     tasks = [
         task(stand_ins.passes, name, limit) for name, limit in (("a", 9000), ("b", 9000), ("c", PATIENT))
@@ -170,6 +171,7 @@ def test_a_peer_that_crashes_costs_only_its_own_times(in_process, rehearse, monk
     assert "peer" not in second.outcomes
 
 
+@pytest.mark.full
 def test_each_fault_is_saved_before_the_next_task_starts(rehearse, tmp_path, monkeypatch):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)

@@ -161,6 +161,7 @@ def test_ours_has_its_time_before_a_peer_can_end_the_process(monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.full
 def test_an_option_reaches_the_timed_call_and_a_peer_without_it_is_not_timed(monkeypatch, option, keyword):
     case, attend = dataclasses.replace(DECODE, **option), jax_attn.append_and_attend
     found = outcomes(XLA, TORCH, backends.peer(gather.SETTINGS[-1], "cpu", in_jax=True), case=case)

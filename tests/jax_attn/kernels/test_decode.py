@@ -99,7 +99,9 @@ def test_a_tree_of_three_levels():
     assert arrivals(launch) == 800 + 30 + 2
 
 
-@pytest.mark.parametrize("speculative", [False, True], ids=["decode", "speculative"])
+@pytest.mark.parametrize(
+    "speculative", [False, pytest.param(True, marks=pytest.mark.full)], ids=["decode", "speculative"]
+)
 def test_random_batches(speculative):
     """Forty sequences take two rounds of the search, and few SMs give each block several work tiles."""
     rng = np.random.default_rng(speculative)
@@ -185,10 +187,11 @@ def every_fp8_value(dtype, gpu):
     ("gpu", "dtype"),
     [
         ("A100", jnp.float8_e4m3fn),
-        pytest.param("H100", jnp.float8_e4m3fn, marks=pytest.mark.full),
-        pytest.param("A100", jnp.float8_e5m2, marks=pytest.mark.full),
+        ("H100", jnp.float8_e4m3fn),
+        ("A100", jnp.float8_e5m2),
     ],
 )
+@pytest.mark.full
 def test_fp8_converts_exactly_both_ways(gpu, dtype):
     (stored, values, keys), _ = emulator.call(every_fp8_value, dtype, gpu, gpu=gpu)
     np.testing.assert_array_equal(*stored)

@@ -73,8 +73,9 @@ def test_matches_the_reference_in_every_order(case, settings):
 @pytest.mark.parametrize("jax", JAX_VERSIONS[:-1])
 @pytest.mark.parametrize(
     "name",
-    ["append-padding-decode", "append-padding-prefill", full("rounded-partials-16-decode")],
+    ["append-padding-decode", "append-padding-prefill", "rounded-partials-16-decode"],
 )
+@pytest.mark.full
 def test_an_older_jax(jax, name):
     emulator.check(batches.field_case(name), jax=jax)
 

@@ -23,7 +23,7 @@ def names(launches):
     return [launch.name for launch in launches]
 
 
-@pytest.mark.parametrize(("batch", "queries"), [(64, 1), full(64, 4), full(256, 1), (256, 4)])
+@pytest.mark.parametrize(("batch", "queries"), [(64, 1), full(64, 4), full(256, 1), full(256, 4)])
 def test_decode_with_cu_q_lens_appends_in_its_one_launch(batch, queries):
     live = batch - 9
     kv_lens = [*np.random.default_rng(batch).integers(queries, 129, live).tolist(), *[0] * 9]
