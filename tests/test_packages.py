@@ -11,8 +11,8 @@ ROOT = pathlib.Path(__file__).parent.parent
 
 # Under jax_attn/_src, from the bottom up. A module may import from its own folder and from earlier rows.
 LAYERS = [
-    ["core", "observers"],
-    ["scheduler", "checks", "append", "merge_states"],
+    ["core"],
+    ["observers", "scheduler", "checks", "append", "merge_states"],
     ["call"],
     ["xla", "batching", "kernels.jax_private", "kernels.tuning"],
     ["kernels.ops", "kernels.cards"],

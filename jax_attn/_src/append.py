@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jax_attn._src.core import kv_format
 from jax_attn._src.core.integers import owner
+from jax_attn._src.core.kv_format import Format
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.scores import ScoreParams
@@ -14,17 +15,18 @@ from jax_attn._src.core.transforms import inference_only
 
 
 @inference_only
-def as_stored(new: tuple[Array, ...], params: ScoreParams, *, dtype: Any) -> tuple[Array, ...]:
-    def stored(tokens: Array, scale: Array | None) -> Array:
+def as_stored(new: tuple[Array, ...], params: ScoreParams, *, formats: tuple[Format, ...]) -> tuple[Any, ...]:
+    def stored(tokens: Array, scale: Array | None, format: Format) -> Any:
         if scale is not None:
-            tokens = _divided(tokens.astype(jnp.float32), jnp.broadcast_to(scale[:, None], tokens.shape))
-        return kv_format.stored(tokens, dtype)
+            divisor = jnp.broadcast_to(scale[:, None], tokens.shape)
+            tokens = kv_format.divided(tokens.astype(jnp.float32), divisor)
+        return kv_format.stored(tokens, format)
 
-    return tuple(map(stored, new, (params.k_scale, params.v_scale)))
+    return tuple(map(stored, new, (params.k_scale, params.v_scale), formats))
 
 
 @inference_only
-def append(cache: Cache, new: tuple[Array, ...], meta: Metadata) -> Cache:
+def append(cache: Cache, new: tuple[Any, ...], meta: Metadata) -> Cache:
     if cache.is_empty or not len(new[0]):
         return cache
     return cache.write(*destinations(meta, cache, total_q=new[0].shape[0]), new)
@@ -40,17 +42,3 @@ def destinations(meta: Metadata, cache: Cache, total_q: int) -> tuple[Array, Arr
     placed = (row < bounds[-1]) & ~meta.lacks_place(entry, position, cache) & ~cache.lacks_layer()
     column, slot = jnp.divmod(jnp.where(placed, position, 0), cache.page_size)
     return jnp.where(placed, meta.page(meta.table_start(seq, entry), column), -1), slot
-
-
-def _divided(x: Array, divisor: Array) -> Array:
-    """Rounded as the kernels and PyTorch do. XLA multiplies by a reciprocal, which moves ties of the cast."""
-
-    def hidden() -> Array:
-        return x / lax.optimization_barrier(divisor)
-
-    def corrected() -> Array:  # On a GPU the barrier would cost a launch, and the remainder is one exact FMA.
-        quotient = x / divisor
-        step = (x - quotient * divisor) / divisor
-        return jnp.where(jnp.isfinite(step) & (step != 0), quotient + step, quotient)
-
-    return lax.platform_dependent(cpu=hidden, cuda=corrected, default=lambda: x / divisor)

@@ -13,7 +13,7 @@ from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.scores import ScoreParams
 
 # The output, the LSE if it was asked for, and the pools if there was an append.
-type Result = tuple[Array, Array | None, tuple[Array, ...]]
+type Result = tuple[Array, Array | None, tuple[Any, ...]]
 
 
 @jax.tree_util.register_dataclass
@@ -45,7 +45,9 @@ class Call:
         return self.meta.cu_q_lens is not None and (self.meta.has_row_masks or not self.mask.hides_nothing)
 
     def reach(self, tokens: int) -> int:
-        """The most keys from the first to the last that `tokens` consecutive queries see."""
+        """The most keys from the first to the last that `tokens` consecutive queries see, or one selects."""
+        if self.meta.topk is not None:
+            return self.meta.selection
         if self.meta.tree is not None:  # Two nodes may be as far apart as the tree is wide.
             tokens = max(tokens, self.meta.tree.shape[1])
         return self.mask.reach(tokens, self.meta.capacity(self.cache))
@@ -56,7 +58,7 @@ class Call:
     def new_as_stored(self) -> tuple[Any, ...]:
         assert self.new is not None
         scales = ScoreParams(k_scale=self.params.k_scale, v_scale=self.params.v_scale)
-        return append.as_stored(self.new, scales, dtype=self.cache.dtype)
+        return append.as_stored(self.new, scales, formats=self.cache.formats)
 
     def appended(self) -> "Call":
         if self.new is None:

@@ -136,7 +136,7 @@ def asks_for_compiled_kernels(implementation: Implementation) -> bool:
 def attend(call: Call, implementation: Implementation) -> Result:
     if call.cache.is_empty:
         out, lse, _ = attend(_on_a_page(call), implementation)
-        return out, lse, () if call.new is None else tuple(map(jnp.asarray, call.cache.arrays))
+        return out, lse, () if call.new is None else jax.tree.map(jnp.asarray, call.cache.arrays)
     check = isinstance(implementation, Pallas) and implementation.check
     target = choose(implementation, call)
     with _usual_settings(target):
@@ -213,7 +213,7 @@ def _usual_settings(target: Target | None) -> contextlib.AbstractContextManager[
 
 def _on_a_page(call: Call) -> Call:
     """Stands in for a call on an empty pool. No entry of its table names the page."""
-    pools = tuple(np.zeros([max(size, 1) for size in pool.shape], pool.dtype) for pool in call.cache.arrays)
+    pools = jax.tree.map(lambda x: np.zeros([max(size, 1) for size in x.shape], x.dtype), call.cache.arrays)
     meta = dataclasses.replace(call.meta, page_table=np.full(call.meta.page_table.shape, -1, np.int32))
     return dataclasses.replace(call.with_pools(pools), new=None, meta=meta)
 

@@ -59,6 +59,7 @@ def _append_kernel(call: Call, card: Target) -> str:
     cache, new = call.cache, NewTokens.of(call.new or (), call.params)
     widths, vectors = [x.shape[-1] for x in new.tokens], cache.arrays[0].size // cache.head_dim
     limits = {
+        "a pool without scales of its own": not cache.is_scaled,
         f"compute capability 8.0 to 12.x, and the {card.name} has {card.compute_capability}": card.is_known,
         f"a pool of 16 bits or FP8, and k_cache has dtype {cache.dtype}": cache.dtype.itemsize <= 2,
         f"a head_dim that is a multiple of 8, and the tokens have {widths}": all(x % 8 == 0 for x in widths),

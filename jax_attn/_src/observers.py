@@ -4,6 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
+from jax_attn._src.core.metadata import Unpaged
+
 # Gets `paged_attention`'s arguments by name (the pools as they are after any append), `out` and `lse`.
 type Observer = Callable[[dict[str, Any]], None]
 
@@ -21,5 +25,7 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 def notify(call: dict[str, Any]) -> None:
+    if _OBSERVERS and isinstance(table := call["page_table"], Unpaged):
+        call = call | {"page_table": np.arange(table.size, dtype=np.int32)}
     for observer in _OBSERVERS:
         observer(call)

@@ -25,34 +25,42 @@ class Default:
     value: object
 
 
-class TableOptions(TypedDict, total=False):
+class _Table(TypedDict, total=False):
     page_starts: Annotated[Integers | None, Default(None)]
 
 
-class MetadataOptions(TableOptions, total=False):
-    """Those that decide which table entries a query sees. `check_metadata` takes them."""
-
+class _Seen(TypedDict, total=False):
     window_size: Annotated[Window | None, Default((-1, -1))]
     attention_chunk: Annotated[int | None, Default(None)]
     key_range: Annotated[Integers | None, Default(None)]
     tree_mask: Annotated[Integers | None, Default(None)]
+    topk_indices: Annotated[Integers | None, Default(None)]
+    topk_block_size: Annotated[int, Default(1)]
 
 
-class AppendOptions(TableOptions, total=False):
-    """Those that decide where and how a token is stored. `append_kv` takes them."""
-
+class _Stored(TypedDict, total=False):
     k_scale: Annotated[Reals | None, Default(None)]
     v_scale: Annotated[Reals | None, Default(None)]
-    layer: Annotated[int | AnyArray | None, Default(None)]
-    layout: Annotated[str, Default("NHD")]
     v_head_dim: Annotated[int | None, Default(None)]
     implementation: Annotated[Implementation, Default(None)]
 
 
-class Options(MetadataOptions, AppendOptions, total=False):
-    """All but `return_lse`, which the functions declare themselves because it decides what they return."""
+class MetadataOptions(_Table, _Seen, total=False):
+    """Those that decide which table entries a query sees. `check_metadata` takes them."""
+
+
+class AppendOptions(_Table, _Stored, total=False):
+    """Those that decide where and how a token is stored. `append_kv` takes them."""
+
+    layer: Annotated[int | AnyArray | None, Default(None)]
+    layout: Annotated[str, Default("NHD")]
+
+
+class PackedOptions(_Seen, _Stored, total=False):
+    """Those that need no pages. `varlen_attention` takes them."""
 
     scale: Annotated[float | AnyArray | None, Default(None)]
+    q_scale: Annotated[Reals | None, Default(None)]
     causal: Annotated[bool, Default(True)]
     softcap: Annotated[float | None, Default(None)]
     alibi_slopes: Annotated[Reals | None, Default(None)]
@@ -61,6 +69,11 @@ class Options(MetadataOptions, AppendOptions, total=False):
     out_dtype: Annotated[DTypeLike | None, Default(None)]
     num_splits: Annotated[int | None, Default(None)]
     batch_invariant: Annotated[bool, Default(False)]
+
+
+class Options(MetadataOptions, AppendOptions, PackedOptions, total=False):
+    """All but `return_lse`, which the functions declare themselves because it decides what they return."""
+
     share_prefixes: Annotated[bool, Default(False)]
 
 

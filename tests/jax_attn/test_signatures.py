@@ -13,14 +13,16 @@ from tests.jax_attn.calls import DECODE, arrays
 
 ROOT = pathlib.Path(__file__).parents[2]
 STORAGE = {"k_scale", "v_scale", "layer", "layout", "v_head_dim", "page_starts", "implementation"}
-SEEN = {"window_size", "attention_chunk", "key_range", "tree_mask", "page_starts"}
-SCORES = {"scale", "causal", "softcap", "alibi_slopes", "sinks", "q_offsets"}
+SEEN = {"window_size", "attention_chunk", "key_range", "tree_mask", "topk_indices", "topk_block_size"}
+PAGED = {"page_starts", "layer", "layout", "share_prefixes"}
+SCORES = {"scale", "q_scale", "causal", "softcap", "alibi_slopes", "sinks", "q_offsets"}
 RESULTS = {"out_dtype", "num_splits", "batch_invariant", "share_prefixes", "return_lse"}
 OPTIONS = {
     jax_attn.paged_attention: STORAGE | SEEN | SCORES | RESULTS,
     jax_attn.append_and_attend: STORAGE | SEEN | SCORES | RESULTS,
     jax_attn.append_kv: STORAGE,
-    jax_attn.check_metadata: SEEN,
+    jax_attn.check_metadata: SEEN | {"page_starts"},
+    jax_attn.varlen_attention: (STORAGE | SEEN | SCORES | RESULTS) - PAGED,
 }
 every_function = pytest.mark.parametrize("function", OPTIONS)
 
@@ -28,7 +30,7 @@ every_function = pytest.mark.parametrize("function", OPTIONS)
 @every_function
 def test_help_shows_every_option_with_its_type_and_default(function):
     shown = pydoc.render_doc(function, renderer=pydoc.plaintext)
-    assert set(re.findall(r"(\w+): [^=:\n]+ = ", shown)) == OPTIONS[function] | {"cu_q_lens"}
+    assert set(re.findall(r"(\w+): [^=:\n]+ = ", shown)) - {"cu_q_lens", "cu_kv_lens"} == OPTIONS[function]
     assert "**" not in str(inspect.signature(function))
 
 

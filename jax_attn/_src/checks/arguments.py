@@ -24,7 +24,7 @@ def floats(name: str, x: Any, axes: tuple[str, ...], dtypes: tuple[Any, ...] = F
 
 
 def integers(name: str, x: Any, axes: tuple[str, ...]) -> AnyArray:
-    x = _array(name, x, f"[{', '.join(axes)}]; pad short rows with -1")
+    x = array(name, x, f"[{', '.join(axes)}]; pad short rows with -1")
     _rank(name, x, axes)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {x.dtype}; it must hold integers")
@@ -83,7 +83,7 @@ def int32(x: AnyArray) -> AnyArray:
 
 def booleans(name: str, x: Any, axes: tuple[str, ...]) -> AnyArray:
     """Integers count as they do in Python. Floats are refused: an additive mask means the opposite."""
-    x = _array(name, x, f"[{', '.join(axes)}]")
+    x = array(name, x, f"[{', '.join(axes)}]")
     _rank(name, x, axes)
     if not (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer)):
         raise TypeError(f"{name} has dtype {x.dtype}; it must be bool, true where a key is seen")
@@ -107,7 +107,7 @@ def softcap(value: Any) -> float | None:
 
 def reals(name: str, x: Any, shapes: list[tuple[int, ...]]) -> AnyArray:
     """Numbers of one of `shapes`, as float32."""
-    x = _array(name, x, "of numbers")
+    x = array(name, x, "of numbers")
     if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise TypeError(f"{name} has dtype {x.dtype}; it must hold real numbers")
     if x.shape not in shapes:
@@ -135,7 +135,7 @@ def positive(name: str, value: Any) -> int:
     return int(value)
 
 
-def _array(name: str, x: Any, need: str) -> AnyArray:
+def array(name: str, x: Any, need: str) -> AnyArray:
     """Lists and numbers become NumPy arrays, which can be checked; what is on the device stays there."""
     if isinstance(x, jax.Array | np.ndarray):
         return x
@@ -159,7 +159,7 @@ def _finite(name: str, value: Any) -> float:
 
 def _names(dtypes: tuple[Any, ...]) -> str:
     *others, last = (jnp.dtype(dtype).name for dtype in dtypes)
-    return f"{', '.join(others)} or {last}"
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _stacked(name: str, parts: Any) -> Any:

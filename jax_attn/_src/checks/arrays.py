@@ -8,9 +8,9 @@ import numpy as np
 
 from jax_attn._src.checks import arguments, host_metadata
 from jax_attn._src.checks.arguments import FLOATS, AnyArray
-from jax_attn._src.core.kv_format import FP8
+from jax_attn._src.core.kv_format import EIGHT_BITS, FP8, PackedLatent, Quantized
 from jax_attn._src.core.mask import MAX_POSITION, Mask
-from jax_attn._src.core.metadata import Entry, Metadata
+from jax_attn._src.core.metadata import Entry, Metadata, Unpaged
 from jax_attn._src.core.pool import KV, LAYOUTS, Cache
 from jax_attn._src.core.rows import encode_tree
 
@@ -19,7 +19,7 @@ def cache(k_cache: Any, v_cache: Any, layer: Any, layout: Any, v_head_dim: Any =
     if not isinstance(layout, str) or layout not in LAYOUTS:
         raise ValueError(f"layout is {layout!r}; it must be one of {', '.join(LAYOUTS)}")
     axes = LAYOUTS[layout] if layer is None else ("layers", *LAYOUTS[layout])
-    arguments.floats("k_cache", k_cache, axes, FLOATS + FP8)
+    _pool("k_cache", k_cache, axes)
     arguments.fixed("k_cache", k_cache, axes, but=("pages",))
     if 0 in (k_cache.shape[axes.index("kv_heads")], k_cache.shape[-1]):
         raise ValueError(f"k_cache has shape {k_cache.shape}; kv_heads and head_dim must be at least 1")
@@ -38,7 +38,9 @@ def cache(k_cache: Any, v_cache: Any, layer: Any, layout: Any, v_head_dim: Any =
         if k_cache.shape[-2] != 2:
             raise ValueError(f"k_cache has shape {k_cache.shape}; it must be [{', '.join(axes)}]")
     else:
-        arguments.floats("v_cache", v_cache, axes, FLOATS + FP8)
+        _pool("v_cache", v_cache, axes)
+        if isinstance(k_cache, Quantized) != isinstance(v_cache, Quantized):
+            raise TypeError("only one of k_cache and v_cache is Quantized; both or neither must be")
         if v_cache.shape[:-1] != k_cache.shape[:-1] or not v_cache.shape[-1]:
             raise ValueError(
                 f"v_cache has shape {v_cache.shape} and k_cache has {k_cache.shape}; "
@@ -58,12 +60,35 @@ def cache(k_cache: Any, v_cache: Any, layer: Any, layout: Any, v_head_dim: Any =
     return Cache((k_cache,) if v_cache is None else (k_cache, v_cache), layer, layout, latent)
 
 
+def _pool(name: str, pool: Any, axes: tuple[str, ...]) -> None:
+    if isinstance(pool, PackedLatent):
+        arguments.floats(name, pool.bytes, axes, (jnp.uint8,))
+    elif isinstance(pool, Quantized):
+        arguments.floats(f"{name}.values", pool.values, axes, EIGHT_BITS)
+        arguments.floats(f"{name}.scales", pool.scales, (*axes[:-1], "groups"), (jnp.float32,))
+        *places, groups = pool.scales.shape
+        if tuple(places) != pool.shape[:-1] or not groups or pool.shape[-1] % groups:
+            raise ValueError(
+                f"{name}.scales has shape {pool.scales.shape} and its values have {pool.shape}; they must "
+                "match but for the last axis, where the groups must divide the channels"
+            )
+    elif getattr(pool, "dtype", None) == np.int8:
+        raise TypeError(f"{name} has dtype int8, which needs scales; pass jax_attn.Quantized(values, scales)")
+    else:
+        arguments.floats(name, pool, axes, FLOATS + FP8)
+
+
 def queries(q: AnyArray, cache: Cache) -> None:
     axes = "total_q", "q_heads", "head_dim"
-    arguments.floats("q", q, axes)
+    arguments.floats("q", q, axes, FLOATS + FP8)
     arguments.fixed("q", q, axes)
     _, q_heads, head_dim = q.shape
-    if cache.dtype not in (q.dtype, *FP8):
+    if q.dtype in FP8 and (cache.dtype != q.dtype or cache.is_scaled):
+        raise TypeError(
+            f"q has dtype {q.dtype} and k_cache is {'Quantized' if cache.is_scaled else cache.dtype}; "
+            "FP8 queries need a plain pool of their own dtype"
+        )
+    if cache.dtype not in (q.dtype, *EIGHT_BITS):
         raise TypeError(
             f"q has dtype {q.dtype} and k_cache has {cache.dtype}; they must match, or k_cache be FP8"
         )
@@ -98,9 +123,9 @@ def given_metadata(
 ) -> tuple[AnyArray, Entry, AnyArray | None]:
     """With ranks and lengths checked, but in the user's dtypes and wherever it lies."""
     flat = page_starts is not None
-    page_table = arguments.integers(
-        "page_table", page_table, ("entries",) if flat else ("batch", "max_pages")
-    )
+    if not isinstance(page_table, Unpaged):
+        axes = ("entries",) if flat else ("batch", "max_pages")
+        page_table = arguments.integers("page_table", page_table, axes)
     kv_lens = arguments.integers("kv_lens", kv_lens, ("batch",))
     batch = len(kv_lens)
     if not flat and len(page_table) != batch:
@@ -129,6 +154,7 @@ def metadata(
     *,
     key_range: Any = None,
     tree_mask: Any = None,
+    topk: tuple[Any, Any] = (None, 1),
 ) -> Metadata:
     """Checks what the host can see and converts to int32, with at least one sequence and one column."""
     page_table, entries, cu_q_lens = given
@@ -150,9 +176,9 @@ def metadata(
         )
     num_pages = np.iinfo(np.int32).max if jax.export.is_symbolic_dim(cache.num_pages) else cache.num_pages
     key_range, tree_mask = row_masks(key_range, tree_mask, total_q)
-    host_metadata.check(
-        *given, mask, key_range, tree_mask, num_pages=num_pages, page_size=cache.page_size, total_q=total_q
-    )
+    indices, size = selection(*topk, total_q, cache.kv_heads)
+    sizes = {"num_pages": num_pages, "page_size": cache.page_size, "total_q": total_q, "topk_block": size}
+    host_metadata.check(*given, mask, key_range, tree_mask, indices, **sizes)
 
     page_table, entries, cu_q_lens = jax.tree.map(arguments.int32, given)
     if batch == 0:  # Stands for one sequence with no queries.
@@ -160,9 +186,31 @@ def metadata(
         cu_q_lens = np.zeros(2, np.int32) if cu_q_lens is None else jnp.repeat(cu_q_lens, 2)
     if page_table.size == 0:
         page_table = np.full([max(size, 1) for size in page_table.shape], -1, np.int32)
-    return Metadata(
-        page_table, entries, cu_q_lens, key_range, None if tree_mask is None else encode_tree(tree_mask)
-    )
+    tree = None if tree_mask is None else encode_tree(tree_mask)
+    return Metadata(page_table, entries, cu_q_lens, key_range, tree, indices, size)
+
+
+def selection(indices: Any, size: Any, total_q: int | None, kv_heads: int | None) -> tuple[Any, int]:
+    """`topk_indices` as [total_q, 1 or kv_heads, k], with k at least 1, and `topk_block_size`."""
+    size = arguments.positive("topk_block_size", size)
+    if indices is None:
+        if size != 1:
+            raise ValueError(f"topk_block_size is {size} and topk_indices is None; give both or neither")
+        return None, 1
+    indices = arguments.array("topk_indices", indices, "[total_q, k]; pad short rows with -1")
+    axes = ("total_q", "kv_heads", "k") if indices.ndim > 2 else ("total_q", "k")
+    shape, indices = indices.shape, arguments.int32(arguments.integers("topk_indices", indices, axes))
+    indices = indices if indices.ndim == 3 else indices[:, None]
+    if total_q not in (None, len(indices)) or (kv_heads and indices.shape[1] not in (1, kv_heads)):
+        raise ValueError(
+            f"topk_indices has shape {shape}; it must be [{total_q}, k] or [{total_q}, {kv_heads}, k]"
+        )
+    if max(shape[-1], 1) * size > MAX_POSITION or indices.size > 2 * MAX_POSITION:
+        raise ValueError(
+            f"topk_indices has shape {shape} and topk_block_size is {size}; a query may select up to "
+            f"{MAX_POSITION} keys, and there may be {2 * MAX_POSITION} indices"
+        )
+    return indices if shape[-1] else np.full((*indices.shape[:2], 1), -1, np.int32), size
 
 
 def row_masks(key_range: Any, tree_mask: Any, total_q: int | None) -> tuple[AnyArray | None, AnyArray | None]:

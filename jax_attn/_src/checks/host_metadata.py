@@ -1,5 +1,6 @@
 """Checks of the values of metadata that is on the host. Nothing here waits for the device."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 
 from jax_attn._src.checks.arguments import AnyArray
 from jax_attn._src.core.mask import MAX_POSITION, Mask, Side
-from jax_attn._src.core.metadata import Entry
+from jax_attn._src.core.metadata import Entry, Unpaged
 
 
 def check(
@@ -17,10 +18,12 @@ def check(
     mask: Mask,
     key_range: AnyArray | None = None,
     tree_mask: AnyArray | None = None,
+    topk: AnyArray | None = None,
     *,
     num_pages: int,
     page_size: int,
     total_q: int | None = None,
+    topk_block: int = 1,
 ) -> None:
     """Raises ValueError for the first fault that the NumPy arrays among the arguments can show."""
     if cu_q_lens is None:
@@ -39,9 +42,16 @@ def check(
         return
     entries = jax.tree.map(lambda field: np.where(q_lens > 0, _wide(field), 0), entries)
     _check_entries(entries, page_table.shape[-1], page_size)
+    if topk is not None and key_range is None:  # The stretches must be one a query.
+        key_range = np.broadcast_to([0, MAX_POSITION], (len(topk), 2))
     row_masks = (None, None) if key_range is None else (key_range, tree_mask)
-    if page_size and _on_host(page_table, mask, row_masks):
+    if page_size and not isinstance(page_table, Unpaged) and _on_host(page_table, mask, row_masks, topk):
         owners, first, end = _seen_keys(entries, q_lens, mask, *row_masks)
+        if topk is not None:
+            blocks = _wide(np.asarray(topk[: len(owners)])).reshape(len(owners), math.prod(topk.shape[1:]))
+            first = np.maximum(first[:, None], blocks * topk_block).ravel()
+            end = np.minimum(end[:, None], (blocks + 1) * topk_block).ravel()
+            owners = np.repeat(owners, blocks.shape[1])
         columns = first // page_size, np.where(first < end, -(-end // page_size), 0)
         _check_pages(page_table, entries.page_start, owners, *columns, num_pages)
 

@@ -51,11 +51,11 @@ def _window(value: Any) -> Any:
 
 
 _SPELLINGS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("scale", "k_scale", "v_scale", "layer"), _scalar),
+    **dict.fromkeys(("scale", "q_scale", "k_scale", "v_scale", "layer"), _scalar),
     **dict.fromkeys(
         ("causal", "return_lse", "batch_invariant", "share_prefixes", "interpret", "check"), _flag
     ),
-    **dict.fromkeys(("v_head_dim", "num_sms", "num_pages", "page_size"), _static),
+    **dict.fromkeys(("v_head_dim", "num_sms", "num_pages", "page_size", "topk_block_size"), _static),
     **dict.fromkeys(("attention_chunk", "softcap", "num_splits"), _off_at_zero),
     "window_size": _window,
 }

@@ -36,14 +36,41 @@ class SeqlenInfo:
     invalid: Array  # The metadata is invalid, and the output must be NaN. Page ids are not checked here.
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Unpaged:
+    """The flat table of packed keys, which are pages of one token in their own order."""
+
+    size: int
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.size,)
+
+    def __getitem__(self, index: Array) -> Array:
+        return index
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Metadata:
-    page_table: Any  # int32 [batch, max_pages], or flat
+    page_table: Any  # int32 [batch, max_pages], or flat, or `Unpaged`
     entries: Entry
     cu_q_lens: Any  # int32 [batch + 1]; None is one query a sequence
     key_range: Any = None  # int32 [total_q, 2]
     tree: Any = None  # int32 [total_q, n], from `rows.encode_tree`
+    topk: Any = None  # int32 [total_q, 1 or kv_heads, k]
+    topk_block: int = dataclasses.field(default=1, metadata={"static": True})
+
+    @property
+    def is_packed(self) -> bool:
+        """No two sequences then share a key, and no page is outside the pool."""
+        return isinstance(self.page_table, Unpaged)
+
+    @property
+    def selection(self) -> int:
+        """The places in a query's selection, one for each key of each of its blocks."""
+        return self.topk.shape[2] * self.topk_block
 
     @property
     def has_row_masks(self) -> bool:

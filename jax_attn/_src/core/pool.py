@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._src.core.kv_format import is_quantised
+from jax_attn._src.core.kv_format import FP8, Format, PackedLatent, Quantized, real
 from jax_attn._src.core.transforms import vary_like
 
 KV = "2"  # The axis of a layout that holds K and then V in one array.
@@ -25,7 +25,7 @@ _MAPPED_SLOTS = 2**19  # 2 MiB of int32
 class Cache:
     """The user's pools as they lie: arrays, or inside a kernel their refs."""
 
-    arrays: tuple[Any, ...]  # K and V, or the one array that holds both
+    arrays: tuple[Any, ...]  # K and V, or the one array that holds both. Each may have scales.
     layer: Any = None  # int32 [1], if the arrays have a leading axis of layers
     layout: str = dataclasses.field(default="NHD", metadata={"static": True})
     # In a latent pool, V is this many of K's first channels.
@@ -60,6 +60,14 @@ class Cache:
         return self.arrays[0].dtype
 
     @property
+    def formats(self) -> tuple[Format, Format]:
+        return Format.of(self.arrays[0]), Format.of(self.arrays[-1])
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.formats[0].groups is not None
+
+    @property
     def is_empty(self) -> bool:
         return 0 in self.arrays[0].shape
 
@@ -76,13 +84,15 @@ class Cache:
         layer = () if self.layer is None else (jnp.clip(self.layer[0], 0, self.arrays[0].shape[0] - 1),)
         return Pool(self, 0, layer, slice(0, self.head_dim)), Pool(self, 1, layer, slice(0, self.v_head_dim))
 
-    def read(self, pages: Array, slots: Array) -> tuple[Array, Array]:
-        """K's and V's `Pool.read`. A latent pool is read once."""
+    def read(self, pages: Array, slots: Array, *, each_head: bool = False) -> tuple[Array, Array]:
+        """The real values of K's and V's `Pool.read`. A latent pool is read once."""
         keys, values = self.pools()
-        k = keys.read(pages, slots)
-        return k, values.read(pages, slots) if self.latent is None else k[..., : self.latent]
+        k = real(keys.read(pages, slots, each_head=each_head))
+        return k, real(values.read(pages, slots, each_head=each_head)) if self.latent is None else k[
+            ..., : self.latent
+        ]
 
-    def write(self, pages: Array, slots: Array, new: tuple[Array, ...]) -> "Cache":
+    def write(self, pages: Array, slots: Array, new: tuple[Any, ...]) -> "Cache":
         """Scatters K's and V's [..., kv_heads, head_dim]. A token with a page outside the pool is dropped."""
         cache = self
         for half, tokens in enumerate(new):
@@ -102,25 +112,53 @@ class Pool:
     columns: slice  # of a head, in a kernel
 
     @property
-    def array(self) -> Any:
+    def stored(self) -> Any:
         return self.cache.arrays[self.half % len(self.cache.arrays)]
+
+    @property
+    def format(self) -> Format:
+        return Format.of(self.stored)
+
+    @property
+    def array(self) -> Any:
+        """That which holds the values."""
+        return jax.tree.leaves(self.stored)[0]
+
+    @property
+    def scales(self) -> "Pool":
+        """For a kernel: the same vectors, with `byte_offset` at the first of their float32 scales."""
+        if isinstance(self.stored, Quantized):
+            return dataclasses.replace(self._of(self.stored.scales), columns=slice(0, self.format.groups))
+        return dataclasses.replace(self, columns=slice(PackedLatent.SCALED, PackedLatent.ROTARY_OFFSET))
 
     @property
     def width(self) -> int:
         return self.columns.stop - self.columns.start
 
-    def read(self, pages: Array, slots: Array) -> Array:
-        """Gathers [..., kv_heads, head_dim]. A page outside the pool reads the nearest one."""
-        array = self.array
-        if is_quantised(array.dtype):  # On a CPU, XLA would widen the whole pool ahead of the caller's loop.
-            array, pages = lax.optimization_barrier((array, pages))
-        return array.at[self._all_heads(pages, slots)].get(mode="clip", wrap_negative_indices=False)
+    def read(self, pages: Array, slots: Array, *, each_head: bool = False) -> Any:
+        """Gathers [..., kv_heads, head_dim], as stored. A page outside the pool reads the nearest one.
 
-    def written(self, pages: Array, slots: Array, tokens: Array) -> Array:
-        """The array with [count, kv_heads, head_dim] tokens put in, except those with a page outside it."""
-        if is_quantised(self.array.dtype):  # On a CPU, XLA's updates widen the whole pool.
-            return lax.platform_dependent(pages, slots, tokens, cpu=self._selected, default=self._scattered)
-        return self._scattered(pages, slots, tokens)
+        With `each_head`, the last axis of `pages` and `slots` is the KV head.
+        """
+
+        def gather(array: Array, pages: Array = pages) -> Array:
+            if array.dtype in FP8:  # On a CPU, XLA would widen the whole pool ahead of the caller's loop.
+                array, pages = lax.optimization_barrier((array, pages))
+            index = self._each_head(pages, slots) if each_head else self._all_heads(pages, slots)
+            return array.at[index].get(mode="clip", wrap_negative_indices=False)
+
+        return jax.tree.map(gather, self.stored)
+
+    def written(self, pages: Array, slots: Array, tokens: Any) -> Any:
+        """The pool with [count, kv_heads, head_dim] tokens put in, except those with a page outside it."""
+
+        def put(array: Array, new: Array) -> Array:
+            part = self._of(array)
+            if array.dtype in FP8:  # On a CPU, XLA's updates widen the whole pool.
+                return lax.platform_dependent(pages, slots, new, cpu=part._selected, default=part._scattered)
+            return part._scattered(pages, slots, new)
+
+        return jax.tree.map(put, self.stored, tokens)
 
     def rows(self, page: Array, slots: Any, head: Array) -> Any:
         """The ref of [slots, columns] within one page."""
@@ -148,6 +186,10 @@ class Pool:
     @property
     def _interleaved(self) -> bool:
         return KV in LAYOUTS[self.cache.layout]
+
+    def _of(self, array: Any) -> "Pool":
+        cache = dataclasses.replace(self.cache, arrays=(array,) * len(self.cache.arrays))
+        return dataclasses.replace(self, cache=cache)
 
     def _scattered(self, pages: Array, slots: Array, tokens: Array) -> Array:
         places = self.array.at[self._all_heads(pages, slots)]
@@ -190,9 +232,12 @@ class Pool:
     def _all_heads(self, pages: Array, slots: Array) -> tuple[Any, ...]:
         if self.cache.layout == "NHD":
             return *self.layer, pages, slots
-        # With a slice among the indexed axes, XLA would transpose the pool.
-        heads = lax.broadcasted_iota(jnp.int32, (*[1] * pages.ndim, self.cache.kv_heads), pages.ndim)
-        return self._index(pages[..., None], slots[..., None], heads)
+        return self._each_head(pages[..., None], slots[..., None])
+
+    def _each_head(self, pages: Array, slots: Array) -> tuple[Any, ...]:
+        """With a slice among the indexed axes, XLA would transpose the pool."""
+        shape = *[1] * (pages.ndim - 1), self.cache.kv_heads
+        return self._index(pages, slots, lax.broadcasted_iota(jnp.int32, shape, pages.ndim - 1))
 
     def _index(self, page: Any, slot: Any, head: Any) -> tuple[Any, ...]:
         by_axis = {"pages": page, "page_size": slot, "kv_heads": head, KV: self.half}

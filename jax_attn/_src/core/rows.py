@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._src.core.integers import cdiv, div, owner
-from jax_attn._src.core.mask import Mask
+from jax_attn._src.core.integers import cdiv, div, owner, rem
+from jax_attn._src.core.mask import MAX_POSITION, Mask
 from jax_attn._src.core.metadata import Metadata, SeqlenInfo
 from jax_attn._src.core.pool import Cache
 
@@ -67,6 +67,15 @@ class QueryRow:
 
     def sees(self, key_position: Array) -> Array:
         return (key_position >= self.first) & (key_position < self.end)
+
+    def selected(self, kv_head: Array, place: Array) -> Array:
+        """Under top-k, the index of the key at this place of the selection, or -1 if it is not seen."""
+        topk, size = self.meta.topk, self.meta.topk_block
+        entry = jnp.minimum(div(place, size), topk.shape[2] - 1)
+        block = topk[self.row, kv_head if topk.shape[1] > 1 else 0, entry]
+        key = jnp.clip(block, -1, MAX_POSITION // size + 1) * size + rem(place, size)
+        seen = (place < self.meta.selection) & (key < self.end_index) & self.sees(self.key_position(key))
+        return jnp.where(seen, key, jnp.int32(-1))
 
     @property
     def end_index(self) -> Array:

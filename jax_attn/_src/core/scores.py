@@ -25,11 +25,13 @@ class ScoreParams:
     v_scale: Any = None
     slopes: Any = None  # [batch, q_heads]
     sinks: Any = None  # [q_heads]
+    q_scale: Any = None  # [kv_heads]
 
     def gain(self, scale: float, kv_head: Array) -> float | Array:
         """What turns the product of a query and a stored key into a score."""
         return math.prod(
-            (of_head(x, kv_head) for x in (self.scale, self.k_scale) if x is not None), start=scale
+            (of_head(x, kv_head) for x in (self.scale, self.q_scale, self.k_scale) if x is not None),
+            start=scale,
         )
 
     def slope(self, seq: Array, head: Array) -> Array:

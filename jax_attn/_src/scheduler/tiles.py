@@ -121,7 +121,9 @@ def query_tiles(
     """
     bounds, bounds_valid = meta.row_bounds(total_q)
     seqlens = meta.seqlen_info(meta.entries, jnp.diff(bounds), mask, cache)
-    if meta.key_range is None:
+    if meta.is_packed or meta.topk is not None:  # Under top-k, the reader checks the pages.
+        invalid = seqlens.invalid
+    elif meta.key_range is None:
         invalid = seqlens.invalid | meta.has_bad_page(seqlens, cache)
     else:
         invalid = seqlens.invalid | has_bad_page_in_range(meta, mask, cache, seqlens, bounds)

@@ -14,7 +14,7 @@ from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.core.scores import ScoreMod, with_sinks
 from jax_attn._src.core.softmax import Softmax, by_row
 from jax_attn._src.scheduler.tiles import QueryTile, query_tiles
-from jax_attn._src.xla import blocking, row_masks
+from jax_attn._src.xla import blocking, reading, row_masks
 from jax_attn._src.xla.blocking import Blocking, Platform
 from jax_attn._src.xla.magnitudes import Magnitudes, norm
 
@@ -101,7 +101,7 @@ def _tiles(call: Call, blocks: Blocking) -> QueryTile:
 def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, measure: bool) -> _Rows:
     """Attends [lanes, tokens, q_heads, head_dim] queries to their keys."""
     lanes, tokens, _, head_dim = q.shape
-    cache, params, mask, block_kv = call.cache, call.params, call.mask, blocks.block_kv
+    cache, params, block_kv = call.cache, call.params, blocks.block_kv
     # The axes are lane, KV head, row (a token and a head of the group), and then key or element.
     q = q.reshape(lanes, tokens, cache.kv_heads, -1, head_dim).swapaxes(1, 2)
     q = q.reshape(lanes, cache.kv_heads, -1, head_dim).astype(jnp.float32)
@@ -112,25 +112,18 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, meas
     query = row_masks.query_rows(
         call, jax.tree.map(lambda x: x[..., None], tile), div(row, call.group)[..., None]
     )
-    first, end = tiles.key_range(mask)
     slopes = None if params.slopes is None else params.slope(tile.seq, head)
     score_mod = ScoreMod(params.gain(call.scale, kv_head[..., None]), call.softcap, slopes)
     precision = lax.Precision.HIGHEST if call.q.dtype == jnp.float32 else lax.Precision.HIGH
 
     def attend_keys(turn: Array, state: _State) -> _State:
-        key = first[:, None] + turn * block_kv + jnp.arange(block_kv, dtype=jnp.int32)[None]
-        # Past the end, read the last visible key again: an unused slot may hold NaN, and 0 * NaN is NaN.
-        read = jnp.maximum(jnp.minimum(key, end[:, None] - 1), 0)
-        page = call.meta.page(tiles.table_start[:, None], div(read, cache.page_size))
-        k, v = (x.swapaxes(1, 2).astype(jnp.float32) for x in cache.read(page, rem(read, cache.page_size)))
-        key = query.key_position(key[:, None, None])
+        place = turn * block_kv + jnp.arange(block_kv, dtype=jnp.int32)[None]
+        keys = reading.keys(call, tiles, query, place)
+        k, v, key, visible = keys.k, keys.v, keys.position, keys.visible
         products = jnp.einsum("lhrd,lhkd->lhrk", q, k, precision=precision)
         scores = score_mod.apply(products, lambda: (query.position - key).astype(jnp.float32))
         if slopes is not None:  # XLA might round them one way for the maximum and another for the weights.
             scores = lax.optimization_barrier(scores)
-        visible = query.sees(key)
-        if call.meta.has_row_masks:  # There may be unused slots between the seen keys too.
-            v = jnp.where(visible.any(axis=2)[..., None], v, 0)
         softmax, weights, alpha = state.softmax.update(
             jnp.where(visible, scores * score_mod.factor, -jnp.inf)
         )
@@ -142,14 +135,15 @@ def _attend_tiles(q: Array, tiles: QueryTile, call: Call, blocks: Blocking, meas
         sizes = state.sizes and state.sizes.update(
             weights, alpha, visible, norm(k)[:, :, None], norm(v)[:, :, None]
         )
+        if keys.bad_page is not None:
+            softmax = softmax.spoiled(keys.bad_page)
         return _State(softmax, acc, sizes)
 
     zeros = jnp.zeros_like(q[..., 0])
     start = _State(
         Softmax.empty(zeros), _zero_values(zeros, call), Magnitudes.empty(zeros) if measure else None
     )
-    reach = call.reach(tokens)
-    longest = jnp.max(end - first, initial=0)
+    reach, longest = call.reach(tokens), reading.places(call, tiles)
     softmax, acc, sizes = _loop(attend_keys, start, longest, reach, block_kv, blocks.static_turns)
     # A lane without keys has read some other sequence's.
     acc = jnp.where(query.first < query.end, params.real_values(acc, kv_head[..., None]), 0)

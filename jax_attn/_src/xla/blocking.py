@@ -43,16 +43,16 @@ class Blocking:
 
 def blockings(call: Call, platform: Platform) -> list[Blocking]:
     """Tiles for the mean sequence, and larger ones for any far longer, such as a prompt among decode rows."""
+    every, selects = range(1, MAX_POSITION), call.meta.topk is not None  # Each query then has its own keys.
     if call.batch_invariant:  # XLA's order of summation depends on the shapes.
-        return [
-            Blocking(
-                range(1, MAX_POSITION), 1, *platform.invariant, static_turns=0, branches=platform.branches
-            )
-        ]
+        block_q, block_kv = platform.invariant
+        return [Blocking(every, 1, 1 if selects else block_q, block_kv, 0, platform.branches)]
+    if selects:
+        return [_fitting(call, platform, every, 1)]
     total_q = len(call.q)
     small, large = (_even(count, platform.block_q) for count in (-(-total_q // call.meta.batch), total_q))
     if call.meta.cu_q_lens is None or large <= 2 * small:
-        return [_fitting(call, platform, range(1, MAX_POSITION), small)]
+        return [_fitting(call, platform, every, small)]
     least = max(2 * small, large // 4)
     return [
         _fitting(call, platform, range(1, least), small),
