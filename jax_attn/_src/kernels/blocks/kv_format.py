@@ -27,22 +27,25 @@ class Reader:
     """
 
     dtype: np.dtype
-    q_dtype: np.dtype
+    q_dtype: np.dtype  # what `widened` gives. For an 8-bit pool it may be replaced by the other 16-bit type.
     converts: ClassVar[bool] = False
     weight_gain: ClassVar[float] = 1.0  # for the softmax's weights, to keep them in the operands' range
 
     @staticmethod
     def of(call: Call, card: Target) -> "Reader":
         dtypes = call.cache.dtype, call.q.dtype
-        return _Fp8Reader(*dtypes, card.converts_fp8) if is_quantised(call.cache.dtype) else Reader(*dtypes)
+        return _ByteReader(*dtypes, card.converts_fp8) if call.cache.dtype.itemsize == 1 else Reader(*dtypes)
 
     @property
     def unit(self) -> float:
         """What a value that was read must be multiplied by to be the stored one."""
         return 1.0
 
-    def widened(self, words: Sequence[Packed]) -> list[Packed]:
-        """The same channels as pairs in q's dtype."""
+    def widened(self, words: Sequence[Packed], scale: Real | None = None) -> list[Packed]:
+        """The same channels as pairs in q's dtype. With their `scale`, the real values, free of `unit`.
+
+        Zeros under a NaN scale are NaN, so an unseen row needs a scale of 0.
+        """
         return list(words)
 
     @property
@@ -64,8 +67,8 @@ class Reader:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Fp8Reader(Reader):
-    """By way of float16, which is exact for every value, NaN and the subnormals included."""
+class _ByteReader(Reader):
+    """Of FP8 or int8, by way of float16, which is exact for every value, NaN and the subnormals included."""
 
     in_hardware: bool
     converts = True
@@ -73,10 +76,14 @@ class _Fp8Reader(Reader):
 
     @property
     def unit(self) -> float:
-        return 1.0 if self.in_hardware or self.dtype == jnp.float8_e5m2 else 256.0
+        return 256.0 if self.dtype == jnp.float8_e4m3fn and not self.in_hardware else 1.0
 
-    def widened(self, words: Sequence[Packed]) -> list[Packed]:
+    def widened(self, words: Sequence[Packed], scale: Real | None = None) -> list[Packed]:
         pairs = [pair for word in words for pair in self._halves(word)]
+        if scale is not None:
+            factor = scale if self.unit == 1 else scale * self.unit
+            reals = (ptx.unpack(pair, jnp.float16) for pair in pairs)
+            return [ptx.pack(x * factor, y * factor, self.q_dtype) for x, y in reals]
         return list(map(_short_half_to_bfloat16, pairs)) if self.q_dtype == jnp.bfloat16 else pairs
 
     @property
@@ -101,15 +108,19 @@ class _Fp8Reader(Reader):
 
     def _halves(self, four: Packed, *, interleaved: bool = False) -> list[Packed]:
         """Bytes 0 and 1, and bytes 2 and 3; or `interleaved`, 0 and 2, and 1 and 3."""
+        if self.dtype == jnp.int8:
+            biased, selectors = four ^ _BYTE_SIGNS, (0x4240, 0x4341) if interleaved else (0x4140, 0x4342)
+            texts = (_HALVES_FROM_BIASED_BYTES.format(selector=each) for each in selectors)
+            return [asm(text, biased, results=[jnp.int32], pure=True)[0] for text in texts]
         if self.in_hardware and self.dtype == jnp.float8_e4m3fn:
             order = "prmt.b32 all, $2, 0, 0x3120;" if interleaved else "mov.b32 all, $2;"
             halves = "mov.b32 {x, y}, all; cvt.rn.f16x2.e4m3x2 $0, x; cvt.rn.f16x2.e4m3x2 $1, y;"
             text = f"{{ .reg .b32 all; .reg .b16 x, y; {order} {halves} }}"
             return asm(text, four, results=[jnp.int32] * 2, pure=True)
         # e5m2 is the high byte of a float16.
-        selectors = ("0x2404", "0x3414") if interleaved else ("0x1404", "0x3424")
+        selectors = (0x2404, 0x3414) if interleaved else (0x1404, 0x3424)
         rest = "mov.b32 $0, x;" if self.dtype == jnp.float8_e5m2 else _E4M3_FROM_THE_HIGH_BYTE
-        texts = (f"{{ .reg .b32 x, m, n; prmt.b32 x, $1, 0, {each}; {rest} }}" for each in selectors)
+        texts = (f"{{ .reg .b32 x, m, n; prmt.b32 x, $1, 0, {each:#x}; {rest} }}" for each in selectors)
         return [asm(text, four, results=[jnp.int32], pure=True)[0] for text in texts]
 
 
@@ -123,10 +134,17 @@ def write_vector(target: Pointer, values: Sequence[Real], dtype: np.dtype) -> No
 
 
 def _short_half_to_bfloat16(pair: Packed) -> Packed:
-    """For values that were FP8, whose digits fit."""
+    """For values that had 8 bits, whose digits fit."""
     low, high = map(ptx.as_bits, ptx.unpack(pair, jnp.float16))
     return asm("prmt.b32 $0, $1, $2, 0x7632;", low, high, results=[jnp.int32], pure=True)[0]
 
+
+_BYTE_SIGNS = -0x7F7F7F80
+# Under the high byte 0x64, a float16 is 1024 plus its low byte. 0x6480 is 1024 plus the bias of 128.
+_HALVES_FROM_BIASED_BYTES = (
+    "{{ .reg .b32 x, bias; prmt.b32 x, $1, 0x64, {selector:#x}; mov.b32 bias, 0x64806480;"
+    " sub.f16x2 $0, x, bias; }}"
+)
 
 # The exponent moves one bit down, which leaves the value 2^8 too small. Only NaN, which is all ones, carries
 # into the bit that this frees. Each `lop3` is (a & b) | c.
