@@ -70,9 +70,16 @@ class QueryRow:
 
     def selected(self, kv_head: Array, place: Array) -> Array:
         """Under top-k, the index of the key at this place of the selection, or -1 if it is not seen."""
-        topk, size = self.meta.topk, self.meta.topk_block
-        entry = jnp.minimum(div(place, size), topk.shape[2] - 1)
-        block = topk[self.row, kv_head if topk.shape[1] > 1 else 0, entry]
+        return self.selected_key(self.selected_block(kv_head, place), place)
+
+    def selected_block(self, kv_head: Array, place: Array) -> Array:
+        """The entry of `topk_indices` that holds this place, as the user gave it."""
+        topk = self.meta.topk
+        entry = jnp.minimum(div(place, self.meta.topk_block), topk.shape[2] - 1)
+        return topk[self.row, kv_head if topk.shape[1] > 1 else 0, entry]
+
+    def selected_key(self, block: Array, place: Array) -> Array:
+        size = self.meta.topk_block
         key = jnp.clip(block, -1, MAX_POSITION // size + 1) * size + rem(place, size)
         seen = (place < self.meta.selection) & (key < self.end_index) & self.sees(self.key_position(key))
         return jnp.where(seen, key, jnp.int32(-1))
