@@ -62,10 +62,18 @@ class WarpGather(PagedKV):
 
     def look_up(self, tile_key: Index) -> PageLookup:
         """For the tile that starts at this key."""
-        key = tile_key + self.first_row + rem(self.lane, self.rows)
+        key = self.own(tile_key)
         seen = (key >= self.first_key) & (key < self.end_key)
         if self.in_a_gap:
             seen &= ~self.in_a_gap(key)
+        return self.find(key, seen)
+
+    def own(self, first: Index) -> Index:
+        """This lane's row of a tile, counted from `first`."""
+        return first + self.first_row + rem(self.lane, self.rows)
+
+    def find(self, key: Index, seen: Predicate) -> PageLookup:
+        """Any key for each lane. The table is read only for one that is seen."""
         column = div(key, self.cache.page_size)
         page = lax.cond(seen, lambda: self.meta.page(self.table_start, column), lambda: jnp.int32(0))
         return PageLookup(page, rem(key, self.cache.page_size), seen)
@@ -74,11 +82,14 @@ class WarpGather(PagedKV):
         """Whether this lane's page is outside the pool. Such a page is not read."""
         return (lookup.page < 0) | (lookup.page >= self.cache.num_pages)
 
+    def vector(self, lookup: PageLookup, pool: Pool) -> Index:
+        """The `vector_index` of this lane's key, or a negative number if it is not to be read."""
+        vector = pool.vector_index(lookup.page, lookup.slot, self.head)
+        return jnp.where(lookup.seen & self.cache.holds(lookup.page), vector, jnp.int32(_UNSEEN))
+
     def copy(self, lookup: PageLookup, *tiles: tuple[Pool, TileLayout, SmemAddress]) -> None:
         """Starts the copies of K's rows, V's, or both, in lines of one width."""
-        vector = tiles[0][0].vector_index(lookup.page, lookup.slot, self.head)
-        vector = jnp.where(lookup.seen & self.cache.holds(lookup.page), vector, jnp.int32(_UNSEEN))
-        chunks = tiles[0][1].chunks
+        vector, chunks = self.vector(lookup, tiles[0][0]), tiles[0][1].chunks
         chunk = rem(self.lane, chunks)
         for first in range(0, self.rows, ptx.LANES // chunks):
             row = first + div(self.lane, chunks)
