@@ -8,6 +8,8 @@ import jax
 from jax_attn._src import api, cli
 from jax_attn._src.cli import BadInput
 from jax_attn._src.core import validation
+from jax_attn._src.core.kv_format import PackedLatent
+from jax_attn._src.core.metadata import Unpaged
 from jax_attn._src.core.pool import LAYOUTS
 from jax_attn._src.dispatch import Candidate, Implementation, Pallas, _target, choose, parse
 from jax_attn._src.first_use import trial
@@ -32,9 +34,11 @@ __all__ = [
     "Config",
     "Decoder",
     "Implementation",
+    "PackedLatent",
     "Request",
     "Target",
     "Text",
+    "Unpaged",
     "checkpoint",
     "cli",
     "is_interpreted",
