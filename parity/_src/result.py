@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 from parity._src.cases.case import Case
+from parity._src.gradient_rule import Verdicts
 from parity._src.rule import Verdict
 
 FORMAT_VERSION = 1
@@ -13,10 +14,15 @@ FORMAT_VERSION = 1
 class Step:
     verdict: Verdict
     cache_matches: bool | None  # Bit for bit; None if the step appends nothing.
+    gradients: Verdicts = dataclasses.field(default_factory=dict)
+
+    @property
+    def share(self) -> float:
+        return max([self.verdict.share, *(worst.share for worst in self.gradients.values())])
 
     @property
     def passed(self) -> bool:
-        return self.verdict.passed and self.cache_matches is not False
+        return self.share <= 1 and self.cache_matches is not False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Result:
     def decisive_step(self) -> int:
         """The index of the first step that failed, or else of the one that came closest."""
         failed = [index for index, step in enumerate(self.steps) if not step.passed]
-        shares = [step.verdict.share for step in self.steps]
+        shares = [step.share for step in self.steps]
         return failed[0] if failed else shares.index(max(shares))
 
     def record(self) -> dict[str, object]:
@@ -54,11 +60,13 @@ class Result:
         if not self.steps:
             return {**record, "reason": self.reason}
         step = self.steps[self.decisive_step]
+        gradients = {name: dataclasses.asdict(worst) for name, worst in step.gradients.items()}
         return {
             **record,
             "kernel": self.kernel,
             "step": self.decisive_step,
             **dataclasses.asdict(step.verdict),
             "cache_matches": step.cache_matches,
-            "share_by_step": [step.verdict.share for step in self.steps],
+            "share_by_step": [step.share for step in self.steps],
+            **({"gradients": gradients} if gradients else {}),
         }

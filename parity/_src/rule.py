@@ -8,7 +8,11 @@ from torch import Tensor
 
 from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS, Case, Inputs
-from torch_ref import reference
+from torch_ref import pool, reference
+
+# With FP8 queries the weights are rounded to e4m3, after a gain of 2^8.
+FP8_WEIGHTS_ERROR, FP8_WEIGHTS_UNDERFLOW = 2.0**-4, 2.0**-18
+FP8_SUMS_ERROR = 2.0**-13  # Hopper's FP8 tensor cores cut each term of a sum to 14 bits of the largest.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,11 +86,9 @@ def call_of(case: Case, inputs: Inputs) -> reference.Call:
     options: Arguments = {**case.options, **inputs.arrays}
     if inputs.k_new is not None:
         storage = {name: options[name] for name in APPEND_OPTIONS if name in options}
-        reference.append_kv(
-            inputs.k_cache, inputs.v_cache, inputs.k_new, inputs.v_new, *inputs.metadata, **storage
-        )
-    options["out_dtype"] = getattr(torch, case.out_dtype or case.dtype)
-    return reference.Call(inputs.q, inputs.k_cache, inputs.v_cache, *inputs.metadata, **options)
+        reference.append_kv(*inputs.pools, inputs.k_new, inputs.v_new, *inputs.metadata, **storage)
+    options["out_dtype"] = getattr(torch, case.out_dtype or case.real_dtype)
+    return reference.call_of(inputs.q, *inputs.pools, *inputs.metadata, **options)
 
 
 def expect_call(call: reference.Call, only: Tensor | None = None, *, plain: bool = True) -> Expectation:
@@ -95,17 +97,20 @@ def expect_call(call: reference.Call, only: Tensor | None = None, *, plain: bool
     Without `plain`, `plain_out` stays zero. On a CPU, 16-bit products take longer than all the rest.
     """
     q = call.q if only is None else call.q[only]
-    dtypes = q.dtype, call.out_dtype or q.dtype
+    dtype = call.dtype
     shape = len(q), *call.out_shape[1:]
-    plain_out, out = q.new_zeros(shape, dtype=dtypes[1]), q.new_zeros(shape, dtype=torch.float64)
+    plain_out, out = (
+        q.new_zeros(shape, dtype=call.out_dtype or dtype),
+        q.new_zeros(shape, dtype=torch.float64),
+    )
     lse = out.new_full(q.shape[:2], -math.inf)
     out_allowance, lse_allowance = torch.zeros_like(lse), torch.zeros_like(lse)
     for block in reference.blocks(call, torch.float64, only):
         rows = block.rows if only is None else torch.searchsorted(only, block.rows)
         weights, out[rows], lse[rows] = block.attend()
-        out_allowance[rows], lse_allowance[rows] = _allowances(block, weights, out[rows], lse[rows], dtypes)
+        out_allowance[rows], lse_allowance[rows] = _allowances(call, block, weights, out[rows], lse[rows])
         if plain:
-            narrow = dataclasses.replace(block, q=q[rows], k=block.k.to(q.dtype), v=block.v.to(q.dtype))
+            narrow = dataclasses.replace(block, q=block.q.to(dtype), k=block.k.to(dtype), v=block.v.to(dtype))
             plain_out[rows] = narrow.attend()[1].to(plain_out.dtype)
 
     # A query that sees no key must give exactly 0 and -inf, and one with invalid metadata exactly NaN.
@@ -120,35 +125,72 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype and torch.equal(a.view(bits), b.view(bits))
 
 
+def precision(call: reference.Call) -> tuple[float, float]:
+    """The rule's `eps` and `tiny`."""
+    dtypes = call.dtype, call.out_dtype or call.dtype
+    return max(torch.finfo(dtype).eps for dtype in dtypes), 2.0**-24 if torch.float16 in dtypes else 2.0**-126
+
+
+def float32_error(block: reference.Block, lse: Tensor) -> Tensor:
+    """The rule's `eta`: [queries, q_heads]."""
+    n = _per_q_head(block, block.times.sum(-1).double())
+    max_k = _per_q_head(block, _visible_norms(block, block.k).amax(-1))
+    return 2.0**-24 * n + 2.0**-20 * (1 + lse.abs() + abs(block.scale) * block.q.norm(dim=-1) * max_k)
+
+
+def score_error(call: reference.Call, block: reference.Block) -> Tensor | None:
+    """What the call's formats let a kernel add to each score: [kv_heads, queries, group, keys]."""
+    if call.q.dtype not in pool.FP8 and call.k_cache_scales is None:
+        return None
+    q, k = reference.by_kv_head(block.q, len(block.k)) * block.scale, block.k.nan_to_num(0, 0, 0)
+    if call.q.dtype in pool.FP8:
+        # Terms of mixed signs lose at random. Those that make up a large score all lose in one direction.
+        head_dim, sizes = q.shape[-1], q.norm(dim=-1, keepdim=True) * k.norm(dim=-1)[:, None, None]
+        products = torch.einsum("hqgd,hkd->hqgk", q, k)
+        return FP8_SUMS_ERROR * (math.sqrt(head_dim) * sizes + head_dim / 2 * products.abs())
+    # Each real element of K is rounded by at most eps / 2, so this is 7 standard deviations or more.
+    return 2 * torch.finfo(call.dtype).eps * torch.einsum("hqgd,hkd->hqgk", q.square(), k.square()).sqrt()
+
+
 def _allowances(
-    block: reference.Block, p: Tensor, out: Tensor, lse: Tensor, dtypes: tuple[torch.dtype, torch.dtype]
+    call: reference.Call, block: reference.Block, p: Tensor, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The error allowed to the output and to the LSE, each [queries, q_heads], given q's and out's dtypes."""
-    _, q_heads, head_dim = out.shape
+    """The error allowed to the output and to the LSE, each [queries, q_heads]."""
 
     def weighted_sum(weights: Tensor, per_key: Tensor) -> Tensor:
         return reference.by_query(torch.einsum("hqgk,hk->hqg", weights, per_key))
 
-    def visible_only(per_key: Tensor) -> Tensor:
-        return torch.where(block.visible[:, None], per_key, 0)  # [queries, kv_heads, keys]
-
-    def per_q_head(per_kv_head: Tensor) -> Tensor:
-        return per_kv_head.repeat_interleave(q_heads // len(block.k), dim=1)
-
-    k_norm, v_norm = block.k.norm(dim=-1), block.finite_v.norm(dim=-1)
-    n = block.visible.sum(-1, keepdim=True).double()
-    max_k = per_q_head(visible_only(k_norm).amax(-1))
-    sum_v = per_q_head(visible_only(v_norm).sum(-1))
+    out, v_norm = out.nan_to_num(0, 0, 0), block.finite_v.norm(dim=-1)
+    sum_v = _per_q_head(block, _visible_norms(block, block.finite_v).sum(-1))
     max_p = reference.by_query(p.amax(-1))
+    spread = weighted_sum(p.square(), v_norm.square())
 
-    eps = max(torch.finfo(dtype).eps for dtype in dtypes)
-    tiny = 2.0**-24 if torch.float16 in dtypes else 2.0**-126
-    eta = 2.0**-24 * n + 2.0**-20 * (1 + lse.abs() + abs(block.scale) * block.q.norm(dim=-1) * max_k)
-    size = torch.maximum(
-        (out.nan_to_num(0, 0, 0).square().sum(-1) + weighted_sum(p.square(), v_norm.square())).sqrt(),
-        weighted_sum(p, v_norm) / 64,
-    )
-    return (eps + eta) * size + tiny * (math.sqrt(head_dim) + max_p * sum_v), eps / 2 + eta
+    (eps, tiny), eta = precision(call), float32_error(block, lse)
+    tiny_weight = tiny
+    if call.q.dtype in pool.FP8:
+        eps, tiny_weight = eps + FP8_WEIGHTS_ERROR, FP8_WEIGHTS_UNDERFLOW
+    size = torch.maximum((out.square().sum(-1) + spread).sqrt(), weighted_sum(p, v_norm) / 64)
+    on_out = (eps + eta) * size + tiny * math.sqrt(out.shape[-1]) + tiny_weight * max_p * sum_v
+    on_lse = eps / 2 + eta
+    if (delta := score_error(call, block)) is None:
+        return on_out, on_lse
+
+    o = reference.by_kv_head(out, len(block.k))
+    to_v = torch.cdist(o.flatten(1, 2), block.finite_v).view_as(p)
+    moved = (p * delta.expm1()).nan_to_num(0).clamp(max=2)  # A weight moves by 1 at most; the rest is room.
+    on_out = on_out + reference.by_query((moved * to_v).norm(dim=-1))
+    if call.k_cache_scales is not None:  # V is rounded as K is.
+        on_out = on_out + torch.finfo(call.dtype).eps / 2 * spread.sqrt()
+    return on_out, on_lse + reference.by_query((p * delta).sum(-1))
+
+
+def _visible_norms(block: reference.Block, tokens: Tensor) -> Tensor:
+    return torch.where(block.times > 0, tokens.norm(dim=-1)[:, None], 0)  # [kv_heads, queries, keys]
+
+
+def _per_q_head(block: reference.Block, x: Tensor) -> Tensor:
+    """[kv_heads, queries] -> [queries, q_heads]"""
+    return x.T.repeat_interleave(block.q.shape[1] // len(block.k), dim=1)
 
 
 def error_of(got: Tensor, want: Tensor) -> Tensor:

@@ -8,17 +8,19 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import Array
 from torch import Tensor
 
 import jax_attn
-from jax_attn._tools import Implementation, is_interpreted, kernel_name, untried
-from parity._src import bridge, rule
+from jax_attn._tools import Implementation, Unpaged, is_interpreted, kernel_name, untried
+from parity._src import bridge, gradient_rule, rule
 from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS, Case, Inputs
 from parity._src.result import Result, Step
+from torch_ref.backward import Gradients
 
-Caches = tuple[Array, Array | None]
+Caches = tuple[Any, Any]  # Pools of any format. The second may be None.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Subject:
     paged_attention: Callable[..., tuple[Array, Array]]
     append_kv: Callable[..., Caches]
     append_and_attend: Callable[..., Any] | None = None  # If given, it serves the steps that append.
+    varlen_attention: Callable[..., tuple[Array, Array]] = jax_attn.varlen_attention
 
 
 UNFUSED = Subject(jax_attn.paged_attention, jax_attn.append_kv)
@@ -50,18 +53,23 @@ def run_case(case: Case, implementation: str, subject: Subject = LIBRARY) -> Res
     static = (subject, untried(implementation, case.head_dim), tuple(static_options(case).items()))
     each_step = case.each_step(device)
     first = next(each_step)
-    caches = jax.tree.map(bridge.to_jax, (first.k_cache, first.v_cache))
+    caches = tuple(map(bridge.pool_to_jax, first.pools))
     try:
         # A refusal comes while tracing. The same exception from a later stage is a fault, and propagates.
-        _append_and_attend.trace(*static, caches, *_arguments(first))
+        _append_and_attend.trace(*static, caches, *_arguments(case, first, 0))
     except NotImplementedError as refusal:
         return Result(case, implementation, device, reason=str(refusal))
 
     kernel, steps = kernel_of(case, first, implementation), []
-    for inputs in itertools.chain([first], each_step):
-        out, lse, caches = jax.block_until_ready(_append_and_attend(*static, caches, *_arguments(inputs)))
-        verdict = rule.expect(case, inputs).judge(bridge.to_torch(out), bridge.to_torch(lse))
-        steps.append(Step(verdict, _same_caches(caches, inputs) if case.append else None))
+    for step, inputs in enumerate(itertools.chain([first], each_step)):
+        results = _append_and_attend(*static, caches, *_arguments(case, inputs, step))
+        out, lse, caches, gradients = jax.block_until_ready(results)
+        call, verdicts = rule.call_of(case, inputs), {}
+        verdict = rule.expect_call(call).judge(bridge.to_torch(out), bridge.to_torch(lse))
+        if gradients:
+            expected = gradient_rule.expect(call, case.cotangents(inputs, step))
+            verdicts = expected.judge(jax.tree.map(bridge.to_torch, gradients))
+        steps.append(Step(verdict, _same_caches(caches, inputs) if case.append else None, verdicts))
     return Result(case, implementation, device, tuple(steps), kernel=kernel)
 
 
@@ -70,8 +78,9 @@ def kernel_of(case: Case, inputs: Inputs, implementation: str | Implementation) 
         return jax.ShapeDtypeStruct(tensor.shape, jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
 
     new = () if inputs.k_new is None else (inputs.k_new, inputs.v_new)
-    arguments = inputs.q, (inputs.k_cache, inputs.v_cache), new, inputs.metadata
-    shapes, arrays = jax.tree.map(like, (arguments, inputs.arrays))
+    q, new, (table, *lengths), arrays = jax.tree.map(like, (inputs.q, new, inputs.metadata, inputs.arrays))
+    caches = tuple(bridge.pool_to_jax(cache, like) for cache in inputs.pools)
+    shapes = q, caches, new, (Unpaged(len(inputs.k_cache)) if case.packed else table, *lengths)
     return kernel_name(shapes, arrays, **static_options(case), implementation=implementation)
 
 
@@ -83,32 +92,70 @@ def _append_and_attend(
     caches: Caches,
     q: Array,
     new: tuple[Array | None, ...],
-    metadata: tuple[Array, ...],
+    metadata: tuple[Array | None, ...],
     arrays: dict[str, Array],
-) -> tuple[Array, Array, Caches]:
+    cotangents: tuple[Array, Array | None] | None,
+) -> tuple[Array, Array, Caches, Gradients | None]:
+    """Without a table in `metadata`, the sequences are packed."""
     keywords = {**dict(options), **arrays, "return_lse": True, "implementation": implementation}
-    if new and subject.append_and_attend:
+
+    def attend(q: Array, k_cache: Any, v_cache: Any, **changes: Array) -> tuple[Array, Array]:
+        if metadata[0] is not None:
+            return subject.paged_attention(q, k_cache, v_cache, *metadata, **keywords | changes)
+        k, v = jax.tree.map(lambda x: x[:, 0], (k_cache, v_cache))
+        return subject.varlen_attention(q, k, v, *metadata[1:], **keywords | changes)
+
+    gradients = None
+    if new and subject.append_and_attend and not cotangents:
         out, lse, k_cache, v_cache = subject.append_and_attend(q, *caches, *new, *metadata, **keywords)
         caches = k_cache, v_cache
     else:
         if new:
             storage = {name: keywords[name] for name in APPEND_OPTIONS if name in keywords}
             caches = subject.append_kv(*caches, *new, *metadata, **storage, implementation=implementation)
-        out, lse = subject.paged_attention(q, *caches, *metadata, **keywords)
-    dtype = keywords.get("out_dtype", q.dtype)
+        if cotangents:
+            out, lse, gradients = differentiated(attend, q, caches, arrays.get("sinks"), cotangents)
+        else:
+            out, lse = attend(q, *caches)
+    dtype = keywords.get("out_dtype", "bfloat16" if q.itemsize == 1 else q.dtype)
     if (out.dtype, lse.dtype) != (dtype, "float32"):
         raise TypeError(f"got {out.dtype} output and {lse.dtype} LSE; they must be {dtype} and float32")
-    return out, lse, caches
+    return out, lse, caches, gradients
 
 
-def _arguments(inputs: Inputs) -> tuple[Array, tuple[Array | None, ...], tuple[Array, ...], dict[str, Array]]:
-    def present(*tensors: Tensor | None) -> tuple[Array, ...]:
-        return tuple(bridge.to_jax(tensor) for tensor in tensors if tensor is not None)
+def differentiated(
+    attend: Callable[..., tuple[Array, Array]],
+    q: Array,
+    caches: Caches,
+    sinks: Array | None,
+    cotangents: tuple[Array, Array | None],
+) -> tuple[Array, Array, Gradients]:
+    """The output, the LSE and the gradients of `attend(q, *caches, sinks=sinks)`. An 8-bit pool has none."""
+    fixed, (d_out, d_lse) = caches[0].dtype.itemsize == 1, cotangents
 
-    arrays = jax.tree.map(bridge.to_jax, inputs.arrays)
-    new = () if inputs.k_new is None else jax.tree.map(bridge.to_jax, (inputs.k_new, inputs.v_new))
-    return bridge.to_jax(inputs.q), new, present(*inputs.metadata), arrays
+    def function(q: Array, k: Any, v: Any, sinks: Array | None) -> tuple[tuple[Array, Array | None], Array]:
+        out, lse = attend(q, *(caches if fixed else (k, v)), **({} if sinks is None else {"sinks": sinks}))
+        return (out, None if d_lse is None else lse), lse
+
+    (out, _), pull_back, lse = jax.vjp(function, q, *((None, None) if fixed else caches), sinks, has_aux=True)
+    return out, lse, Gradients(*pull_back((d_out, d_lse)))
+
+
+def _arguments(case: Case, inputs: Inputs, step: int) -> tuple[Any, ...]:
+    """Those of `_append_and_attend` after the caches."""
+    metadata: tuple[Tensor | None, ...] = tuple(x for x in inputs.metadata if x is not None)
+    arrays = dict(inputs.arrays)
+    if case.packed:
+        starts, cu_q_lens = arrays.pop("page_starts"), inputs.cu_q_lens
+        if cu_q_lens is None:
+            cu_q_lens = torch.arange(len(starts) + 1, dtype=torch.int32, device=starts.device)
+        cu_kv_lens = torch.cat([starts, starts[-1:] + inputs.kv_lens[-1:]])
+        metadata = None, cu_q_lens, None if torch.equal(cu_q_lens, cu_kv_lens) else cu_kv_lens
+    new = () if inputs.k_new is None else (inputs.k_new, inputs.v_new)
+    cotangents = tuple(case.cotangents(inputs, step)) if case.gradients else None
+    return jax.tree.map(bridge.to_jax, (inputs.q, new, metadata, arrays, cotangents))
 
 
 def _same_caches(caches: Caches, inputs: Inputs) -> bool:
-    return all(map(rule.same_bits, map(bridge.to_torch, jax.tree.leaves(caches)), inputs.caches))
+    pairs = zip(jax.tree.leaves(caches), jax.tree.leaves(inputs.pools), strict=True)
+    return all(rule.same_bits(bridge.to_torch(got), want) for got, want in pairs)

@@ -1,10 +1,19 @@
+import functools
 import itertools
 import math
 
 import pytest
 import torch
 
-from torch_ref import append_kv, paged_attention, reference
+from torch_ref import (
+    Quantized,
+    append_kv,
+    paged_attention,
+    paged_attention_gradients,
+    reference,
+    varlen_attention,
+    varlen_attention_gradients,
+)
 
 
 def ints(values):
@@ -279,3 +288,61 @@ def test_a_non_finite_value_reaches_only_its_channel_of_the_queries_that_see_it(
     torch.testing.assert_close(
         out[:, 0], torch.tensor([[1, 1], [math.inf, 2], [math.nan, 3]]), equal_nan=True
     )
+
+
+def test_a_top_k_is_attention_over_the_listed_keys_with_their_repeats():
+    q, k, v = torch.randn(3, 9, 2, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    # Blocks of 2, for the last query: block 4 is half past the length, and 5 wholly.
+    indices = torch.tensor([[[4, 0, -1, 0], [5, 2, 2**31 - 1, 1]]])
+    listed = [8, 0, 1, 0, 1], [4, 5, 2, 3]
+    want = [(k[keys, h] @ q[-1, h] / 8**0.5).softmax(0) @ v[keys, h] for h, keys in enumerate(listed)]
+    k[6:8] = v[6:8] = k[:2, 1] = v[:2, 1] = math.nan
+    paged = k[:, None], v[:, None], torch.tensor([[0, 1, 2, 3, 4, 5, -1, -1, 8]]), torch.tensor([9])
+    attend = functools.partial(paged_attention, q[-1:], *paged, topk_indices=indices, topk_block_size=2)
+    torch.testing.assert_close(attend()[0], torch.stack(want))
+    paged[2][0, 4] = 9
+    assert attend()[0].isnan().all(1).tolist() == [False, True]
+
+
+def test_the_append_scales_each_group_by_its_largest_magnitude():
+    new = torch.tensor([[[254.0, -3, 0, 0, 1, math.inf]]])
+    pools = [Quantized(torch.ones(1, 2, 1, 6, dtype=torch.int8), torch.ones(1, 2, 1, 3)) for _ in "kv"]
+    append_kv(*pools, new, -new, torch.tensor([[0]]), torch.tensor([2]))
+    assert pools[0].values.flatten().tolist() == [1] * 6 + [127, -2, 0, 0, 0, 0]
+    want = torch.tensor([1, 1, 1, 2, 2.0**-126, math.nan])
+    torch.testing.assert_close(pools[1].scales.flatten(), want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_gradients_are_the_finite_differences_of_the_output_and_the_lse():
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape):
+        return torch.randn(shape, dtype=torch.float64, generator=generator)
+
+    # Two forks that share page 2, in the second of two layers. Page 3 and the last row of q are unused.
+    metadata = torch.tensor([[2, 0], [2, 1]]), torch.tensor([5, 6]), torch.tensor([0, 2, 5])
+    options = {"softcap": 2.0, "layer": 1, "layout": "HND", "k_scale": torch.tensor([0.5, 2]), "q_scale": 0.7}
+    point = normal(6, 4, 8), normal(2, 4, 2, 3, 8), normal(2, 4, 2, 3, 4), normal(4)
+    point[1][1, 3] = point[2][0] = math.nan
+    d_out, d_lse = normal(6, 4, 4), normal(6, 4)
+
+    def loss(q, k, v, sinks):
+        out, lse = paged_attention(q, k, v, *metadata, sinks=sinks, return_lse=True, **options)
+        return (out * d_out).sum() + (lse * d_lse)[:5].sum()
+
+    got = paged_attention_gradients(d_out, *point[:3], *metadata, d_lse=d_lse, sinks=point[3], **options)
+    for n, gradient in enumerate(got):
+        step = 1e-6 * normal(*gradient.shape)
+        ahead, behind = (loss(*point[:n], point[n] + x, *point[n + 1 :]) for x in (step, -step))
+        assert float((gradient * step).sum()) == pytest.approx(float(ahead - behind) / 2, rel=1e-6)
+    assert not (got.dq[5].any() or got.dk[1, 3].any() or got.dv[0].any())
+
+
+def test_packed_sequences_are_sdpa_on_each_with_its_gradients():
+    q, k, v, d_out = torch.randn(4, 9, 2, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    bounds, leaves = torch.tensor([0, 4, 4, 9]), [x.clone().requires_grad_() for x in (q, k, v)]
+    each = zip(*(x.transpose(0, 1).split([4, 5], 1) for x in leaves), strict=True)
+    want = torch.cat([torch.nn.functional.scaled_dot_product_attention(*x, is_causal=True) for x in each], 1)
+    torch.testing.assert_close(varlen_attention(q, k, v, bounds), want.transpose(0, 1))
+    got = varlen_attention_gradients(d_out, q, k, v, bounds)
+    torch.testing.assert_close(got[:3], torch.autograd.grad(want, leaves, d_out.transpose(0, 1)))

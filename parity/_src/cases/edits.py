@@ -45,6 +45,16 @@ def one_table_row(_: Case, inputs: Inputs) -> Inputs:
     return inputs
 
 
+def shared_prefix(pages: int) -> Edit:
+    """Makes the sequences forks of the first, with so many pages in common."""
+
+    def edit(_: Case, inputs: Inputs) -> Inputs:
+        inputs.page_table[1:, :pages] = inputs.page_table[0, :pages]
+        return inputs
+
+    return edit
+
+
 def loud_new_values(_: Case, inputs: Inputs) -> Inputs:
     """Appends values that pass FP8's range, one of them infinite."""
     assert inputs.v_new is not None
@@ -53,12 +63,12 @@ def loud_new_values(_: Case, inputs: Inputs) -> Inputs:
 
 
 def fill_unseen_slots(value: float) -> Edit:
-    """Overwrites every slot of the pool that no query can see."""
+    """Overwrites every slot of the pool that no query can see, or under a top-k selects on that KV head."""
 
     def edit(case: Case, inputs: Inputs) -> Inputs:
-        unseen = inputs.k_cache.new_ones(inputs.k_cache.shape[:2], dtype=torch.bool)
-        for sequence, keys in enumerate(_seen_keys(case, inputs)):
-            unseen[_slots(case, inputs, sequence, keys)] = False
+        unseen = inputs.k_cache.new_ones(inputs.k_cache.shape[:3], dtype=torch.bool)
+        for sequence, (keys, by_head) in enumerate(_seen_keys(case, inputs)):
+            unseen[_slots(case, inputs, sequence, keys)] &= ~by_head.T
         for cache in inputs.caches:
             cache[unseen] = value
         return inputs
@@ -70,7 +80,7 @@ def fill_unseen_table_entries(page: int) -> Edit:
     """Overwrites the entries whose pages hold no key that a query can see."""
 
     def edit(case: Case, inputs: Inputs) -> Inputs:
-        for row, keys in zip(inputs.page_table, _seen_keys(case, inputs), strict=True):
+        for row, (keys, _) in zip(inputs.page_table, _seen_keys(case, inputs), strict=True):
             row[~torch.isin(torch.arange(len(row), device=row.device), keys // case.page_size)] = page
         return inputs
 
@@ -110,18 +120,23 @@ def overwrite(array: str, index: int | tuple[int, ...], value: float) -> Edit:
     return edit
 
 
-def _seen_keys(case: Case, inputs: Inputs) -> Iterator[Tensor]:
-    """For each sequence, the keys that at least one of its queries can see, and all the nodes of its tree."""
-    masks: Arguments = {name: inputs.arrays.get(name) for name in ("key_range", "tree_mask")}
+def _seen_keys(case: Case, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each sequence, the keys that its queries can see, and on which heads: [kv_heads or 1, keys].
+
+    They include all the nodes of its tree. Under a top-k they include what it appends, on no head.
+    """
+    masks: Arguments = {name: inputs.arrays.get(name) for name in ("key_range", "tree_mask", "topk_indices")}
     masks |= {name: getattr(case, name) for name in ("causal", "window_size", "attention_chunk")}
+    masks["topk_block_size"] = case.topk_block_size
     call, row = Call(inputs.q, inputs.k_cache, inputs.v_cache, *inputs.metadata, **masks), 0
     for first, q_len, kv_len in zip(case.first_positions, case.query_counts, case.kv_lens, strict=True):
         token = torch.arange(q_len, device=inputs.q.device)
         keys = call.seen_keys(row + token, token, first, kv_len) if q_len else token
-        if case.tree_columns:
-            nodes = first + token
-            keys = torch.cat([keys, nodes[(nodes >= 0) & (nodes < kv_len)]])
-        yield keys
+        if case.append if case.topk else case.tree_columns:
+            own = token + (kv_len - q_len if case.topk else first)
+            keys = torch.cat([keys, own[(own >= 0) & (own < kv_len)]]).unique()
+        everywhere = torch.ones_like(keys, dtype=torch.bool)[None]
+        yield keys, call.seen_by_head(row + token, token, first, keys) if case.topk else everywhere
         row += q_len
 
 

@@ -1,5 +1,6 @@
-"""Seeded values of the two masks that have a row for each query."""
+"""Seeded values of the masks that have a row for each query."""
 
+import math
 import random
 from collections.abc import Sequence
 from typing import Literal
@@ -37,3 +38,33 @@ def tree_mask(columns: int, q_lens: Sequence[int], padded_rows: int, rng: random
                 sees[node] |= sees[parent]
         trees.append(sees[:, :columns])
     return torch.cat([*trees, torch.ones(padded_rows, columns, dtype=torch.bool)])
+
+
+def topk_indices(
+    shape: tuple[int, ...],
+    block_size: int,
+    kv_lens: Sequence[int],
+    firsts: Sequence[int],
+    q_lens: Sequence[int],
+    padded_rows: int,
+    generator: torch.Generator,
+) -> Tensor:
+    """[total_q, *shape]: blocks up to the query's own in any order, as an indexer chooses them.
+
+    A fifth of the entries are then made odd: -1, a repeat, any block, the first past the length, or huge.
+    """
+    lists, k = [], shape[-1]
+    for kv_len, first, q_len in zip(kv_lens, firsts, q_lens, strict=True):
+        blocks, size = max(0, -(-kv_len // block_size)), (q_len, math.prod(shape[:-1]))
+        own = ((first + torch.arange(q_len)) // block_size).clamp(0, max(0, blocks - 1))[:, None, None]
+        merit = torch.rand(*size, max(blocks, k), generator=generator)
+        chosen = (merit - (torch.arange(merit.shape[-1]) > own).float()).topk(k).indices
+        chosen = torch.where(chosen > own, -1, chosen)
+        chosen = chosen.gather(-1, torch.rand(*size, k, generator=generator).argsort())
+        anywhere = torch.randint(blocks + 1, chosen.shape, generator=generator)
+        odd = -1, -1, chosen.roll(1, -1), chosen.roll(k // 2, -1), anywhere, blocks, 2**31 - 1, -(2**31)
+        kind = torch.randint(5 * len(odd), chosen.shape, generator=generator)
+        for number, entry in enumerate(odd):
+            chosen = torch.where(kind == number, entry, chosen)
+        lists.append(chosen.reshape(q_len, *shape))
+    return torch.cat([*lists, torch.zeros(padded_rows, *shape, dtype=torch.long)]).int()
