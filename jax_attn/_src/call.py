@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from jax_attn._src import append
+from jax_attn._src.checks import scales
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
@@ -55,10 +56,14 @@ class Call:
     def with_pools(self, arrays: tuple[Any, ...]) -> "Call":
         return dataclasses.replace(self, cache=dataclasses.replace(self.cache, arrays=arrays))
 
+    def with_divisors(self) -> "Call":
+        """XLA fuses this into its append. Ahead of a kernel it would be a launch of its own."""
+        return self if self.new is None else dataclasses.replace(self, params=scales.as_divisors(self.params))
+
     def new_as_stored(self) -> tuple[Any, ...]:
         assert self.new is not None
-        scales = ScoreParams(k_scale=self.params.k_scale, v_scale=self.params.v_scale)
-        return append.as_stored(self.new, scales, formats=self.cache.formats)
+        fixed = ScoreParams(k_scale=self.params.k_scale, v_scale=self.params.v_scale)
+        return append.as_stored(self.new, fixed, formats=self.cache.formats)
 
     def appended(self) -> "Call":
         if self.new is None:
