@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_attn._src.call import Call, Result
-from jax_attn._src.checks import scales
 from jax_attn._src.core.transforms import vary_like
 
 type Attend = Callable[[Call], Result]
@@ -26,15 +25,14 @@ def mappable(attend: Attend, serves: Callable[[Call], bool], settings: Callable[
     def rule(size: int, in_mapped: list[Call], call: Call) -> tuple[Result, Any]:
         (mapped,) = in_mapped
         writes = call.new is not None and _any(_what_is_stored(mapped))
-        pools: tuple[Array, ...] = ()
+        pools: tuple[Any, ...] = ()
         if call.new is not None and not writes:  # One append serves all.
-            call = dataclasses.replace(call, params=scales.as_divisors(call.params))
-            call, mapped = call.appended(), dataclasses.replace(mapped, new=None)
+            call, mapped = call.with_divisors().appended(), dataclasses.replace(mapped, new=None)
             pools = call.cache.arrays
         with settings():
             out, lse, written = _Mapped(call, mapped, size).attend(function, serves)
         result = out, lse, written or pools
-        return result, (True, None if lse is None else True, (writes,) * len(result[2]))
+        return result, (True, None if lse is None else True, jax.tree.map(lambda _: writes, result[2]))
 
     return function
 
@@ -52,7 +50,7 @@ class _Mapped:
         if self.size == 0:
             one = jax.eval_shape(lambda: attend(self._each(lambda x: jnp.zeros(x.shape[1:], x.dtype))))
             return jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), one)
-        shared = not _any(mapped.cache, mapped.mask, params.scale, params.k_scale, params.v_scale)
+        shared = not _any(mapped.cache, mapped.mask, dataclasses.replace(params, slopes=None, sinks=None))
         if shared and call.new is None and not call.batch_invariant:
             if not _any(mapped.meta) and serves(folded := self._into_heads()):
                 return jax.tree.map(self._out_of_heads, attend(folded))
@@ -111,11 +109,11 @@ class _Mapped:
         pools = call.cache.arrays
         if stacked:
             pools = jax.tree.map(self._whole, pools, self.mapped.cache.arrays)
-        shape, layers = pools[0].shape, 1 if call.cache.layer is None else pools[0].shape[1]
+        whole, layers = pools, 1 if call.cache.layer is None else pools[0].shape[1]
         if stacked and call.cache.layer is not None:
-            pools = tuple(lax.collapse(pool, 0, 2) for pool in pools)
+            pools = jax.tree.map(lambda x: lax.collapse(x, 0, 2), pools)
 
-        def one(carried: tuple[Array, ...], index: Array) -> tuple[tuple[Array, ...], Any]:
+        def one(carried: tuple[Any, ...], index: Array) -> tuple[tuple[Any, ...], Any]:
             own = self._each(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False))
             if stacked:
                 layer = jnp.zeros(1, jnp.int32) if own.cache.layer is None else own.cache.layer
@@ -127,7 +125,7 @@ class _Mapped:
 
         start = vary_like(pools, _what_is_stored(call)) if appends else ()
         written, (out, lse) = lax.scan(one, start, jnp.arange(self.size, dtype=jnp.int32))
-        return out, lse, tuple(pool.reshape(shape) for pool in written)
+        return out, lse, written and jax.tree.map(lambda x, like: x.reshape(like.shape), written, whole)
 
     def _each(self, pick: Callable[[Array], Array]) -> Call:
         return jax.tree.map(lambda x, is_mapped: pick(x) if is_mapped else x, self.call, self.mapped)

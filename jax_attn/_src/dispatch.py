@@ -15,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_attn._src import batching
+from jax_attn._src import batching, gradients
 from jax_attn._src.call import Call, Result
-from jax_attn._src.checks import arguments, scales, spellings
+from jax_attn._src.checks import arguments, spellings
 from jax_attn._src.core.pool import Cache
-from jax_attn._src.core.transforms import inference_only, vary_like
+from jax_attn._src.core.transforms import vary_like
+from jax_attn._src.cotangents import Backward, Gradients
 from jax_attn._src.xla import attention as xla
+from jax_attn._src.xla import backward as xla_backward
 
 _NO_KERNELS: str | None = None
 try:  # Only the kernels use JAX's experimental and private parts, so XLA serves whatever becomes of those.
@@ -143,7 +145,7 @@ def attend(call: Call, implementation: Implementation) -> Result:
         return _attend(call, target=target, check=check)
 
 
-@inference_only
+@functools.partial(jax.jit, static_argnames=("target", "check"))
 def _attend(call: Call, *, target: Target | None, check: bool) -> Result:
     def serves(call: Call) -> bool:
         try:
@@ -156,7 +158,18 @@ def _attend(call: Call, *, target: Target | None, check: bool) -> Result:
     def run(call: Call) -> Result:
         return _run(call, _if_proven(call, target, check), check)
 
-    return batching.mappable(run, serves, functools.partial(_usual_settings, target))(call)
+    forward = batching.mappable(run, serves, functools.partial(_usual_settings, target))
+    return gradients.differentiable(forward, functools.partial(_backward, target=target))(call)
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def _backward(given: Backward, *, target: Target | None) -> Gradients:
+    if target is not None:
+        reason = "the Pallas kernels have no backward pass"
+        if not target.optional:
+            raise NotImplementedError(reason)
+        _warn_once(reason)
+    return xla_backward.gradients(given)
 
 
 def _if_proven(call: Call, target: Target | None, check: bool) -> Target | None:
@@ -184,7 +197,7 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
         return out, lse, vary_like(cache.arrays, (call.cache, call.new_as_stored(), call.meta))
 
     def by_xla() -> Result:
-        appended = _with_divisors(call).appended()
+        appended = call.with_divisors().appended()
         if call.q.size == 0:
             out = jnp.zeros((*call.q.shape[:2], call.cache.v_head_dim), jnp.float32)
             return result(out, out[..., 0], appended.cache)
@@ -192,7 +205,7 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
 
     def by_kernel(target: Target) -> Result:
         kernel = functools.partial(launch.attend, target=target)
-        own = _with_divisors(call) if target.interpret else call  # There the append is XLA's.
+        own = call.with_divisors() if target.interpret else call  # There the append is XLA's.
         return result(*(self_check.checked(kernel, own, target) if check else kernel(own)))
 
     if target is None:
@@ -200,11 +213,6 @@ def _run(call: Call, target: Target | None, check: bool) -> Result:
     if target.optional:  # A host with a GPU can still place this call on its CPU.
         return lax.platform_dependent(cuda=functools.partial(by_kernel, target), default=by_xla)
     return by_kernel(target)
-
-
-def _with_divisors(call: Call) -> Call:
-    """XLA fuses this into its append. Ahead of a kernel it would be a launch of its own."""
-    return call if call.new is None else dataclasses.replace(call, params=scales.as_divisors(call.params))
 
 
 def _usual_settings(target: Target | None) -> contextlib.AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""The functions under jit, scan, shard_map, export and grad."""
+"""The functions under jit, scan, shard_map and export."""
 
 import dataclasses
 import functools
@@ -135,19 +135,3 @@ def test_xla_exports_for_any_number_of_pages_and_the_kernels_refuse():
 def test_the_same_inputs_give_the_same_bits(implementation):
     attend = functools.partial(jax_attn.paged_attention, **arrays(PREFILL), implementation=implementation)
     assert_same_bits(attend(), attend())
-
-
-@pytest.mark.parametrize("function", ["xla", "interpret", "append", "merge"])
-def test_grad_says_that_these_are_inference_kernels(function):
-    arguments = arrays(DECODE)
-    q, *caches, page_table, kv_lens = arguments.values()
-
-    def loss(q):
-        if function == "append":
-            return jax_attn.append_kv(*caches, q[:, :2], q[:, :2], page_table, kv_lens)[0].sum()
-        if function == "merge":
-            return jax_attn.merge_states(q[None], q[None, ..., 0])[0].sum()
-        return jax_attn.paged_attention(q, *caches, page_table, kv_lens, implementation=function).sum()
-
-    with pytest.raises(NotImplementedError, match="inference kernels"):
-        jax.grad(loss)(q)

@@ -10,29 +10,37 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+NO_APPEND_GRADIENT = (
+    "an append has no gradient; train with varlen_attention, or with paged_attention on pools that you "
+    "build with JAX's own operations"
+)
+
 
 def inference_only[R](fn: Callable[..., R]) -> Callable[..., R]:
-    """Jits `fn`, with its keyword-only arguments static, and makes differentiating it a clear error."""
+    """Jits a step of the append, with its keyword-only arguments static. Differentiating it is an error."""
     parameters = inspect.signature(fn).parameters.values()
 
     @functools.partial(jax.jit, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY])
     @functools.wraps(fn)
     def wrapped(*arrays: Any, **static: Any) -> Any:
-        return fn(*_without_gradient(arrays), **static)
+        return fn(*without_gradient(arrays, NO_APPEND_GRADIENT), **static)
 
     return wrapped
 
 
-@jax.custom_jvp
-def _without_gradient[T](arrays: T) -> T:
-    return arrays
+def without_gradient[T](tree: T, refusal: str) -> T:
+    """The same arrays. Differentiating with respect to one raises NotImplementedError."""
+    return _refusing(tree, refusal) if jax.tree.leaves(tree) else tree
 
 
-@_without_gradient.defjvp
-def _refuse_gradient(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "jax_attn's functions are inference kernels with no gradient; train with jax.nn.dot_product_attention"
-    )
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _refusing(tree: Any, refusal: str) -> Any:
+    return tree
+
+
+@_refusing.defjvp
+def _refuse_gradient(refusal: str, *_: Any) -> NoReturn:
+    raise NotImplementedError(refusal)
 
 
 def on_host(function: Callable[[Any], None], tree: Any, refusal: str) -> None:

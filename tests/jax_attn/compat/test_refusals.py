@@ -163,9 +163,3 @@ def test_implementation_reaches_the_library(name):
 def test_a_traced_option(option, value):
     with pytest.raises(TypeError, match=f"{option} is traced"):
         jax.jit(compat.flash_attn_varlen_func)(**SOUND["flash_attn_varlen_func"], **{option: value})
-
-
-def test_a_gradient():
-    call = SOUND["flash_attn_varlen_func"]
-    with pytest.raises(NotImplementedError, match="inference kernels"):
-        jax.grad(lambda q: compat.flash_attn_varlen_func(**call | {"q": q}).sum())(call["q"])
