@@ -27,7 +27,7 @@ class Counts:
     executed: int = 0  # warp instructions
     issue: int = 0  # those that the assembler keeps, with an estimate for the ones that it expands
     special: int = 0  # those on the special function unit
-    tensor: int = 0  # FLOPs on the tensor cores
+    tensor: int = 0  # FLOPs on the tensor cores; those on FP8, which run at twice the rate, count half
     wavefronts: int = 0  # of shared memory
     ideal_wavefronts: int = 0  # what they would be with no bank conflict
     sectors: int = 0  # of global memory. Each instruction counts its own, and nothing is cached.
@@ -98,7 +98,7 @@ class Reading:
 def weights(opcode):
     """A warp instruction's `issue`, `special` and `tensor`."""
     if shape := re.match(r"w?g?mma.*\.m\d+n(\d+)k(\d+)", opcode):
-        return 1, 0, 2 * 16 * int(shape[1]) * int(shape[2])
+        return 1, 0, 2 * 16 * int(shape[1]) * int(shape[2]) // (2 if re.search(r"\.e\dm\d", opcode) else 1)
     if re.match(r"mov\.|cvta\.|ld\.param|cvt\.[us]\d+\.u\d+$", opcode):
         return 0, 0, 0
     if re.match(r"(div|rem)\.[us]", opcode):

@@ -31,6 +31,20 @@ def _matmul(a, b, out, N: tl.constexpr, K: tl.constexpr):
     tl.store(out + rows * N + columns, total)
 
 
+def fp8_products(q, k, v, **settings):
+    """Gives (q @ k.T) @ v.T. The first product is rounded to v's type, and is the second's A in registers."""
+    launcher, out_type = Launcher("H100", settings), jax.ShapeDtypeStruct((64, 64), np.float32)
+    out = launcher.triton_call(q, k, v, kernel=_fp8_products, out_type=out_type, grid=(1,))
+    return out, launcher.launches
+
+
+@triton.jit
+def _fp8_products(q, k, v, out):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    scores = tl.dot(tl.load(q + at), tl.load(k + at).T)
+    tl.store(out + at, tl.dot(scores.to(v.dtype.element_ty), tl.load(v + at).T))
+
+
 def convert(x, dtype, gpu, **settings):
     launcher, out_type = Launcher(gpu, settings), jax.ShapeDtypeStruct(x.shape, dtype)
     out = launcher.triton_call(x, kernel=_convert, out_type=out_type, grid=(x.size // 256,), num_warps=1)

@@ -2,13 +2,20 @@
 #include "access.h"
 #include "formats.h"
 
-enum { kFloat16, kBfloat16 };  // an instruction's mode
+// How to read 16 bits of an operand. FP8 operands lie as 16-bit ones do, with two values along k in each place,
+// so their product is that of the low bytes plus that of the high bytes.
+enum { kFloat16, kBfloat16, kE4m3, kE5m2, kHighByte };
 
 static void widen(int mode, const u16* __restrict bits, float* __restrict values, int count) {
+  int shift = mode & kHighByte ? 8 : 0;
   if (mode == kBfloat16)
     for (int k = 0; k < count; k++) values[k] = Bfloat16::widen(bits[k]);
-  else
+  else if (mode == kFloat16)
     for (int k = 0; k < count; k++) values[k] = Float16::widen(bits[k]);
+  else if ((mode & ~kHighByte) == kE4m3)
+    for (int k = 0; k < count; k++) values[k] = E4m3::widen(bits[k] >> shift);
+  else
+    for (int k = 0; k < count; k++) values[k] = E5m2::widen(bits[k] >> shift);
 }
 
 // 8 rows of A or 8 columns of B: two 8 x 8 halves along k.
@@ -123,7 +130,7 @@ static u64 uniform(Warp& warp, int r, const char* use) {
 }
 
 // in: B's descriptor, whether to accumulate, and A's descriptor or four registers.
-// transposed: 1 for B, plus 2 for A. is_signed: 1 to negate the product.
+// mode: A's format, and count: B's. transposed: 1 for B, plus 2 for A. is_signed: 1 to negate the product.
 HANDLER(wgmma) {
   Registers& registers = warp.registers;
   bool a_in_registers = ins.in.size() == 6, keep = uniform(warp, ins.in[1], "scale-d");
@@ -132,24 +139,26 @@ HANDLER(wgmma) {
   keep_step(warp, ins, b_descriptor * 1000003 + a_descriptor);
   start_wgmma(warp, ins);
   Access access(warp, Access::by(warp, ins, Event::kRead, kWgmma, warp.wgmmas.join_open()));
-  Panel a[2];
-  for (int rows = 0; rows < 2; rows++) {
-    if (a_in_registers)
-      for (int half = 0; half < 2; half++)
-        a[rows].take(registers, ins.mode, half, ins.in[2 + 2 * half + rows]);
-    else
-      a[rows] = Described(a_descriptor, ins.transposed & 2)
-                    .read(access, warp.block.shared, ins.mode, warp.number % 4 * 2 + rows);
-    a[rows].arrange(false);
-    for (int k = 0; ins.is_signed && k < 128; k++) (&a[rows].values[0][0][0])[k] *= -1;
-  }
-  Described matrix(b_descriptor, ins.transposed & 1);
-  for (size_t panel = 0; panel < ins.out.size() / 4; panel++) {
-    Panel b = matrix.read(access, warp.block.shared, ins.mode, panel);
-    b.arrange(true);
+  for (int byte = 0; byte <= (ins.mode >= kE4m3 ? kHighByte : 0); byte += kHighByte, keep = true) {
+    Panel a[2];
     for (int rows = 0; rows < 2; rows++) {
-      const int* accumulator = &ins.out[4 * panel + 2 * rows];
-      accumulate(registers, accumulator, keep ? accumulator : nullptr, a[rows], b);
+      if (a_in_registers)
+        for (int half = 0; half < 2; half++)
+          a[rows].take(registers, ins.mode | byte, half, ins.in[2 + 2 * half + rows]);
+      else
+        a[rows] = Described(a_descriptor, ins.transposed & 2)
+                      .read(access, warp.block.shared, ins.mode | byte, warp.number % 4 * 2 + rows);
+      a[rows].arrange(false);
+      for (int k = 0; ins.is_signed && k < 128; k++) (&a[rows].values[0][0][0])[k] *= -1;
+    }
+    Described matrix(b_descriptor, ins.transposed & 1);
+    for (size_t panel = 0; panel < ins.out.size() / 4; panel++) {
+      Panel b = matrix.read(access, warp.block.shared, ins.count | byte, panel);
+      b.arrange(true);
+      for (int rows = 0; rows < 2; rows++) {
+        const int* accumulator = &ins.out[4 * panel + 2 * rows];
+        accumulate(registers, accumulator, keep ? accumulator : nullptr, a[rows], b);
+      }
     }
   }
   return true;

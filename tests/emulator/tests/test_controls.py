@@ -52,6 +52,17 @@ def triton_matmul(gpu, a_type, b_type, **settings):
     return launches
 
 
+def triton_fp8_products(q_type, k_type, **settings):
+    q, k, v = (
+        np.random.default_rng(seed).integers(-3, 4, (64, 64)).astype(dtype)
+        for seed, dtype in enumerate((q_type, k_type, q_type))
+    )
+    out, launches = triton_examples.fp8_products(q, k, v, **settings)
+    scores = (q.astype(np.float32) @ k.astype(np.float32).T).astype(q_type)
+    np.testing.assert_array_equal(out, scores.astype(np.float32) @ v.astype(np.float32).T)
+    return launches
+
+
 def triton_widening(gpu, source, target, **settings):
     """Every code but the infinite ones, which Triton's own code for e5m2 turns into numbers."""
     codes = np.arange(256, dtype=np.uint8).view(source)
@@ -110,6 +121,7 @@ QUICK = {
     "triton-sm89-from-e4m3": control(triton_widening, "L40S", E4M3, F16),
     "triton-sm89-to-e4m3": control(triton_narrowing, "L40S", F16, E4M3),
     "triton-sm90-to-e4m3": control(triton_narrowing, "H100", np.float32, E4M3),
+    "triton-sm90-e4m3": control(triton_fp8_products, E4M3, E4M3),
 }
 CONTROLS = QUICK | {
     "jax-matmul": control(jax_matmul, False),
@@ -130,6 +142,7 @@ CONTROLS = QUICK | {
     "triton-sm80-from-e5m2": control(triton_widening, "A100", E5M2, BF16),
     "triton-sm90-from-e4m3": control(triton_widening, "H100", E4M3, BF16),
     "triton-sm90-to-e5m2": control(triton_narrowing, "H100", np.float32, E5M2),
+    "triton-sm90-e5m2-e4m3": control(triton_fp8_products, E5M2, E4M3),
     "triton-counter": triton_counter,
     "triton-arithmetic": triton_arithmetic,
 }
@@ -165,6 +178,12 @@ MISREADINGS = {
     "the order of an FP8 pair": (
         "triton-sm90-to-e4m3",
         r"(e4m3x2\.f32[^,]*)(,[^,]*)(,[^;]*)",
+        r"\1\3\2",
+        None,
+    ),
+    "the order of A's FP8 fragments": (
+        "triton-sm90-e4m3",
+        r"(wgmma\.mma[^}]*\}, \{[^,]*)(,[^,]*)(,[^,]*)",
         r"\1\3\2",
         None,
     ),
