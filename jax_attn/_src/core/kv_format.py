@@ -40,7 +40,7 @@ class Quantized(_LikeAnArray):
 
     A real value is the stored one times its scale. The append sets each scale to its group's largest
     magnitude over the dtype's, so nothing saturates. A group that holds a non-finite value becomes NaN.
-    The scale of an unused slot may be anything. `shape` and `dtype` are those of `values`.
+    The scale of an unused slot may be anything.
 
     Attributes:
         values: int8, float8_e4m3fn or float8_e5m2, in the pool's shape.
@@ -53,10 +53,12 @@ class Quantized(_LikeAnArray):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of `values`."""
         return self.values.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """That of `values`."""
         return self.values.dtype
 
 

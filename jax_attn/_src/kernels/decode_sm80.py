@@ -59,6 +59,8 @@ type Work = WorkTile[SplitInfo]
 
 
 def refusal(call: Call, card: Target) -> str | None:
+    if call.cache.is_scaled:
+        return "a pool without scales of its own"
     if call.batch_invariant:  # The kernels round differently, so one must serve all.
         return "prefill's rounding for batch_invariant"
     total_q, batch = call.q.shape[0], call.meta.batch

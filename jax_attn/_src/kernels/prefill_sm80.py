@@ -1,7 +1,7 @@
 """Prefill on any card: a block of four warps takes one tile of queries on one KV head, for its GQA group.
 
 The warps divide the rows, and all of them load and compute. One launch schedules, attends and combines.
-The products are `mma`, or on Hopper `wgmma` if V is whole lines wide.
+The products are `mma`, or on Hopper `wgmma`.
 Decode's launch runs this body too, for a prompt among its rows.
 """
 
@@ -22,8 +22,10 @@ from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.pool import Cache, Pool
 from jax_attn._src.core.softmax import Scale
 from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.epilogue import Output
 from jax_attn._src.kernels.blocks.kv_format import Reader
+from jax_attn._src.kernels.blocks.kv_tile import KVTile
 from jax_attn._src.kernels.blocks.mask import gaps
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather, sees_bad_page, warps_share
@@ -55,7 +57,7 @@ _KEY_LANES = (1, 2)  # the bits of a lane's number that are t's
 
 
 def refusal(call: Call, card: Target) -> str | None:
-    return None
+    return kv_tile.refusal(call) if call.meta.topk is None else "a call without topk_indices"
 
 
 def fuses_append(call: Call, card: Target) -> bool:
@@ -124,7 +126,7 @@ class Body:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Shared memory holds Q's tile, K's, V's, the staging buffer of an FP8 pool, and the parked work tile."""
+    """Shared memory holds Q's tile, K's, V's, and the parked work tile."""
 
     card: Target
     tuned: tuning.MmaPrefill
@@ -156,8 +158,7 @@ class Config:
 
     @property
     def on_wgmma(self) -> bool:
-        whole_lines = 2 * self.passes[-1].stop % LINE == 0
-        return self.card.has_wgmma and self.block_q >= WARPS * MMA_ROWS and whole_lines
+        return self.card.has_wgmma and self.block_q >= WARPS * MMA_ROWS
 
     @property
     def warp_rows(self) -> int:
@@ -182,13 +183,8 @@ class Config:
         return TileLayout(self.block_kv, 2 * self.passes[0].stop)
 
     @property
-    def staging_offset(self) -> int:
-        return self.q.size + self.k.size + self.v.size
-
-    @property
     def parking_offset(self) -> int:
-        staging = TileLayout(self.block_kv, max(self.head_dim, self.passes[0].stop))
-        return self.staging_offset + (staging.size if self.reader.converts else 0)
+        return self.q.size + self.k.size + self.v.size
 
     @property
     def shared_bytes(self) -> int:
@@ -288,6 +284,10 @@ class _Thread:
         return div(self.index, ptx.LANES)
 
     @property
+    def _unit(self) -> float:
+        return kv_tile.unit(self.call, self.config.reader)
+
+    @property
     def rows(self) -> ByRow[Index]:
         warp_rows = self.config.warp_rows
         own, apart = (MMA_ROWS, WARPS * MMA_ROWS) if self.config.on_wgmma else (warp_rows, MMA_ROWS)
@@ -313,15 +313,20 @@ class _Thread:
         in_a_gap = None if keys.queries is None else gaps(call.meta, call.mask, keys.queries)
         cache = dataclasses.replace(call.cache, layer=keys.layer)
         paged_kv = WarpGather(call.meta, cache, *keys[:4], self.warp * rows, rows, self.lane, in_a_gap)
-        (k_pool, v_pool), shared = cache.pools(), (self.smem + config.staging_offset, paged_kv)
-        k = KVBuffer(config, k_pool, self.smem + config.q.size, *shared)
-        v = KVBuffer(config, dataclasses.replace(v_pool, columns=columns), k.address + config.k.size, *shared)
+
+        def tile(pool: Pool, address: SmemAddress) -> KVBuffer:
+            layout = TileLayout(config.block_kv, 2 * pool.width)
+            return KVBuffer(paged_kv, pool, config.reader, layout, address, config.on_wgmma)
+
+        k_pool, v_pool = cache.pools()
+        k = tile(k_pool, self.smem + config.q.size)
+        v = tile(dataclasses.replace(v_pool, columns=columns), k.address + config.k.size)
         q = self.smem + rem(self.warp * config.warp_rows, config.block_q) * (config.q.lines * LINE)
         return Operands(self.smem if config.on_wgmma else q, k, v, self.lane)
 
     def _start_k(self, work: Work) -> PageLookup:
         k = self._operands(self._keys(work), self.config.passes[0]).k
-        lookup = k.paged_kv.look_up(work.tiles.start * self.config.block_kv)
+        lookup = k.gather.look_up(work.tiles.start * self.config.block_kv)
         k.start(lookup)
         return lookup
 
@@ -351,7 +356,7 @@ class _Thread:
     def _mainloop(self, columns: slice, keys: Parked[_Keys], parked: Parked[Work]) -> Mainloop:
         def scores() -> ByRow[RowScores]:
             thread, rows = self._anew(keys.load()), parked.load().rows
-            return [RowScores.of(self.call, rows, row, self.config.reader.unit) for row in thread.rows]
+            return [RowScores.of(self.call, rows, row, self._unit) for row in thread.rows]
 
         def operands() -> Operands:
             own = keys.load()
@@ -362,9 +367,7 @@ class _Thread:
         )
 
     def _output(self, work: Work) -> Output:
-        return Output(
-            self.call.params, self.out_ref, self.lse_ref, work.rows, self.index, self.config.reader.unit
-        )
+        return Output(self.call.params, self.out_ref, self.lse_ref, work.rows, self.index, self._unit)
 
     def _combine(self, work: Work) -> Combine | None:
         return Combine(self.partials, work.split, self.index) if self.partials else None
@@ -404,7 +407,7 @@ class Mainloop:
             (tile, lookup, states), own = carry, self.operands()
             own.k.wait()
             own.v.start(lookup)
-            lookup = own.k.paged_kv.look_up((tile + 1) * self.config.block_kv)
+            lookup = own.k.gather.look_up((tile + 1) * self.config.block_kv)
             qk, own = self._qk(own), self.operands()
             own.v.wait()
             own.k.start(lookup)  # Past the last tile, it reads nothing.
@@ -531,63 +534,23 @@ def negate_q(config: Config, tile: SmemAddress, thread: Index) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class KVBuffer:
+class KVBuffer(KVTile):
     """K's tile or V's. One of each is enough: either loads while the other is multiplied."""
 
-    config: Config
-    pool: Pool
-    address: SmemAddress
-    staging: SmemAddress  # FP8 lands here. K and V take turns, with a barrier between them.
-    paged_kv: WarpGather
-
-    @property
-    def layout(self) -> TileLayout:
-        return TileLayout(self.config.block_kv, 2 * self.pool.width)
+    on_wgmma: bool
 
     def start(self, lookup: PageLookup) -> None:
         """The other buffer's `wait` must lie between this and the last read of the tile."""
-        layout, target = (
-            (self._staged, self.staging) if self.config.reader.converts else (self.layout, self.address)
-        )
-        self.paged_kv.copy(lookup, (self.pool, layout, target))
+        super().start(lookup)
         ptx.commit_copies()
 
     def wait(self) -> None:
         """Also a barrier of the block."""
         ptx.wait_for_copies(in_flight=0)
-        if self.config.reader.converts:
-            ptx.sync_warp()
-            self._convert()
-        if self.config.on_wgmma:
+        self.widen()
+        if self.on_wgmma:
             ptx.fence_for_wgmma()
         ptx.sync_block()
-
-    @property
-    def _staged(self) -> TileLayout:
-        return TileLayout(self.config.block_kv, self.pool.width)
-
-    def _convert(self) -> None:
-        """The rows that this warp copied. At the products, each warp would convert them all."""
-        rows, lane = self.config.block_kv // WARPS, self.paged_kv.lane
-        down, chunks = min(rows, 8), pl.cdiv(self.pool.width, CHUNK)
-        across = ptx.LANES // down
-        for top in range(0, rows, down):
-            for left in range(0, chunks, across):
-                row, chunk = self.paged_kv.first_row + top + rem(lane, down), left + div(lane, down)
-                whole = left + across <= chunks
-                pl.when(whole or chunk < chunks)(functools.partial(self._convert_chunk, row, chunk))
-
-    def _convert_chunk(self, row: Index, chunk: Index) -> None:
-        words = ptx.load(self.staging + _offset(self._staged, row, chunk), 4, jnp.int32)
-        pairs = self.config.reader.widened(words)
-        for half in 0, 1:
-            target = self.address + _offset(self.layout, row, 2 * chunk + half)
-            ptx.store(target, pairs[4 * half : 4 * half + 4])
-
-
-def _offset(layout: TileLayout, row: Index, chunk: Index) -> Index:
-    """Of a chunk in any line."""
-    return layout.offset(row, rem(chunk, 8)) + div(chunk, 8) * (8 * LINE)
 
 
 def store_row(output: Output, combine: Combine | None, row: Index, left: int, state: RowState) -> None:

@@ -76,7 +76,6 @@ def _beyond_all(call: Call, card: Target) -> str | None:
     q, head_dim, v_head_dim, softcap = call.q, call.cache.head_dim, call.cache.v_head_dim, call.softcap
     heads = max(q.size, call.cache.arrays[0].size) // head_dim
     limits = {
-        "a pool without scales of its own": not call.cache.is_scaled,
         "a call without topk_indices": call.meta.topk is None,
         f"compute capability 8.0 to 12.x, and the {card.name} has {card.compute_capability}": card.is_known,
         f"JAX 0.12.1 or later to be interpreted, and this is {jax.__version__}": (

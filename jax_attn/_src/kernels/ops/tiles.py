@@ -107,8 +107,9 @@ def add_product(
     sums: list[list[Real]], left: list[list[list[Packed]]], right: Tile, dtype: DTypeLike
 ) -> list[list[Real]]:
     """`sums + left @ right`, by row. `left` has `ptx.mma`'s operand for every 16 of depth and 64 rows."""
-    (b, b_address), tiles, count = right, len(sums) // 2, 2 * len(sums[0])
-    assert b.row_bytes % LINE == 0  # No control has shown that a narrower product works.
+    (b, b_address), tiles, own = right, len(sums) // 2, len(sums[0])
+    count = b.lines * LINE // 4  # Whole lines: no control has shown that a narrower product works.
+    sums = [row + [jnp.float32(0)] * (count // 2 - own) for row in sums]
     flat = [sums[2 * tile + i // 2 % 2][i // 4 * 2 + i % 2] for tile in range(tiles) for i in range(count)]
     code = []
     for step in range(len(left)):
@@ -117,7 +118,7 @@ def add_product(
             first = 2 * len(flat) + 1 + 4 * (step * tiles + tile)
             code.append(_wgmma(tile * count, 2 * count, dtype, f"{ptx.names(first, 4)}, b, yes, 1, 1, 1"))
     operands = (word for step in left for operand in step for word in operand)
-    return _by_row(_products(code, flat, _encoded(b_address), *operands), tiles)
+    return [row[:own] for row in _by_row(_products(code, flat, _encoded(b_address), *operands), tiles)]
 
 
 def _encoded(address: SmemAddress) -> Index:

@@ -45,7 +45,7 @@ def refusal(call: Call, card: Target) -> str | None:
     cache = call.cache
     if not (card.has_wgmma or card.interpret):
         return "compute capability 9.0"
-    plain_pool = cache.latent is None and cache.head_dim == cache.v_head_dim
+    plain_pool = cache.latent is None and not cache.is_scaled and cache.head_dim == cache.v_head_dim
     if not plain_pool or cache.head_dim not in tuning.HEAD_DIMS or call.meta.has_row_masks:
         return (
             f"a GPU for key_range, tree_mask, a V unlike K, or a head_dim not in {tuning.HEAD_DIMS}: "
