@@ -14,15 +14,15 @@ from typing import NoReturn
 
 from bench._src import results, suites
 from bench._src.readers.records import plain
-from bench._src.shape import MAX_BATCH
+from bench._src.shape import MAX_BATCH, OPTIONAL_LIMITS
 from bench._src.suites.suite import Field
 from jax_attn._tools import cli, tuning
 
 ABOUT = """Times jax_attn beside its peers, on the same inputs and with one clock.
 
 Exit status: 0 success, 1 a wrong output, 2 bad input, 3 a fault of ours."""
-SUITES = """Suites, with the flags that each takes. MODEL is --heads, --head_dim, --page_size, --dtype,
---kv_dtype, --window_size, --softcap, --sinks and --alibi.
+SUITES = """Suites, with the flags that each takes. SIZES is --heads, --head_dim, --v_head_dim, --dtype,
+--window_size, --softcap, --sinks and --alibi. MODEL is any flag from --heads to --backward.
 
   kvcache-steps       [--batch] [--length] [MODEL]
   decode-grid         [MODEL], or --published
@@ -30,6 +30,12 @@ SUITES = """Suites, with the flags that each takes. MODEL is --heads, --head_dim
   flashinfer-prefill
   rollouts            [MODEL]
   open-models
+  training            [SIZES]
+  invariant-decode    [SIZES] [--page_size] [--kv_dtype]
+  sparse
+  eight-bit
+  wide-heads
+  masks
   trace               --trace [MODEL]
   custom              --length [--queries] [--batch] [MODEL], or --cases"""
 TEXT_FLAGS = {
@@ -41,15 +47,26 @@ TEXT_FLAGS = {
     "queries": "custom: queries in a sequence, or a number for each (512,1). By default 1.",
     "heads": "Query heads and KV heads, such as 32/8.",
     "head_dim": "By default 128.",
+    "v_head_dim": "V's, if it is not --head_dim.",
     "page_size": "By default 64.",
-    "dtype": "bfloat16 (the default), float16 or float32.",
-    "kv_dtype": "The pool's, if it is FP8: fp8 (which is float8_e4m3fn) or float8_e5m2.",
+    "dtype": "bfloat16 (the default), float16, float32, or fp8 for FP8 queries and pools.",
+    "kv_dtype": "The pool's, if it has 8 bits: int8, fp8 (which is float8_e4m3fn) or float8_e5m2.",
     "window_size": "The keys that a query sees to its left and to its right, such as 1023,0.",
     "softcap": "Caps the scores, such as 50.",
+    "attention_chunk": "A query sees only its own chunk of so many tokens.",
+    "range_block": "By key_range, a query sees to the end of its block of so many tokens.",
+    "topk": "Each query sees so many blocks: its own, and earlier ones drawn at random.",
+    "topk_block_size": "The tokens in such a block. By default 1.",
 }
 SWITCHES = {
     "sinks": "Give each query head an attention sink.",
     "alibi": "Give each query head an ALiBi slope.",
+    "latent": "V is the first --v_head_dim channels of K, as in MLA.",
+    "tree": "Each sequence's queries are a binary tree of drafts.",
+    "token_scales": "An FP8 pool has a scale for each token and head, as an int8 pool always does.",
+    "batch_invariant": "Give jax_attn that option.",
+    "packed": "K and V lie end to end without pages, for varlen_attention.",
+    "backward": "Time the backward pass alone. It implies --packed.",
 }
 SIDE = "(-1|0|N)"
 DEADLINE_S = 570  # It leaves a command that may take ten minutes time to print and draw its record.
@@ -135,10 +152,12 @@ def _parse(name: str, text: str) -> Field:
             raise cli.BadInput(f"--{name}={text} must be {wanted}")
         return tuple(map(int, re.split("[,/]", text.replace(" ", ""))))
 
+    if name in SWITCHES:
+        return text
     match name:
         case "published" | "trace" | "cases":
             return Path(text).expanduser()
-        case "dtype" | "kv_dtype" | "sinks" | "alibi":
+        case "dtype" | "kv_dtype":
             return text
         case "window_size":
             return numbers(f"{SIDE},{SIDE}", "the left side and the right, such as 1023,0; -1 is unbounded")
@@ -152,7 +171,7 @@ def _parse(name: str, text: str) -> Field:
         case "length" | "queries":
             return numbers("N(,N)*", "a whole number above 0, or several with commas between them")
     (number,) = numbers("N", "a whole number above 0")
-    if number > MAX_BATCH:
+    if number > OPTIONAL_LIMITS.get(name, MAX_BATCH):
         raise cli.BadInput(f"--{name}={text} is too large")
     return number
 

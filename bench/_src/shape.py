@@ -6,12 +6,19 @@ import operator
 import re
 
 FP8 = {"fp8": "float8_e4m3fn", "float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2"}
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4} | dict.fromkeys(FP8, 1)
+QUERY_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4} | dict.fromkeys(FP8, 1)
+ITEM_BYTES = QUERY_BYTES | {"int8": 1}
+SCALE_BYTES = 4
 MAX_BATCH = 2**16
 MAX_LENGTH = 2**31 - 1
-LIMITS = {"q_heads": 1024, "kv_heads": 1024, "head_dim": 1024, "page_size": 2**14}
-OPTIONAL_LIMITS = {"v_head_dim": 1024, "attention_chunk": 2**29, "range_block": 2**29}
+LIMITS = {"q_heads": 1024, "kv_heads": 1024, "head_dim": 1024, "page_size": 2**14, "topk_block_size": 2**14}
+OPTIONAL_LIMITS = {"v_head_dim": 1024, "attention_chunk": 2**29, "range_block": 2**29, "topk": 2**16}
 MAX_NODES = 1024
+# The fields that a case's name shows where they are set.
+NAMED = (
+    *("softcap", "sinks", "alibi", "latent", "attention_chunk", "range_block", "tree"),
+    *("token_scales", "batch_invariant", "packed", "backward"),
+)
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -58,6 +65,12 @@ class Shape:
     shared_len: int = 0  # for this many tokens, as far as they fill pages and precede every query.
     share_prefixes: bool = False  # Our backends are given that option.
     empty_rows: int = 0  # Our backends' batch is padded with so many sequences without queries or keys.
+    token_scales: bool = False  # An FP8 pool has a scale for each token and head, as an int8 one always does.
+    topk: int | None = None  # Each query selects its own block, and earlier ones up to this many in all.
+    topk_block_size: int = 1
+    batch_invariant: bool = False  # Our backends are given that option.
+    packed: bool = False  # K and V lie end to end, without pages.
+    backward: bool = False  # The call is the backward pass alone, for q, K and V.
     published: Published | None = None
 
     def __post_init__(self) -> None:
@@ -95,10 +108,38 @@ class Shape:
             raise ValueError(f"softcap is {self.softcap}; it must be a finite number, 0 or above")
         if self.q_heads % self.kv_heads:
             raise ValueError(f"{self.q_heads} query heads are not a multiple of {self.kv_heads} KV heads")
-        for dtype in self.dtype, self.cache_dtype:
-            if dtype not in ITEM_BYTES:
-                raise ValueError(f"dtype {dtype!r} is unknown; choose from: {', '.join(ITEM_BYTES)}")
+        for dtype, known in (self.dtype, QUERY_BYTES), (self.cache_dtype, ITEM_BYTES):
+            if dtype not in known:
+                raise ValueError(f"dtype {dtype!r} is unknown; choose from: {', '.join(known)}")
         _printable("name", self.name)
+        if conflict := self._conflict():
+            raise ValueError(conflict)
+
+    def _conflict(self) -> str | None:
+        """Of fields that do not go together."""
+        if self.token_scales and ITEM_BYTES[self.cache_dtype] > 1:
+            return f"token_scales needs a kv_dtype of int8 or fp8, and the pool is {self.cache_dtype}"
+        if self.dtype in FP8 and self.quantized:
+            return "FP8 queries need an FP8 pool without token_scales"
+        if self.topk_block_size > 1 and not self.topk:
+            return "topk_block_size needs topk"
+        if self.backward and not self.packed:
+            return "backward needs packed"
+        if self.topk and (not self.causal or self.window_size != (-1, -1)):
+            return "topk needs causal, and no window_size"
+        if not (self.topk or self.packed):
+            return None
+        forks, narrow = self.forks > 1, ITEM_BYTES[self.cache_dtype] == 1
+        if self.packed:
+            field, others = "packed", {"append": self.append, "forks": forks, "an 8-bit dtype": narrow}
+            names = "latent", "topk", "share_prefixes", "empty_rows", "pool_pages", "table_width"
+            others |= {name: getattr(self, name) for name in names}
+        else:
+            field, others = (
+                "topk",
+                {"attention_chunk": bool(self.attention_chunk), "tree": self.tree, "forks": forks},
+            )
+        return next((f"{field} does not go with {name}" for name, on in others.items() if on), None)
 
     @property
     def batch(self) -> int:
@@ -125,17 +166,24 @@ class Shape:
         return self.dtype in FP8 or self.kv_dtype in FP8
 
     @property
+    def quantized(self) -> bool:
+        """The pools are `jax_attn.Quantized`."""
+        return self.token_scales or self.kv_dtype == "int8"
+
+    @property
+    def out_dtype(self) -> str:
+        return "bfloat16" if self.dtype in FP8 else self.dtype
+
+    @property
     def out_dim(self) -> int:
         return self.v_head_dim or self.head_dim
 
     @property
     def token_bytes(self) -> int:
         """Of one token's K and V."""
-        return (
-            self.kv_heads
-            * (self.head_dim + (0 if self.latent else self.out_dim))
-            * ITEM_BYTES[self.cache_dtype]
-        )
+        widths = (self.head_dim,) if self.latent else (self.head_dim, self.out_dim)
+        scales = len(widths) * SCALE_BYTES * self.quantized
+        return self.kv_heads * (sum(widths) * ITEM_BYTES[self.cache_dtype] + scales)
 
     @property
     def kv_bytes(self) -> int:
@@ -145,8 +193,10 @@ class Shape:
     def outline(self) -> str:
         """The sizes in a few characters, such as b4-kv1024-h32x8. Lengths are the longest."""
         queries = "" if self.decode else f"-q{max(self.q_lens)}"
-        names = "fp8", "softcap", "sinks", "alibi", "latent", "attention_chunk", "range_block", "tree"
-        options = "".join(f"-{name}" for name in names if getattr(self, name))
+        options = "-fp8" * self.fp8 + "-queries" * (self.dtype in FP8) + "-int8" * (self.kv_dtype == "int8")
+        options += "".join(f"-{name}" for name in NAMED if getattr(self, name))
+        if self.topk:
+            options += f"-top{self.topk}" + f"x{self.topk_block_size}" * (self.topk_block_size > 1)
         return f"b{self.batch}{queries}-kv{max(self.kv_lens)}-h{self.q_heads}x{self.kv_heads}{options}"
 
 

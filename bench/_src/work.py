@@ -16,13 +16,19 @@ class Work:
 
 def useful(shape: Shape) -> Work:
     count = _by_query if shape.attention_chunk or shape.range_block or shape.tree else _in_a_band
+    count = _selected if shape.topk else count
     scores, keys = map(sum, zip(*(count(shape, *lengths) for lengths in shape.lengths), strict=True))
-    queries, channels = sum(shape.q_lens), shape.q_heads * (shape.head_dim + shape.out_dim)
+    queries = sum(shape.q_lens)
     keys -= _repeated_keys(shape) if shape.forks > 1 else 0
     written = queries if shape.append else 0
-    moved = queries * channels * ITEM_BYTES[shape.dtype] + (keys + written) * shape.token_bytes
-    # A score takes a multiplication and an addition for each element, in q @ k and again in p @ v.
-    return Work(moved, 2 * scores * channels)
+    head_bytes = shape.head_dim * ITEM_BYTES[shape.dtype] + shape.out_dim * ITEM_BYTES[shape.out_dtype]
+    moved = queries * shape.q_heads * head_bytes + (keys + written) * shape.token_bytes
+    # A score takes a multiplication and an addition for each channel, in q @ k and again in p @ v.
+    channels = shape.head_dim + shape.out_dim
+    if shape.backward:
+        # Each array has a gradient of its size. Each product has two, and the scores are computed again.
+        moved, channels = 2 * moved, 2 * channels + shape.head_dim
+    return Work(moved, 2 * scores * shape.q_heads * channels)
 
 
 def _in_a_band(shape: Shape, q_len: int, kv_len: int) -> tuple[int, int]:
@@ -45,6 +51,15 @@ def _by_query(shape: Shape, q_len: int, kv_len: int) -> tuple[int, int]:
     for size in filter(None, (chunk, shape.range_block)):
         end = np.minimum(end, (position // size + 1) * size)
     return int((end - first).sum()), kv_len - int(first[0])
+
+
+def _selected(shape: Shape, q_len: int, kv_len: int) -> tuple[int, int]:
+    """Where several queries draw from one cached prefix, the keys are the number to be expected."""
+    size = shape.topk_block_size
+    earlier, within = np.divmod(np.arange(kv_len - q_len, kv_len), size)
+    drawn = np.minimum(earlier, (shape.topk or 1) - 1)
+    never_drawn = earlier[0] * np.prod(1 - drawn / np.maximum(earlier, 1))
+    return int((drawn * size + within + 1).sum()), kv_len - round(never_drawn) * size
 
 
 def _repeated_keys(shape: Shape) -> int:

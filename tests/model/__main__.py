@@ -1,4 +1,4 @@
-"""Prints modelled times for the H100's goals, worst first. None of them is a measurement."""
+"""Prints modelled times for each card's goals, worst first. None of them is a measurement."""
 
 import argparse
 import dataclasses
@@ -8,6 +8,8 @@ import pathlib
 
 import numpy as np
 
+from bench._src import work
+from bench._src.qualify import timed_cases
 from bench._src.suites import trace
 from jax_attn._tools import BadInput
 from tests.emulator import printing
@@ -18,6 +20,9 @@ def _parser():
     parser = argparse.ArgumentParser(prog="python -m tests.model", description=__doc__)
     parser.add_argument("--trace", type=pathlib.Path, help="requests to replay, in place of made-up ones")
     parser.add_argument("--only", default="", help="only the goals whose names hold this")
+    parser.add_argument(
+        "--card", choices=timing.CARDS, help="only its goals. `explain` takes an H100 without"
+    )
     commands = parser.add_subparsers(dest="command")
     explain = commands.add_parser("explain", help="what our time on a case is spent on, by source line")
     explain.add_argument("case", nargs="+", help="a name that the list of goals shows")
@@ -27,28 +32,39 @@ def _parser():
     return parser
 
 
-def print_standings(standings):
+def print_standings(standings, card):
+    print(f"The {card.name}. The gap is our modelled time over the longest that meets the goal.")
     print("Times are in µs. A modelled time is not a measurement, and a published one is someone else's.")
-    print("The gap is our modelled time over the longest that meets the goal.\n")
-    row = "{:>5}  {:<30}{:>14}  {:<28}{:>17} {:<17}{:>10}".format
-    print(row("gap", "", "ours, modelled", "our bottleneck", "outside, modelled", "", "published"))
+    if card != timing.H100:
+        print(
+            f"The model is not fitted on the {card.name}: it scales an H100's constants by published rates."
+        )
+    row = "{:>5}  {:<56}{:>14}{:>9}  {:<34}{:>17} {:<17}{:>10}".format
+    print(
+        "\n"
+        + row("gap", "", "ours, modelled", "TFLOP/s", "our bottleneck", "outside, modelled", "", "published")
+    )
     for standing in standings:
-        print(f"{standing.gap:5.2f}  {standing.goal}")
+        if standing.obstacle:
+            print(f"    -  {standing.goal}; {standing.obstacle}")
+        else:
+            print(f"{standing.gap:5.2f}  {standing.goal}")
         for each, gap in standing.cases:
             kernel, theirs = (each.outside[0], f"{each.outside[1].us:,.1f}") if each.outside else ("", "-")
             published = f"{each.published_us:,.1f}" if each.published_us else "-"
-            name = f"  {each.case.name}" + (f" ({gap:.2f})" if len(standing.cases) > 1 else "")
-            print(row("", name, f"{each.ours.us:,.1f}", each.ours.bottleneck, theirs, kernel, published))
+            name = f"  {each.case.name}" + (f" ({gap:.2f})" if gap and len(standing.cases) > 1 else "")
+            ours = f"{each.ours.us:,.1f}", f"{work.useful(each.case).flops / each.ours.us / 1e6:,.0f}"
+            print(row("", name, *ours, each.ours.bottleneck, theirs, kernel, published))
 
 
 def _explain(modelled, top):
     launches = modelled.launches(source_lines=True)
-    call = timing.of_call(modelled.case, launches, timing.Constants.fitted())
+    call = modelled.time_of(launches)
     print(f"{modelled.case.name} ({modelled.case.outline}): {call.us:,.1f} µs, modelled")
     for launch, time in zip(launches, call.launches, strict=True):
         parts = sorted(time.parts.items(), key=lambda part: -part[1])
         spent = ", ".join(f"{name} {us:,.1f}" for name, us in parts if us > 0.01 * time.us)
-        print(f"\n  {time.us:,.1f} µs, modelled, on {time.busy_sms:.0f} SMs: {spent}")
+        print(f"\n  {time.us:,.1f} µs, modelled, on {time.busy * modelled.card.sms:.0f} SMs: {spent}")
         print(f"  The counts are of {len(launch.meter.blocks)} blocks of {math.prod(launch.grid)}.")
         printing.show(launch, "line", top)
 
@@ -69,16 +85,25 @@ def _fit(folder):
 def _run(options):
     if options.command == "fit":
         return _fit(options.published)
-    suites = goals.suites(trace.read(trace=options.trace)) if options.trace else goals.suites()
+    requests = trace.read(trace=options.trace) if options.trace else timed_cases.TRACE
     if options.command == "explain":
+        suites = goals.suites(requests, timing.CARDS[options.card or timing.H100.name])
         cases = {each.case.name: each for suite in (*suites.values(), [goals.MIXED]) for each in suite}
         if unknown := set(options.case) - cases.keys():
             raise BadInput(f"there is no case {min(unknown)}; choose from: {', '.join(cases)}")
         for name in options.case:
-            _explain(cases[name], options.top)
-    elif standings := goals.standings(suites, options.only):
-        print_standings(standings)
-    else:
+            try:
+                _explain(cases[name], options.top)
+            except NotImplementedError as refusal:
+                print(f"{name}: no kernel serves it: {refusal}")
+        return
+    shown = False
+    for card in (card for card in timing.CARDS.values() if options.card in (None, card.name)):
+        if standings := goals.standings(goals.suites(requests, card), options.only, card):
+            print("\n" * shown, end="")
+            print_standings(standings, card)
+            shown = True
+    if not shown:
         raise BadInput(f"no goal's name holds {options.only!r}; docs/qualification.md lists them")
 
 

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_attn
+from bench._src import row_arrays
 from bench._src.shape import FP8
 from tests import emulator
-from tests.model.timing import GPU
 
 SAMPLE = 4_000_000  # warp instructions of each launch
 _SHARED_PAGES = 64
+_FORWARD = ("paged_plan", "paged_prefill", "paged_combine")
 
 
 def metadata(shape):
@@ -40,31 +41,62 @@ def metadata(shape):
     return *(np.array(each, np.int32) for each in (table, shape.kv_lens + empty, sums)), pages
 
 
-def ours(shape, rows=None, **settings):
-    """The launches. With `rows`, q is padded to so many, and even a decode step passes `cu_q_lens`."""
-    call = functools.partial(_attend, shape, rows)
-    return emulator.call(call, gpu=GPU, garbage=0, **{"sample": SAMPLE} | settings)[1]
+def ours(shape, rows=None, *, gpu="H100", **settings):
+    """The launches. With `rows`, q is padded to so many, and even a decode step passes `cu_q_lens`.
+
+    Raises NotImplementedError, with the reason, if no kernel serves the call.
+    """
+    call = functools.partial(_packed if shape.packed else _paged, shape, rows, gpu)
+    _, launches = emulator.call(call, gpu=gpu, garbage=0, **{"sample": SAMPLE} | settings)
+    if shape.backward:  # The forward pass runs first, for its residuals.
+        launches = list(itertools.dropwhile(lambda each: each.name in _FORWARD, launches))
+    if not launches:
+        raise NotImplementedError("XLA does this work")
+    return launches
 
 
-def _attend(shape, rows):
+def _paged(shape, rows, gpu):
     table, kv_lens, cu_q_lens, pages = metadata(shape)
     lists = table, kv_lens, cu_q_lens if rows or not shape.decode else None
-    rows, widths = rows or sum(shape.q_lens), (shape.head_dim, None if shape.latent else shape.out_dim)
-
-    def keys_and_values(*axes, dtype):
-        return [width and jnp.zeros((*axes, shape.kv_heads, width), dtype) for width in widths]
-
-    q = jnp.zeros((rows, shape.q_heads, shape.head_dim), shape.dtype)
-    pools = keys_and_values(pages, shape.page_size, dtype=FP8.get(shape.kv_dtype, shape.dtype))
-    new = keys_and_values(rows, dtype=shape.dtype) if shape.append else ()
+    rows = rows or sum(shape.q_lens)
+    q = jnp.zeros((rows, shape.q_heads, shape.head_dim), FP8.get(shape.dtype, shape.dtype))
+    pools = _keys_and_values(shape, (pages, shape.page_size), FP8.get(shape.cache_dtype, shape.cache_dtype))
+    if shape.quantized:
+        pools = jax.tree.map(lambda x: jax_attn.Quantized(x, jnp.ones((*x.shape[:-1], 1))), pools)
+    new = _keys_and_values(shape, (rows,), shape.out_dtype) if shape.append else ()
     step = functools.partial(
         jax_attn.append_and_attend if shape.append else jax_attn.paged_attention,
-        softcap=shape.softcap,
         share_prefixes=shape.share_prefixes,
-        v_head_dim=shape.v_head_dim if shape.latent else None,
-        implementation=jax_attn.Pallas(gpu=GPU),
+        **_options(shape, gpu),
     )
-    jax.block_until_ready(jax.jit(step)(q, *pools, *new, *lists))
+    jax.block_until_ready(jax.jit(step)(q, *pools, *new, *lists, **row_arrays.of(shape)))
+
+
+def _packed(shape, _, gpu):
+    def step(q, k, v, d_out, bounds, arrays):
+        def attend(*tensors):
+            return jax_attn.varlen_attention(*tensors, *bounds, **arrays, **_options(shape, gpu))
+
+        return jax.vjp(attend, q, k, v)[1](d_out) if shape.backward else attend(q, k, v)
+
+    rows = sum(shape.q_lens), shape.q_heads
+    q, d_out = (jnp.zeros((*rows, width), shape.dtype) for width in (shape.head_dim, shape.out_dim))
+    k, v = _keys_and_values(shape, (sum(shape.kv_lens),), shape.dtype)
+    bounds = [np.cumsum([0, *lengths], dtype=np.int32) for lengths in (shape.q_lens, shape.kv_lens)]
+    jax.block_until_ready(jax.jit(step)(q, k, v, d_out, bounds, row_arrays.of(shape)))
+
+
+def _keys_and_values(shape, axes, dtype):
+    widths = shape.head_dim, None if shape.latent else shape.out_dim
+    return [width and jnp.zeros((*axes, shape.kv_heads, width), dtype) for width in widths]
+
+
+def _options(shape, gpu):
+    names = "causal", "window_size", "attention_chunk", "softcap", "topk_block_size", "batch_invariant"
+    return {name: getattr(shape, name) for name in names} | {
+        "v_head_dim": shape.v_head_dim if shape.latent else None,
+        "implementation": jax_attn.Pallas(gpu=gpu),
+    }
 
 
 def as_served(shape):

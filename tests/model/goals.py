@@ -1,7 +1,8 @@
-"""How the modelled times stand against the H100's goals. A goal over a whole suite takes a sample of it."""
+"""How the modelled times stand against the goals. A goal over a whole suite takes a sample of it."""
 
 import dataclasses
 import functools
+import math
 import operator
 import random
 import statistics
@@ -10,7 +11,7 @@ from bench._src import work
 from bench._src.qualify import timed_cases
 from bench._src.qualify.goals import GOALS, Unit
 from bench._src.shape import Shape
-from bench._src.suites import built_in, rollouts, sampling
+from bench._src.suites import built_in, sampling
 from bench._src.suites.suite import MODEL, uniform
 from tests.model import calls, outside, timing
 
@@ -30,7 +31,6 @@ PUBLISHED_US = {
 _GRID = ((1, 1024), (4, 1024), (1, 32768), (64, 4096), (256, 128), (256, 1024))
 _RECORDED = ("served-04-q291-b1", "served-08-q1243-b15", "served-16-q2527-b3", "recorded-01-q154-b1")
 _TRACE_STEPS = 5
-_USUAL_SUFFIX = {Unit.PAGE_SPEED: timed_cases.PAGE_1, Unit.SHARED_SPEED: rollouts.ONCE}
 PLAN_SHARE = 0.05
 
 _random = random.Random(0)
@@ -49,13 +49,18 @@ class Modelled:
 
     case: Shape
     served: bool = False  # Our call is padded as a server pads it.
+    card: timing.Card = timing.H100
 
     def launches(self, **settings):
-        return calls.ours(*calls.as_served(self.case) if self.served else [self.case], **settings)
+        call = calls.as_served(self.case) if self.served else [self.case]
+        return calls.ours(*call, gpu=self.card.name, **settings)
+
+    def time_of(self, launches):
+        return timing.of_call(self.case, launches, timing.Constants.fitted(self.card), self.card)
 
     @functools.cached_property
     def ours(self):
-        return timing.of_call(self.case, self.launches(), timing.Constants.fitted())
+        return self.time_of(self.launches())
 
     @functools.cached_property
     def outside(self):
@@ -64,26 +69,27 @@ class Modelled:
         times = (
             (kernel, timing.of_outside_call(self.case, outside.launches(kernel, self.case), constants))
             for kernel in outside.kernels_for(self.case)
+            if self.card == timing.H100
         )
         return min(times, key=lambda pair: pair[1].us, default=None)
 
     @property
     def published_us(self):
-        return PUBLISHED_US.get(self.case.name)
+        return PUBLISHED_US.get(self.case.name) if self.card == timing.H100 else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Standing:
     goal: str
-    gap: float  # Our modelled time over the longest that meets the goal.
-    cases: list[tuple[Modelled, float]]  # each with its own gap, worst first
+    gap: float | None  # Our modelled time over the longest that meets the goal.
+    cases: list[tuple[Modelled, float | None]]  # each with its own gap, worst first
+    obstacle: str = ""  # Why there is no gap.
 
 
-def suites(trace=timed_cases.TRACE):
+def suites(trace=timed_cases.TRACE, card=timing.H100):
     """The cases of each suite that a goal names."""
     by_size = sorted(trace.cases, key=lambda step: sum(map(operator.mul, step.q_lens, step.kv_lens)))
-    whole = timed_cases.DECODE_GOALS, timed_cases.PREFILL_GOALS, timed_cases.MLA_GOALS, timed_cases.ROLLOUTS
-    cases = {suite.name: suite.cases for suite in whole} | {
+    cases = {suite.name: suite.cases for suite in timed_cases.CHOSEN} | {
         "decode-grid": [uniform(batch, 1, length, append=True) for batch, length in _GRID],
         "kvcache-steps": [timed_cases.LAST_STEP],
         "prefill-grid": [timed_cases.LONG_PREFILL],
@@ -91,25 +97,36 @@ def suites(trace=timed_cases.TRACE):
         # The middle step of each fifth.
         "trace": sampling.spread(by_size, 2 * _TRACE_STEPS + 1)[1::2] or by_size,
     }
-    by_name = {}  # Suites share a few cases.
+    known = {}  # Suites share a few cases.
     return {
-        suite: [by_name.setdefault(case.name, Modelled(case, suite == "trace")) for case in members]
+        suite: [known.setdefault(case, Modelled(case, suite == "trace", card)) for case in members]
         for suite, members in cases.items()
     }
 
 
-def standings(suites, only=""):
-    """Those of the goals whose names hold `only`, worst first."""
-    found = [_standing(goal, suites[goal.suite]) for goal in GOALS if only in goal.name]
-    found += [plan_standing()] if only in _PLAN else []
-    return sorted(found, key=lambda standing: -standing.gap)
+def standings(suites, only="", card=timing.H100):
+    """Those of the card's goals of speed whose names hold `only`, worst first. No other case is run."""
+    chosen = [goal for goal in GOALS if goal.card == card.name and goal.unit != Unit.MEMORY]
+    found = [_standing(goal, suites[goal.suite]) for goal in chosen if only.lower() in goal.name.lower()]
+    found += [plan_standing()] if card == timing.H100 and only.lower() in _PLAN.lower() else []
+    return sorted(found, key=lambda standing: -(standing.gap or math.inf))
 
 
 def _standing(goal, suite):
-    gaps = [(each, each.ours.us / allowed_us(goal, each, suite)) for each in suite if goal.covers(each.case)]
-    over_cases = goal.over_cases if goal.over_cases is statistics.geometric_mean else max
     name = f"{goal.name}: {goal.unit.of(goal.target)}"
-    return Standing(name, over_cases(gap for _, gap in gaps), sorted(gaps, key=lambda pair: -pair[1]))
+    try:
+        times = [
+            (each, each.ours.us, allowed_us(goal, each, suite)) for each in suite if goal.covers(each.case)
+        ]
+    except NotImplementedError as refusal:
+        return Standing(name, None, [], f"no kernel serves it: {refusal}")
+    if not all(allowed for *_, allowed in times):
+        return Standing(
+            name, None, [(each, None) for each, *_ in times], "no outside kernel is modelled on it"
+        )
+    gaps = sorted(((each, us / allowed) for each, us, allowed in times), key=lambda pair: -pair[1])
+    over_cases = goal.over_cases if goal.over_cases is statistics.geometric_mean else max
+    return Standing(name, over_cases(gap for _, gap in gaps), gaps)
 
 
 def allowed_us(goal, modelled, suite):
@@ -121,9 +138,10 @@ def allowed_us(goal, modelled, suite):
         case Unit.TFLOP_PER_S:
             return work.useful(modelled.case).flops / goal.target / 1e6
         case Unit.SPEED:
-            return min(filter(None, (modelled.outside[1].us, modelled.published_us))) / goal.target
-    (usual,) = (each for each in suite if each.case.name + _USUAL_SUFFIX[goal.unit] == modelled.case.name)
-    return usual.ours.us / goal.target
+            theirs = filter(None, (modelled.outside and modelled.outside[1].us, modelled.published_us))
+            return min((us / goal.target for us in theirs), default=None)
+    by_case = {each.case: each for each in suite}
+    return by_case[goal.usual(modelled.case, by_case)].ours.us / goal.target
 
 
 _PLAN = "The plan of a mixed step of 256 sequences"

@@ -8,7 +8,7 @@ from bench._src.shape import FP8
 from parity._src.cases.case import Case, Inputs
 from tests.emulator.controls import flash_attn_4, vllm
 from tests.model import calls
-from tests.model.timing import GPU
+from tests.model.timing import H100
 
 FA4, TRITON = "FlashAttention-4", "vLLM's Triton"
 _CONTROLS = {FA4: flash_attn_4, TRITON: vllm}
@@ -23,22 +23,26 @@ class _Prepared(Case):
 
 
 def kernels_for(shape):
-    """On Hopper, FlashAttention-4 has no FP8 and does not split keys. Neither takes a latent pool."""
-    if shape.latent:
+    """On Hopper, FlashAttention-4 has no FP8 and does not split keys. Both are given only plain masks."""
+    masked = shape.topk or shape.tree or shape.range_block
+    if masked or shape.quantized or shape.backward or shape.dtype in FP8 or shape.head_dim > 256:
         return []
     return [FA4] * (not shape.fp8) + [TRITON] * (shape.fp8 or (shape.decode and shape.batch < 16))
 
 
 def launches(kernel, shape, sample=calls.SAMPLE):
+    if shape.packed:  # Its pages of a whole tile load by TMA, as packed keys do.
+        shape = dataclasses.replace(shape, page_size=128)
     *lists, pages = calls.metadata(dataclasses.replace(shape, append=False, empty_rows=0))
     table, kv_lens, cu_q_lens = map(torch.from_numpy, lists)
     q = torch.zeros(sum(shape.q_lens), shape.q_heads, shape.head_dim, dtype=getattr(torch, shape.dtype))
     stored = getattr(torch, FP8.get(shape.kv_dtype, shape.dtype))
-    pool = torch.zeros(pages, shape.page_size, shape.kv_heads, shape.head_dim, dtype=stored)
+    widths = shape.head_dim, shape.out_dim
+    pools = (torch.zeros(pages, shape.page_size, shape.kv_heads, width, dtype=stored) for width in widths)
     case = _Prepared(
         **{name: getattr(shape, name) for name in ("name", "kv_lens", "q_heads", "kv_heads", "head_dim")},
         q_lens=None if shape.decode else shape.q_lens,
         softcap=shape.softcap,
-        prepared=Inputs(q, pool, pool, table, kv_lens, None if shape.decode else cu_q_lens, None, None),
+        prepared=Inputs(q, *pools, table, kv_lens, None if shape.decode else cu_q_lens, None, None),
     )
-    return _CONTROLS[kernel].attend(case, GPU, sample=sample).launches
+    return _CONTROLS[kernel].attend(case, H100.name, sample=sample).launches

@@ -35,10 +35,12 @@ def test_the_constants_still_give_published_times_that_the_fit_left_out(case, pu
 
 @pytest.mark.full
 def test_a_goal_is_printed_with_its_times_labelled(capsys):
-    command.main(["--only", "FP8"])
+    command.main(["--only", "4,096 from an FP8"])
     *_, heading, goal, case = capsys.readouterr().out.splitlines()
     assert re.search("ours, modelled .* outside, modelled .* published", heading)
-    found = re.fullmatch(r" +b64-kv4096-h32x8-fp8 +([\d.]+) +DRAM \d+% +[\d.]+ vLLM's Triton +183.0", case)
+    found = re.fullmatch(
+        r" +b64-kv4096-h32x8-fp8 +([\d.]+) +\d+ +DRAM \d+% +[\d.]+ vLLM's Triton +183.0", case
+    )
     assert float(goal.split()[0]) == pytest.approx(float(found[1]) / 180, abs=0.01)
 
 

@@ -9,11 +9,12 @@ import pytest
 from bench._src.qualify import goals as qualification
 from bench._src.qualify import timed_cases
 from bench._src.suites.suite import uniform
-from tests.emulator.meter import ROUND, Reading
+from tests.emulator.meter import ROUND, Counts, Reading, Statement, weights
 from tests.model import __main__ as command
 from tests.model import calls, fit, goals, timing
-from tests.model.timing import SMS, Constants
+from tests.model.timing import Constants
 
+SMS = timing.H100.sms
 SIMPLE = Constants(
     launch_us=2, trip_us=0.5, dram_gb_per_s=1000, clock_ghz=1, cycles_an_instruction=4, overlap=40
 )
@@ -42,6 +43,47 @@ def test_the_busiest_pipe_sets_the_time_and_is_named(count, limit):
     only = A_MICROSECOND | {count: 8 * A_MICROSECOND[count]}
     call = timing.CallTime([timing.of_launch(launch(SMS, {0: [only]}), 0, SIMPLE)])
     assert (call.us, call.bottleneck) == (pytest.approx(10), f"{limit} 80%")
+
+
+@pytest.mark.parametrize(
+    ("opcodes", "us"), [(["wgmma.mma_async"], 8), (["tcgen05.mma"], 4), (["tcgen05.mma", "mma.sync"], 6)]
+)
+def test_tcgen05_doubles_the_tensor_cores_rate(opcodes, us):
+    found = launch(SMS, {0: [{"tensor": 8 * A_MICROSECOND["tensor"]}]})
+    found.meter.statements.extend(Statement(opcode, "", Counts(tensor=5)) for opcode in opcodes)
+    assert timing.of_launch(found, 0, SIMPLE).us - SIMPLE.launch_us == pytest.approx(us)
+
+
+def test_fp8_wgmma_does_twice_the_flops_in_the_same_time():
+    narrow, wide = (
+        f"wgmma.mma_async.sync.aligned.m64n128{x}" for x in ("k32.f32.e4m3.e4m3", "k16.f32.f16.f16")
+    )
+    assert weights(narrow) == weights(wide)
+
+
+def test_a_b200_has_its_own_sms_l2_and_rates():
+    b200, h100 = timing.CARDS["B200"], Constants.fitted()
+    assert timing.of_launch(launch(148, {0: [{"special": 500}]}), 0, SIMPLE, b200).us == pytest.approx(3)
+    assert timing.dram_bytes(uniform(1, 1, 16384), b200) == 0
+    assert Constants.fitted(b200).dram_gb_per_s / 7700 == pytest.approx(h100.dram_gb_per_s / 3350)
+
+
+def test_a_goal_without_a_kernel_or_a_peer_says_so_and_only_chosen_goals_run(monkeypatch, capsys):
+    asked = []
+
+    def ours(shape, *, gpu):
+        asked.append((shape.name, gpu))
+        if shape.topk:
+            raise NotImplementedError("they need no top-k")
+        return [launch(SMS, {0: [A_MICROSECOND]})]
+
+    monkeypatch.setattr(calls, "ours", ours)
+    for only in "sparse MLA decode", "backward", "B200: decode":
+        command.main(["--only", only])
+    printed = capsys.readouterr().out
+    assert "Sparse MLA decode: 430 TFLOP/s; no kernel serves it: they need no top-k" in printed
+    assert "no outside kernel is modelled on it" in printed and printed.count("not fitted on the B200") == 1
+    assert [gpu for _, gpu in asked] == ["H100", "H100", "B200"]
 
 
 def test_blocks_come_in_waves_and_those_on_one_sm_share_its_pipes():
@@ -111,7 +153,8 @@ def test_a_served_step_is_padded(case, rows, batch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--only", "backward"], "no goal's name holds 'backward'"),
+        (["--only", "dropout"], "no goal's name holds 'dropout'"),
+        (["--only", "backward", "--card", "B200"], "no goal's name holds 'backward'"),
         (["explain", "b3"], "there is no case b3; choose from"),
         (["--trace", "missing.csv"], "missing.csv cannot be read"),
         (["fit", "--published", "missing"], "csv.gz cannot be read"),

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from parity._src.cases.case import Case
 from torch_ref import paged_attention
-from torch_ref.peers import PEERS, Problem, flashinfer
+from torch_ref.peers import PEERS, Problem, flash_mla, flashinfer
 from torch_ref.peers.cudnn import CUDNN
 from torch_ref.peers.flash_attn_2 import FLASH_ATTN_2
 from torch_ref.peers.flash_attn_3 import FLASH_ATTN_3
@@ -110,6 +111,30 @@ def attend_paged(q, cu_q_lens, k_cache, v_cache, table, kv_lens, *options, masks
     return torch.cat(outs).view(*q.shape[:-1], -1)
 
 
+def attend_unpaged(q, k, v, cu_q, cu_k, *options):
+    each = zip(sequences(q, cu_q), sequences(k, cu_k), sequences(v, cu_k), strict=True)
+    return torch.cat([attend(*tensors, *options) for tensors in each]).view(*q.shape[:-1], -1)
+
+
+def without_pages(paged=None, *, keywords, with_lse=False):
+    """A version's `flash_attn_func` and `flash_attn_varlen_func`, which need those further keywords."""
+
+    def batched(q, k, v, bounds=(None, None), *, softmax_scale, causal, window_size, softcap, **own):
+        assert list(own) == keywords
+        own = map(own.get, ("alibi_slopes", "learnable_sink", "attention_chunk"))
+        out = attend_unpaged(q, k, v, *bounds, softmax_scale, causal, window_size, softcap, *own)
+        return (out, None) if with_lse else out
+
+    def varlen(q, k, v, **options):
+        if k.ndim == 4:
+            return paged(q, k, v, **options)
+        bounds = [options.pop(f"cu_seqlens_{name}") for name in "qk"]
+        assert [options.pop(f"max_seqlen_{name}") for name in "qk"] == [each.diff().max() for each in bounds]
+        return batched(q, k, v, bounds, **options)
+
+    return {"flash_attn_func": batched, "flash_attn_varlen_func": varlen}
+
+
 def fa2_with_kvcache(
     q,
     k_cache,
@@ -187,7 +212,13 @@ def fa3_with_kvcache(
     q, k_cache, v_cache, k=None, v=None, *, qv, page_table, softmax_scale, softcap, **shared
 ):
     schedule, page_size = shared.pop("scheduler_metadata"), k_cache.shape[1]
-    kv_lens, new = shared["cache_seqlens"], [0]
+    kv_lens, new, dtype = shared["cache_seqlens"], [0], q.dtype
+    if dtype == torch.float8_e4m3fn:
+        descales = [shared.pop(f"{name}_descale") for name in "qkv"]
+        assert {each.shape for each in descales} == {(len(kv_lens), k_cache.shape[2])}
+        q, k_cache, v_cache = (
+            x.double() * y[0, 0] for x, y in zip((q, k_cache, v_cache), descales, strict=True)
+        )
     if k is not None:
         new = [len(each) for each in sequences(k, shared["cu_seqlens_k_new"])]
         tokens = [(i, start + j) for i, start in enumerate(kv_lens.tolist()) for j in range(new[i])]
@@ -197,7 +228,7 @@ def fa3_with_kvcache(
         kv_lens = kv_lens + torch.tensor(new, dtype=torch.int32)
     if schedule is not None:
         shared |= {"has_softcap": softcap > 0, "headdim_v": v_cache.shape[-1]}
-        sizes = len(kv_lens), page_table.shape[1] * page_size, q.shape[-2], *k_cache.shape[2:], q.dtype
+        sizes = len(kv_lens), page_table.shape[1] * page_size, q.shape[-2], *k_cache.shape[2:], dtype
         assert schedule == {"sizes": sizes, "page_size": page_size, "max_seqlen_k_new": max(new), **shared}
     assert shared["max_seqlen_q"] == max(map(len, sequences(q, shared["cu_seqlens_q"])))
     options = softmax_scale, shared["causal"], shared["window_size"], softcap
@@ -276,32 +307,84 @@ def flashinfer_append(k, v, batch_indices, positions, caches, kv_indices, kv_ind
     caches[0][slots], caches[1][slots] = k, v
 
 
+def mla_with_kvcache(q, k_cache, table, kv_lens, width, *plan, softmax_scale, causal):
+    assert k_cache.shape[1:3] == (64, 1) and plan == (q.shape[1] * q.shape[2], 1)
+    options = softmax_scale, causal, (-1, -1)
+    return attend_paged(q, None, k_cache, k_cache[..., :width], table, kv_lens, *options), None
+
+
+def mla_sparse(q, kv, indices, sm_scale, d_v):
+    assert (indices.dtype, indices.shape[:2], kv.ndim) == (torch.int32, (len(q), 1), 3)
+    keys = (kv[slots[slots >= 0]] for slots in indices[:, 0])
+    outs = [attend(x[None], k, k[..., :d_v], sm_scale, False, (-1, -1)) for x, k in zip(q, keys, strict=True)]
+    return torch.cat(outs), None, None
+
+
 class TorchKernelsOnCpu(TorchDispatchMode):
     """Catches the calls after torch has checked them against the operators' schemas."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default:
+            d_out, q, k, v, _, lse, *_, causal = args
+            assert lse.numel(), "the forward pass did not compute the LSE"
+            return gradients(
+                d_out, (q, k, v), scaled_dot_product_attention, is_causal=causal, enable_gqa=True, **kwargs
+            )
+        if op is torch.ops.aten._flash_attention_backward.default:
+            d_out, q, k, v, _, _, cu_q, cu_k, _, _, _, causal, *_ = args
+            options = kwargs.get("scale"), causal, [kwargs.get(f"window_size_{s}") for s in ("left", "right")]
+            return gradients(d_out, (q, k, v), attend_unpaged, cu_q, cu_k, *options)
         if op is torch.ops.aten._scaled_dot_product_cudnn_attention.default:
             causal = len(args) > 6 and args[6]
             out = scaled_dot_product_attention(*args[:3], is_causal=causal, enable_gqa=True, **kwargs)
-            return out, *[torch.empty(0)] * 3, 0, 0, *[torch.empty(0)] * 3
+            return (
+                out,
+                torch.empty(int(args[4])),
+                *map(torch.empty, [0] * 2),
+                0,
+                0,
+                *map(torch.empty, [0] * 3),
+            )
         if op is not torch.ops.aten._flash_attention_forward.default:
             return op(*args, **kwargs)
         q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, _ = args
-        qs, ks, vs = sequences(q, cu_q), sequences(k, cu_k), sequences(v, cu_k)
+        qs, ks = sequences(q, cu_q), sequences(k, cu_k)
         assert (max_q, max_k, dropout) == (max(map(len, qs)), max(map(len, ks)), 0)
         options = kwargs.get("scale"), causal, [kwargs.get(f"window_size_{s}") for s in ("left", "right")]
-        out = torch.cat([attend(*x, *options) for x in zip(qs, ks, vs, strict=True)])
-        return out.view(q.shape), *(torch.empty(0) for _ in range(4))
+        return attend_unpaged(q, k, v, cu_q, cu_k, *options), *(torch.empty(0) for _ in range(4))
+
+
+def gradients(d_out, tensors, function, *arguments, **keywords):
+    """In a thread of its own, because autograd is off below the dispatcher's modes."""
+
+    def find():
+        leaves = [x.detach().requires_grad_() for x in tensors]
+        return torch.autograd.grad(function(*leaves, *arguments, **keywords), leaves, d_out)
+
+    with ThreadPoolExecutor() as thread:
+        return thread.submit(find).result()
 
 
 @pytest.fixture
 def kernels(monkeypatch):
-    fa2 = types.SimpleNamespace(flash_attn_with_kvcache=fa2_with_kvcache, flash_attn_varlen_func=fa2_varlen)
+    fa2 = types.SimpleNamespace(
+        flash_attn_with_kvcache=fa2_with_kvcache, **without_pages(fa2_varlen, keywords=["alibi_slopes"])
+    )
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", fa2)
-    fa4 = types.SimpleNamespace(flash_attn_varlen_func=fa4_varlen)
+    fa4 = types.SimpleNamespace(**without_pages(fa4_varlen, keywords=["learnable_sink"], with_lse=True))
     monkeypatch.setitem(sys.modules, "flash_attn.cute", fa4)
-    fa3 = types.SimpleNamespace(flash_attn_with_kvcache=fa3_with_kvcache, get_scheduler_metadata=fa3_schedule)
+    fa3 = types.SimpleNamespace(
+        flash_attn_with_kvcache=fa3_with_kvcache,
+        get_scheduler_metadata=fa3_schedule,
+        **without_pages(keywords=["attention_chunk"]),
+    )
     monkeypatch.setitem(sys.modules, "flash_attn_interface", fa3)
+    mla = types.SimpleNamespace(
+        flash_mla_with_kvcache=mla_with_kvcache,
+        flash_mla_sparse_fwd=mla_sparse,
+        get_mla_metadata=lambda kv_lens, rows, kv_heads: (rows, kv_heads),
+    )
+    monkeypatch.setitem(sys.modules, "flash_mla", mla)
     wrappers = types.SimpleNamespace(
         BatchDecodeWithPagedKVCacheWrapper=FlashInferDecode,
         BatchPrefillWithPagedKVCacheWrapper=FlashInferPrefill,
@@ -315,7 +398,7 @@ def kernels(monkeypatch):
 
 
 def takes(peer, lengths, options):
-    if peer.name not in TAKEN_BY.get(options, [peer.name]):
+    if peer.name not in TAKEN_BY.get(options, {peer.name} - {"flash-mla"}):
         return False
     if "separate append" in peer.setting:
         return "append" in OPTIONS[options]
@@ -356,7 +439,7 @@ def test_adapter_poses_the_same_problem_or_refuses_it(kernels, peer, lengths, op
     ("fields", "takers"),
     [
         ({"v_head_dim": 6, "latent": True}, ["flash-attn-3", "flashinfer"]),
-        ({"v_head_dim": 6}, ["flash-attn-3", "flash-attn-4"]),
+        ({"v_head_dim": 6}, ["flash-attn-3", "flash-attn-4", "sdpa"]),
         ({"attention_chunk": 50}, ["flash-attn-3"]),
         ({"key_range": "blocks", "causal": False}, ["flashinfer"]),
         ({"tree_columns": 40, "window_size": (3, 0)}, ["flashinfer"]),
@@ -381,6 +464,72 @@ def test_a_mask_or_a_width_is_passed_on_or_refused(kernels, fields, takers, leng
             torch.testing.assert_close(prepared.output(prepared.call()), expected)
             took.add(peer.name)
     assert took == set(takers)
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize(
+    ("lengths", "options", "takers"),
+    [
+        ("prefill", {"scale": 0.2}, "2 3 4 torch-flash cudnn sdpa"),
+        ("mixed", {"window_size": (6, -1)}, "2 3 4 torch-flash sdpa"),
+        ("chunks", {"causal": False}, "2 3 4 torch-flash cudnn sdpa"),
+        ("mixed", {"softcap": 0.5}, "2 3 4"),
+        ("prefill", OPTIONS["alibi"], "2"),
+        ("mixed", OPTIONS["sinks"], "4"),
+    ],
+    ids=["square", "window", "full", "softcap", "alibi", "sinks"],
+)
+def test_a_packed_pass_is_posed_or_refused(kernels, lengths, options, takers, backward):
+    problem, dense = pose(*LENGTHS[lengths], packed=True, **options)
+    tensors, bounds = (problem.q, *torch.cat(dense, 1)), map(problem.cumulative, LENGTHS[lengths])
+    rest = *bounds, problem.scale, problem.causal, problem.window_size, problem.softcap
+    rest += problem.alibi_slopes, problem.sinks
+    expected, took = attend_unpaged(*tensors, *rest), set()
+    if backward:
+        problem = dataclasses.replace(problem, d_out=expected.flip(0))
+        expected = gradients(problem.d_out, tensors, attend_unpaged, *rest)
+    for peer in PEERS:
+        with contextlib.suppress(NotImplementedError), TorchKernelsOnCpu():
+            prepared = peer.prepare(problem)
+            for _ in range(2):
+                torch.testing.assert_close(prepared.output(prepared.call()), expected)
+            assert "unpaged" not in prepared.differences
+            took.add(peer.name.removeprefix("flash-attn-"))
+    assert took == set(takers.split())
+
+
+@pytest.mark.parametrize(("lengths", "topk"), [("chunks-on-ragged-prefixes", None), ("mixed", 9)])
+def test_flash_mla_poses_the_same_problem_and_alone_takes_a_top_k(kernels, monkeypatch, lengths, topk):
+    monkeypatch.setattr(flash_mla, "WIDTHS", (8, 6))
+    q_lens, kv_lens = LENGTHS[lengths]
+    sizes = {"q_heads": 4, "kv_heads": 1, "head_dim": 8, "v_head_dim": 6, "latent": True, "page_size": 16}
+    inputs = Case(name="", q_lens=q_lens, kv_lens=kv_lens, dtype="float64", topk=topk, **sizes).inputs()
+    q, pool, arrays = inputs.q, inputs.k_cache, inputs.arrays
+    problem = Problem(q, pool, pool[..., :6], inputs.page_table, q_lens, kv_lens, latent=True, **arrays)
+    prepared = flash_mla.prepare(problem)
+    expected = paged_attention(q, pool, None, *inputs.metadata, v_head_dim=6, **arrays)
+    torch.testing.assert_close(prepared.output(prepared.call()), expected)
+    for peer in PEERS[:-1] if topk else ():
+        with pytest.raises(NotImplementedError, match="top-k"):
+            peer.prepare(problem)
+
+
+def test_only_flash_attn_3_takes_fp8_queries_and_no_peer_takes_token_scales(kernels):
+    problem, dense = pose(*LENGTHS["mixed"], **OPTIONS["fp8"] | {"append": False})
+    q = problem.q.to(torch.float8_e4m3fn)
+    queries = (q.double() / 8).split(problem.q_lens)
+    expected = torch.cat([attend(x, *kv, None, True, (-1, -1)) for x, kv in zip(queries, dense, strict=True)])
+    took = set()
+    for peer in PEERS:
+        with pytest.raises(NotImplementedError, match="a scale for each token"):
+            peer.prepare(dataclasses.replace(problem, token_scales=(torch.ones(1),) * 2))
+        with contextlib.suppress(NotImplementedError):
+            prepared = peer.prepare(dataclasses.replace(problem, q=q, q_scale=torch.tensor(1 / 8)))
+            if prepared.plan:
+                prepared.plan()
+            torch.testing.assert_close(prepared.output(prepared.call()), expected)
+            took.add(peer.name)
+    assert took == {"flash-attn-3"}
 
 
 def test_flash_attn_2_is_right_only_if_it_appends(kernels):
@@ -438,7 +587,7 @@ def test_torch_flash_passes_the_operators_shape_rules(lengths):
 def test_every_peer_but_sdpa_says_why_a_cpu_will_not_do():
     obstacles = {peer.name: peer.obstacle(torch.device("cpu")) for peer in PEERS}
     assert obstacles.pop("sdpa") is None
-    others = "flash-attn-2", "flash-attn-3", "flash-attn-4", "flashinfer", "torch-flash", "cudnn"
+    others = "flash-attn-2", "flash-attn-3", "flash-attn-4", "flashinfer", "torch-flash", "cudnn", "flash-mla"
     assert obstacles == dict.fromkeys(others, "needs an NVIDIA GPU")
 
 

@@ -1,15 +1,17 @@
 """cuDNN's fused attention, through the operator behind torch's SDPA, so that nothing else can stand in."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
-from torch_ref.peers.peer import Peer, Prepared, needs_ampere, no_append
+from torch_ref.peers import unpaged
+from torch_ref.peers.peer import Peer, Prepared, needs_ampere
 from torch_ref.peers.problem import Problem
 
 
 def prepare(problem: Problem, *, heads_as_rows: bool) -> Prepared:
-    problem.allow()
+    problem.allow("a V unlike K", "packed K and V")
     if problem.ragged:
         raise NotImplementedError("it takes only sequences of one length")
     causal = problem.causal and not problem.decode
@@ -18,28 +20,25 @@ def prepare(problem: Problem, *, heads_as_rows: bool) -> Prepared:
     if heads_as_rows and not problem.decode:
         raise NotImplementedError("heads can be rows only in decode")
 
-    q, k, v = (problem.batched(x).transpose(1, 2).contiguous() for x in (problem.q, *problem.gathered()))
-    batch, q_heads, _, head_dim = q.shape
-    if heads_as_rows:
-        q = q.view(batch, k.shape[1], -1, head_dim)
-    call_as_posed = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
-    if not torch.backends.cuda.can_use_cudnn_attention(call_as_posed):
-        raise NotImplementedError("torch says that cuDNN cannot take this shape")
-    call = functools.partial(
-        torch.ops.aten._scaled_dot_product_cudnn_attention.default,
-        q,
-        k,
-        v,
-        attn_bias=None,
-        compute_log_sumexp=False,
-        is_causal=causal,
-        scale=problem.scale,
-    )
+    def bind(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Callable[[], torch.Tensor]:
+        if heads_as_rows:
+            q = q.view(problem.batch, k.shape[1], -1, q.shape[-1])
+        call_as_posed = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
+        if not torch.backends.cuda.can_use_cudnn_attention(call_as_posed):
+            raise NotImplementedError("torch says that cuDNN cannot take this shape")
+        call = functools.partial(
+            torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+            q,
+            k,
+            v,
+            attn_bias=None,
+            compute_log_sumexp=problem.d_out is not None,
+            is_causal=causal,
+            scale=problem.scale,
+        )
+        return lambda: call()[0]
 
-    def output(results: tuple[torch.Tensor, ...]) -> torch.Tensor:
-        return results[0].reshape(batch, q_heads, -1, head_dim).transpose(1, 2).flatten(0, 1)
-
-    return Prepared(call, output, ("unpaged", *no_append(problem)))
+    return unpaged.prepared(problem, bind, unpaged.heads_first(problem))
 
 
 CUDNN = (

@@ -1,9 +1,10 @@
-"""flash-attn 2: `flash_attn_with_kvcache`, or `flash_attn_varlen_func` where query lengths differ."""
+"""flash-attn 2. On pages: `flash_attn_with_kvcache`, or `flash_attn_varlen_func` if query lengths differ."""
 
 import functools
 
 import torch
 
+from torch_ref.peers import unpaged
 from torch_ref.peers.peer import (
     Peer,
     Prepared,
@@ -15,16 +16,20 @@ from torch_ref.peers.peer import (
 )
 from torch_ref.peers.problem import Problem
 
+MODULE = "flash_attn.flash_attn_interface"
 PAGE_SIZE = 256  # The smallest it accepts.
 
 
 def obstacle(device: torch.device) -> str | None:
     # FlashAttention-4 also installs a package named flash_attn, without this module.
-    return needs_ampere(device) or needs_module("flash_attn.flash_attn_interface", "flash-attn")
+    return needs_ampere(device) or needs_module(MODULE, "flash-attn")
 
 
 def prepare(problem: Problem, *, fused: bool) -> Prepared:
-    problem.allow("softcap", "ALiBi")
+    problem.allow("softcap", "ALiBi", "packed K and V")
+    if problem.packed and fused:
+        options = {"softcap": problem.softcap or 0.0, "alibi_slopes": problem.alibi_slopes}
+        return unpaged.flash_attn(MODULE, problem, window_size=problem.window_size, **options)
     paged = problem.repaged(PAGE_SIZE)
     adapt = functools.partial(
         varlen if problem.ragged_q else with_kvcache, differences=repaged_to(PAGE_SIZE, problem)

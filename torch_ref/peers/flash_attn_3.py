@@ -5,19 +5,29 @@ from typing import Any
 
 import torch
 
+from torch_ref.peers import unpaged
 from torch_ref.peers.peer import Peer, Prepared, appending_first, needs_ampere, needs_module, repaged_to
-from torch_ref.peers.problem import Problem
+from torch_ref.peers.problem import Option, Problem
 
+MODULE = "flash_attn_interface"
 PAGE_SIZE = 128  # It loads by TMA only if a page is a multiple of its key tile.
 
 
 def obstacle(device: torch.device) -> str | None:
-    return needs_ampere(device) or needs_module("flash_attn_interface", "flash-attn-3")
+    return needs_ampere(device) or needs_module(MODULE, "flash-attn-3")
 
 
 def prepare(problem: Problem, *, planned: bool, fused: bool) -> Prepared:
-    # With an FP8 pool it needs FP8 queries too.
-    problem.allow("softcap", "chunks", "a V unlike K", "a latent pool")
+    fp8: tuple[Option, ...] = ("an FP8 pool", "FP8 queries")  # It takes neither without the other.
+    fp8 = fp8 if problem.q.dtype == torch.float8_e4m3fn and not (problem.append or problem.latent) else ()
+    problem.allow("softcap", "chunks", "a V unlike K", "a latent pool", "packed K and V", *fp8)
+    if problem.packed:
+        if planned or not fused:
+            raise NotImplementedError("a packed call has no plan and no append")
+        if problem.attention_chunk and problem.d_out is not None:
+            raise NotImplementedError("its backward pass has no chunks")
+        options = {"softcap": problem.softcap or 0.0, "attention_chunk": problem.attention_chunk or 0}
+        return unpaged.flash_attn(MODULE, problem, window_size=problem.window_size, **options)
     paged = problem.repaged(PAGE_SIZE)
     adapt = functools.partial(with_kvcache, planned=planned, differences=repaged_to(PAGE_SIZE, problem))
     return adapt(paged) if fused else appending_first(paged, adapt)
@@ -49,6 +59,11 @@ def with_kvcache(problem: Problem, *, planned: bool, differences: tuple[str, ...
         "attention_chunk": problem.attention_chunk or 0,
         "num_splits": 0,  # Its own heuristic.
     }
+    descales = {
+        name.replace("scale", "descale"): scale.expand(problem.batch, problem.k_cache.shape[2]).contiguous()
+        for name, scale in problem.arrays.items()
+        if name.endswith("_scale")
+    }
     schedule = None
 
     def plan() -> None:
@@ -78,6 +93,7 @@ def with_kvcache(problem: Problem, *, planned: bool, differences: tuple[str, ...
             softmax_scale=problem.scale,
             softcap=problem.softcap or 0.0,
             scheduler_metadata=schedule,
+            **descales,
             **shared,
         )
 

@@ -15,7 +15,8 @@ class Prepared:
     """A call with its set-up behind it."""
 
     call: Callable[[], Any]  # The timed region. It may be repeated.
-    output: Callable[[Any], torch.Tensor]  # What `call` returned -> [total_q, q_heads, head_dim]
+    # What `call` returned -> [total_q, q_heads, head_dim]; or the gradients of q, K and V, packed likewise.
+    output: Callable[[Any], Any]
     differences: tuple[str, ...]  # How its work differs from the problem as posed.
     plan: Callable[[], object] | None = None  # Must run before `call`. A server does so once for all layers.
     reserved_bytes: Callable[[], int] | None = None  # What `call` uses and does not allocate through torch.

@@ -21,6 +21,10 @@ type Option = Literal[
     "chunks",
     "key ranges",
     "a tree",
+    "top-k",
+    "a scale for each token",
+    "FP8 queries",
+    "packed K and V",
 ]
 
 
@@ -41,12 +45,18 @@ class Problem:
     softcap: float | None = None
     alibi_slopes: torch.Tensor | None = None  # float32 [q_heads]
     sinks: torch.Tensor | None = None  # float32 [q_heads]
-    k_scale: torch.Tensor | None = None  # A float32 scalar, given if and only if the pool is FP8.
+    k_scale: torch.Tensor | None = None  # A float32 scalar, given only if the pool is FP8.
     v_scale: torch.Tensor | None = None
     latent: bool = False  # `v_cache` holds the first channels of `k_cache`.
     attention_chunk: int | None = None
     key_range: torch.Tensor | None = None  # int32 [total_q, 2]
     tree_mask: torch.Tensor | None = None  # bool [total_q, n]
+    topk_indices: torch.Tensor | None = None  # int32 [total_q, k]
+    topk_block_size: int = 1
+    q_scale: torch.Tensor | None = None  # A float32 scalar, given if and only if q is FP8.
+    token_scales: tuple[torch.Tensor, ...] = ()  # Of each pool, float32 [pages, page_size, kv_heads, 1].
+    packed: bool = False  # The call is given `gathered()`, and no pages.
+    d_out: torch.Tensor | None = None  # With `packed`: the work is the backward pass from this gradient.
 
     def __post_init__(self) -> None:
         # The peers disagree about empty sequences and about queries that precede every key.
@@ -69,6 +79,10 @@ class Problem:
             "chunks": self.attention_chunk,
             "key ranges": self.key_range,
             "a tree": self.tree_mask,
+            "top-k": self.topk_indices,
+            "a scale for each token": self.token_scales or None,
+            "FP8 queries": self.q_scale,
+            "packed K and V": self.packed or None,
         }
         if others := [name for name, value in present.items() if value is not None and name not in supported]:
             raise NotImplementedError(f"its adapter cannot ask for {' or '.join(others)}")
@@ -76,7 +90,16 @@ class Problem:
     @property
     def arrays(self) -> dict[str, torch.Tensor]:
         """The options that are arrays, by their keywords in `paged_attention`."""
-        names = "alibi_slopes", "sinks", "k_scale", "v_scale", "key_range", "tree_mask"
+        names = (
+            "alibi_slopes",
+            "sinks",
+            "q_scale",
+            "k_scale",
+            "v_scale",
+            "key_range",
+            "tree_mask",
+            "topk_indices",
+        )
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     @property
@@ -137,13 +160,16 @@ class Problem:
         slots = self.last_slots(self.q_lens)
         new = self.k_cache[slots], self.v_cache[slots]
         self.k_cache[slots], self.v_cache[slots] = map(torch.zeros_like, new)
+        for scales in self.token_scales:
+            scales[slots] = 0
         return new
 
     def real(self, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Stored K and V as the model computed them, in q's dtype."""
+        """Stored K and V as the model computed them, in q's dtype, or in bfloat16 if that is FP8."""
         if self.k_scale is None or self.v_scale is None:
             return k, v
-        return (k.float() * self.k_scale).to(self.q.dtype), (v.float() * self.v_scale).to(self.q.dtype)
+        dtype = self.q.dtype if self.q_scale is None else torch.bfloat16
+        return (k.float() * self.k_scale).to(dtype), (v.float() * self.v_scale).to(dtype)
 
     def with_separate_append(self) -> tuple[Self, Callable[[], object]]:
         """The attention alone, and the one launch that must come first. Servers append in this way."""

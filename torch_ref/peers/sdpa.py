@@ -6,37 +6,24 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from torch_ref.peers.peer import Peer, Prepared, no_append
+from torch_ref.peers import unpaged
+from torch_ref.peers.peer import Peer, Prepared
 from torch_ref.peers.problem import Problem
 
 
 def prepare(problem: Problem) -> Prepared:
-    problem.allow()
-    k, v = problem.gathered()
-    differences = ("unpaged", *no_append(problem))
-    if problem.ragged:
-        sequences = zip(
-            problem.q.split(problem.q_lens), k.split(problem.kv_lens), v.split(problem.kv_lens), strict=True
-        )
-        calls = [dense_call(problem, *(x[None] for x in sequence)) for sequence in sequences]
-        differences += ("one call per sequence",)
-    else:
-        calls = [dense_call(problem, *map(problem.batched, (problem.q, k, v)))]
-
-    def output(outs: list[torch.Tensor]) -> torch.Tensor:
-        _, q_heads, head_dim = problem.q.shape
-        by_head = (out.reshape(len(out), q_heads, -1, head_dim) for out in outs)
-        return torch.cat([out.transpose(1, 2).flatten(0, 1) for out in by_head])
-
-    return Prepared(lambda: [call() for call in calls], output, differences)
+    problem.allow("a V unlike K", "packed K and V")
+    bind = functools.partial(dense_call, problem)
+    if not problem.ragged:
+        return unpaged.prepared(problem, bind, unpaged.heads_first(problem))
+    return unpaged.prepared(problem, bind, unpaged.ONE_BY_ONE, ("one call per sequence",))
 
 
 def dense_call(
     problem: Problem, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
 ) -> Callable[[], torch.Tensor]:
-    """One call on tensors of [batch, length, heads, head_dim]."""
-    (batch, q_len, _, head_dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
-    q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
+    """One call on tensors of [batch, heads, length, head_dim]."""
+    (batch, _, q_len, head_dim), (_, kv_heads, kv_len, _) = q.shape, k.shape
     attend = functools.partial(scaled_dot_product_attention, scale=problem.scale)
     windowed = problem.windowed
     if q_len == 1 and not windowed:

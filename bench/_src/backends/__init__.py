@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from bench._src.backends import gather, jitted_step, triton
+from bench._src.backends import gather, jitted_step, tokamax, triton
 from bench._src.backends.backend import Backend
 from bench._src.timing import framework
 from jax_attn._tools import Implementation, is_interpreted
@@ -12,13 +12,15 @@ from torch_ref.peers import PEERS, Peer
 
 __all__ = ["Backend", "on", "ours", "peer"]
 
+IN_JAX = (*triton.SETTINGS, *gather.SETTINGS, *tokamax.SETTINGS)
+
 
 def on(device: str) -> list[Backend]:
     return [
         ours("pallas", "pallas" if device == "cuda" else "interpret"),
         ours("xla", "xla"),
         *(peer(adapter, device) for adapter in PEERS),
-        *(peer(adapter, device, in_jax=True) for adapter in (*triton.SETTINGS, *gather.SETTINGS)),
+        *(peer(adapter, device, in_jax=True) for adapter in IN_JAX),
     ]
 
 

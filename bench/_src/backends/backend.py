@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 
+import torch
+
 from bench._src.results import BackendInfo
 from bench._src.timing.framework import Framework
 from torch_ref.peers import Prepared, Problem
@@ -13,7 +15,10 @@ class OurProblem(Problem):
     """With what only our backends are given. To a peer it is like any other."""
 
     share_prefixes: bool = False
+    batch_invariant: bool = False
     empty_rows: int = 0
+    # With `token_scales`, the K and V to append. The pool's own would not be stored alike a second time.
+    new: tuple[torch.Tensor | None, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

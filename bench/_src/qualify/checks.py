@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import jax_attn
 from bench._src.backends import command_buffers, jitted_step
@@ -22,12 +23,14 @@ class BuiltIn:
 
 
 def parity(case: Case | BuiltIn, implementation: Any, subject: runner.Subject = runner.LIBRARY) -> Finding:
-    """Output, LSE and caches against PyTorch, at every step."""
+    """Output, LSE, caches and any gradients against PyTorch, at every step."""
     result = runner.run_case(_resolve(case), implementation, subject)
     if result.reason is not None:
         return Finding(Result.UNSUPPORTED, result.reason)
     step = result.steps[result.decisive_step]
-    detail = f"step {result.decisive_step + 1} of {len(result.steps)}: {describe(step.verdict)}"
+    detail = (
+        f"step {result.decisive_step + 1} of {len(result.steps)}: {describe(step.verdict, step.gradients)}"
+    )
     if step.cache_matches is False:
         detail = f"the caches differ after the append; {detail}"
     return Finding(Result.PASSED if step.passed else Result.FAILED, detail, kernel=result.kernel or "")
@@ -40,27 +43,59 @@ def repeat(case: Case | BuiltIn, implementation: Implementation, runs: int, torc
     """
     case = _resolve(case)
     implementation, inputs = untried(implementation, case.head_dim), case.inputs(torch_device)
-    arrays = arguments(inputs)
-    options: dict[str, Any] = runner.static_options(case) | {"return_lse": True}
-    function: Any = jax_attn.append_and_attend if case.append else jax_attn.paged_attention
-    attend = jax.jit(functools.partial(function, implementation=implementation, **options))
+    step = jax.jit(functools.partial(_step, case, implementation))
+    others = inputs.arrays, case.cotangents(inputs) if case.gradients else None
+    arrays = arguments(inputs), *jax.device_put(jax.tree.map(bridge.to_jax, others), jax.devices()[0])
     try:
-        attend.trace(*arrays)
+        step.trace(*arrays)
     except NotImplementedError as refusal:
         return Finding(Result.UNSUPPORTED, str(refusal))
 
+    def results() -> Any:
+        return jax.tree.map(lambda array: bridge.to_torch(array).to(torch_device), step(*arrays))
+
     found = functools.partial(Finding, kernel=runner.kernel_of(case, inputs, implementation))
-    first = [bridge.to_torch(array) for array in attend(*arrays)]
-    out, lse, *caches = (tensor.to(torch_device) for tensor in first)
-    verdict = rule.expect(case, inputs).judge(out, lse)
-    if not verdict.passed:
-        return found(Result.FAILED, describe(verdict))
-    if not all(map(rule.same_bits, caches, inputs.caches)):
+    out, lse, caches, gradients = first = results()
+    call = rule.call_of(case, inputs)
+    verdict = rule.expect_call(call).judge(out, lse)
+    verdicts = (
+        runner.gradient_rule.expect(call, case.cotangents(inputs)).judge(gradients) if gradients else {}
+    )
+    if not verdict.passed or any(worst.share > 1 for worst in verdicts.values()):
+        return found(Result.FAILED, describe(verdict, verdicts))
+    if not all(map(rule.same_bits, jax.tree.leaves(caches), jax.tree.leaves(inputs.pools))):
         return found(Result.FAILED, "the caches differ after the append")
     for run in range(2, runs + 1):
-        if not all(map(rule.same_bits, map(bridge.to_torch, attend(*arrays)), first)):
+        if not all(map(rule.same_bits, jax.tree.leaves(results()), jax.tree.leaves(first))):
             return found(Result.FAILED, f"run {run} has other bits than run 1")
-    return found(Result.PASSED, f"{runs} run(s); {describe(verdict)}")
+    return found(Result.PASSED, f"{runs} run(s); {describe(verdict, verdicts)}")
+
+
+def _step(
+    case: Case, implementation: Any, given: Any, arrays: dict[str, Any], cotangents: Any
+) -> tuple[Any, ...]:
+    """The output, the LSE, the caches if it appends, and the gradients if there are cotangents."""
+    options: dict[str, Any] = (
+        runner.static_options(case) | arrays | {"return_lse": True, "implementation": implementation}
+    )
+    if case.append:
+        out, lse, *caches = jax_attn.append_and_attend(*given, **options)
+        return out, lse, caches, None
+    q, k_cache, v_cache, table, kv_lens, cu_q_lens = given
+    starts = options.pop("page_starts") if case.packed else None
+
+    def attend(q: Any, k: Any, v: Any, **changes: Any) -> Any:
+        if starts is None:
+            return jax_attn.paged_attention(q, k, v, table, kv_lens, cu_q_lens, **options | changes)
+        cu_kv_lens = jnp.append(starts, kv_lens.sum())
+        return jax_attn.varlen_attention(q, k[:, 0], v[:, 0], cu_q_lens, cu_kv_lens, **options | changes)
+
+    if cotangents is None:
+        return *attend(q, k_cache, v_cache), (), None
+    out, lse, gradients = runner.differentiated(
+        attend, q, (k_cache, v_cache), arrays.get("sinks"), cotangents
+    )
+    return out, lse, (), gradients
 
 
 def program(case: Case, implementation: Implementation) -> Finding:
@@ -90,17 +125,19 @@ def program(case: Case, implementation: Implementation) -> Finding:
 def arguments(inputs: Inputs) -> tuple[jax.Array, ...]:
     """Those of `append_and_attend` if there are new tokens, and otherwise of `paged_attention`."""
     new = () if inputs.k_new is None else (inputs.k_new, inputs.v_new)
-    arrays = jax.tree.map(bridge.to_jax, (inputs.q, inputs.k_cache, inputs.v_cache, *new, *inputs.metadata))
-    return jax.device_put(arrays, jax.devices()[0])
+    q, *rest = jax.tree.map(bridge.to_jax, (inputs.q, *new, *inputs.metadata))
+    return jax.device_put((q, *map(bridge.pool_to_jax, inputs.pools), *rest), jax.devices()[0])
 
 
 def _resolve(case: Case | BuiltIn) -> Case:
     return all_cases(case.size)[case.name] if isinstance(case, BuiltIn) else case
 
 
-def describe(verdict: rule.Verdict) -> str:
-    return "; ".join(
-        f"{name} used {worst.share:.1%} of its allowance at row {worst.row}, head {worst.head}"
+def describe(verdict: rule.Verdict, gradients: runner.gradient_rule.Verdicts | None = None) -> str:
+    places = [
+        (name, worst.share, f"row {worst.row}, head {worst.head}")
         for name, worst in (("output", verdict.out), ("LSE", verdict.lse))
         if worst
-    )
+    ]
+    places += [(name, worst.share, str(list(worst.index))) for name, worst in (gradients or {}).items()]
+    return "; ".join(f"{name} used {share:.1%} of its allowance at {place}" for name, share, place in places)

@@ -21,7 +21,7 @@ from jax_attn._tools import cli
 RECORDS = ROOT / "bench" / "results"
 OTHER_JAX = ROOT / ".venv-gate"  # The Makefile's environments, by version.
 BLOCK = re.compile(r"(?<=<!-- hardware:start -->\n).*?(?=<!-- hardware:end -->)", re.DOTALL)
-KERNELS = ("paged_prefill", "paged_decode")
+KERNELS = ("paged_prefill", "paged_decode", "paged_mla", "paged_backward")
 
 
 def updated(readme: str, folder: Path = RECORDS) -> str:

@@ -16,8 +16,10 @@ from bench._src.qualify import (
     checks,
     code_hash,
     costs,
+    feature_cases,
     goals,
     greedy_tokens,
+    invariance,
     model_step,
     sanitizer,
     timed_cases,
@@ -32,7 +34,17 @@ from jax_attn._tools import CARDS, Implementation
 from parity._tools import SUITES, Case, Size
 
 STAGES = (
-    *("smallest", "variants", "field", "workloads", "huge-pool", "repeat", "program", "sanitizer"),
+    *(
+        "smallest",
+        "features",
+        "variants",
+        "field",
+        "workloads",
+        "huge-pool",
+        "repeat",
+        "program",
+        "sanitizer",
+    ),
     *("timing", "costs", "ampere", "ampere-timing", "model", "tokens"),
 )
 NOT_REHEARSED = ("program", "huge-pool", "tokens")
@@ -130,22 +142,37 @@ def batches(scale: Scale, suites: Sequence[Suite], memory: int, card: str) -> li
         for label, fields in (SETTINGS if scale.on_gpu else {}).items()
         for case in SMALLEST[2:]
     ]
-    field = interleave(SUITES[name](scale.size) for name in ("field", "options"))
+    paths = (
+        feature_cases.PATHS
+        if scale.on_gpu
+        else [dataclasses.replace(SMALLEST[0], name="packed", packed=True)]
+    )
+    varieties = feature_cases.VARIETIES if scale.on_gpu else ()
+    large = "steps", "grid", "prefill"
+    field = interleave(cases(scale.size) for name, cases in SUITES.items() if name not in large)
     huge = [case for case in field if "huge-pool" in case.name]
-    workloads = interleave(SUITES[name](scale.size) for name in ("steps", "grid", "prefill"))
-    for_goals, samples = _timings(scale, suites, memory)
+    workloads = interleave(SUITES[name](scale.size) for name in large)
+    first_goals, other_goals, samples = _timings(scale, suites, memory, card)
     first = batch("smallest", parity([*SMALLEST, *PATHS], SMALL_LIMIT_S, built_in=False), 12, hands_over=True)
     # The larger a batch's arrays, the fewer children share the card's memory.
     planned = [
         dataclasses.replace(first, tasks=[*first.tasks, *_provenance(scale, card)]),
-        batch("timing", for_goals),
+        batch("features", parity(paths, SMALL_LIMIT_S, built_in=False), 12, hands_over=True),
+        batch("timing", first_goals),
         batch("variants", _variants(scale, card), 8, hands_over=True),
+        batch(
+            "features",
+            [*_invariance(scale), *parity(varieties, SMALL_LIMIT_S, built_in=False)],
+            12,
+            hands_over=True,
+        ),
         batch("smallest", parity(settings, SMALL_LIMIT_S, built_in=False), 12, hands_over=True),
         batch("repeat", _repeats(scale), 6, hands_over=True),
+        batch("timing", other_goals),
         batch("program", _programs(scale), 3),
         batch("tokens", _tokens(scale)),
         batch("timing", [Task(jobs.ceilings, SMALL_LIMIT_S, "ceilings"), *_comparisons(scale, card)]),
-        batch("sanitizer", _sanitized(scale, scale.implementation), 12),
+        batch("sanitizer", _sanitized(scale, scale.implementation, PATHS + feature_cases.PATHS), 12),
         batch("field", parity((case for case in field if case not in huge), SMALL_LIMIT_S), 12),
         batch("workloads", parity(workloads, LARGE_LIMIT_S), 5),
         batch("huge-pool", parity(huge, SMALL_LIMIT_S)),
@@ -167,6 +194,12 @@ def _provenance(scale: Scale, card: str) -> Iterator[Task]:
     yield Task(partial(code_hash.find, card, calls), LARGE_LIMIT_S, "code-hash", stage=PROVENANCE)
     if scale.on_gpu:
         yield Task(assembler.find, SMALL_LIMIT_S, "ptxas", stage=PROVENANCE)
+
+
+def _invariance(scale: Scale) -> Iterator[Task]:
+    """The interpreter has no decode kernel, so a rehearsal has none."""
+    for case in [feature_cases.INVARIANT] * scale.on_gpu:
+        yield Task(partial(invariance.check, case, scale.implementation), LARGE_LIMIT_S, case.name)
 
 
 def _variants(scale: Scale, card: str) -> Iterator[Task]:
@@ -199,46 +232,56 @@ def _tokens(scale: Scale) -> Iterator[Task]:
 
 
 def _repeats(scale: Scale) -> Iterator[Task]:
-    for case in BUSY if scale.on_gpu else SMALLEST[3:]:
+    for case in interleave([BUSY, feature_cases.BUSY]) if scale.on_gpu else SMALLEST[3:]:
         check = partial(checks.repeat, case, scale.implementation, scale.runs, scale.device)
         yield _task(case, check, SMALL_LIMIT_S)
 
 
-def _sanitized(scale: Scale, implementation: Implementation) -> Iterator[Task]:
+def _sanitized(scale: Scale, implementation: Implementation, paths: Sequence[Case]) -> Iterator[Task]:
     def task(tool: str, case: Case, sent: Case | checks.BuiltIn) -> Task:
         # torch stays on the CPU, so that every kernel that the sanitizer sees is ours.
         check = pickle.dumps(partial(checks.repeat, sent, implementation, 1, "cpu"))
         run = partial(sanitizer.sanitize, tool, check)
         return Task(run, LARGE_LIMIT_S, f"{tool}/{case.name}", kernel_of(case))
 
-    for tool, case in itertools.product(sanitizer.TOOLS, PATHS):
+    for tool, case in itertools.product(sanitizer.TOOLS, paths):
         yield task(tool, case, case)
     field = {case.name: case for case in SUITES["field"](scale.size)}
     for name in OUT_OF_BOUNDS:
         yield task("memcheck", field[name], checks.BuiltIn(scale.size, name))
 
 
-def _timings(scale: Scale, suites: Sequence[Suite], memory: int) -> tuple[list[Task], list[Task]]:
-    """The goals' cases and a server's calls; and more of each suite, first of those whose goals span it."""
+def _timings(scale: Scale, suites: Sequence[Suite], memory: int, card: str) -> list[list[Task]]:
+    """One goal of each suite; the other goals and a server's calls; and more of each suite.
 
-    def tasks(suite: Suite) -> Iterator[Task]:
-        for case in suite.in_order(memory)[: scale.timed_per_suite]:
-            blank = timed_cases.blank(suite.name, case, on_gpu=scale.on_gpu)
+    The goals of the card at hand go first. Among the last, so do the suites whose goals span them.
+    """
+    able = {suite.name: suite.in_order(memory)[: scale.timed_per_suite] for suite in suites}
+    taken: set[tuple[str, str]] = set()
+
+    def tasks(suite: str, cases: Iterable[Shape]) -> Iterator[Task]:
+        for case in (case for case in cases if (suite, case.name) not in taken):
+            taken.add((suite, case.name))
+            blank = timed_cases.blank(suite, case, on_gpu=scale.on_gpu)
             run = partial(timed_cases.outcomes, blank, on_gpu=scale.on_gpu)
-            kernel = None if suite is timed_cases.XLA_PATH else kernel_of(case)
-            yield Task(run, LARGE_LIMIT_S, f"{suite.name}/{case.name}", kernel, blank)
+            kernel = None if suite == timed_cases.XLA_PATH.name else kernel_of(case)
+            yield Task(run, LARGE_LIMIT_S, f"{suite}/{case.name}", kernel, blank)
 
-    waiting = {suite.name: tasks(suite) for suite in suites}
-    named = {goal.suite for goal in goals.GOALS} | set(timed_cases.WHOLE)
-    sampled = {goal.suite for goal in goals.GOALS if goal.unit == goals.Unit.SPEED}
-    for_goals = [
-        task
-        for name, own in waiting.items()
-        if name in named
-        for task in itertools.islice(own, None if name in timed_cases.WHOLE else 1)
-    ]
-    samples = interleave(own for name, own in waiting.items() if name in sampled)
-    return for_goals, [*samples, *interleave(waiting.values())]
+    def for_goals(chosen: Iterable[goals.Goal]) -> Iterator[Task]:
+        for goal in chosen:
+            yield from tasks(
+                goal.suite, goal.needs(able[goal.suite]) if goal.suite in few else able[goal.suite][:1]
+            )
+
+    few = {suite.name for suite in timed_cases.CHOSEN}
+    by_suite: dict[str, list[goals.Goal]] = {}
+    for goal in sorted(goals.GOALS, key=lambda goal: goal.card != card):
+        by_suite.setdefault(goal.suite, []).append(goal)
+    served = timed_cases.SERVER_CALLS.name
+    first = list(for_goals(own[0] for own in by_suite.values()))
+    second = [*for_goals(interleave(by_suite.values())), *tasks(served, able[served])]
+    spanned = interleave(tasks(name, able[name]) for name in by_suite if name not in few)
+    return [first, second, [*spanned, *interleave(itertools.starmap(tasks, able.items()))]]
 
 
 def _ampere_checks(scale: Scale) -> Iterator[Task]:
@@ -252,10 +295,12 @@ def _ampere_checks(scale: Scale) -> Iterator[Task]:
     for card, case in [*itertools.product(("A100", "L40S"), paths), *(("L40S", case) for case in others)]:
         run = partial(checks.parity, case, Pallas(gpu=card, interpret=not scale.on_gpu))
         yield Task(run, SMALL_LIMIT_S, f"{card}/{case.name}")
-    for case in BUSY[0], BUSY[-1]:
+    for case in feature_cases.PATHS if scale.on_gpu else ():
+        yield Task(partial(checks.parity, case, Pallas(gpu="A100")), SMALL_LIMIT_S, f"A100/{case.name}")
+    for case in BUSY[0], BUSY[-1], feature_cases.BUSY[0]:
         run = partial(checks.repeat, case, Pallas(gpu="A100"), scale.runs, scale.device)
         yield Task(run, SMALL_LIMIT_S, f"repeat/{case.name}")
-    for task in _sanitized(scale, Pallas(gpu="A100")):
+    for task in _sanitized(scale, Pallas(gpu="A100"), PATHS + feature_cases.PATHS[:1]):
         yield dataclasses.replace(task, kernel=None)
 
 
@@ -285,9 +330,11 @@ def _task(case: Case, run: Callable[[], Finding], limit_s: float, name: str = ""
 
 def kernel_of(case: Case | Shape) -> str:
     """What a task that hangs is charged to, by Hopper's routes. One that ends names its own kernel."""
+    if case.gradients if isinstance(case, Case) else case.backward:
+        return "paged_backward"
+    if (case.v_head_dim or case.head_dim) > 256 and (case.q_heads > 32 or not case.latent):
+        return "paged_mla"
     if isinstance(case, Case):
-        if case.batch_invariant:
-            return "paged_prefill"
         packed, rows = case.q_lens is not None, sum(case.query_counts) + case.padded_rows
     else:
         packed, rows = not case.decode or bool(case.empty_rows), sum(case.q_lens)

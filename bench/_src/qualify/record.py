@@ -16,7 +16,7 @@ PLAIN = "plain"
 class Check:
     stage: str
     name: str
-    kernel: str | None  # paged_prefill or paged_decode, if it is evidence for one of them.
+    kernel: str | None  # The kind of kernel that it is evidence for, such as paged_prefill.
     result: Result = Result.LEFT_OUT  # Until it ends, so that a run that is cut short leaves a true record.
     detail: str = ""
     seconds: float = 0.0

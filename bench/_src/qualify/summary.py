@@ -25,7 +25,7 @@ def show(record: Record) -> None:
         print(f"\n{record.model_step}")
     if record.beside_fa2:
         print("\nThe kernels for compute capability 8.x, beside torch's FA2:", *record.beside_fa2, sep="\n")
-    print(f"\nGoals, for an {goals.CARD}:", *record.goals, sep="\n")
+    print(f"\nGoals, for the {goals.CARD} unless they name another card:", *record.goals, sep="\n")
     if clock := summary.fallback_clock(record):
         print(clock)
     print(f"\nAll stages, on {record.environment.device_kind}:")

@@ -8,7 +8,7 @@ from bench._src import jobs
 from bench._src.process.finding import Finding, Result
 from bench._src.results import Measurement, Results, Status
 from bench._src.shape import Shape
-from bench._src.suites import Suite, built_in, custom, rollouts, sizing, trace
+from bench._src.suites import Suite, built_in, custom, features, rollouts, sizing, trace
 from bench._src.suites.engine import Request
 from bench._src.suites.sampling import spanning
 from bench._src.suites.suite import uniform
@@ -33,11 +33,9 @@ LARGE_DECODE = uniform(64, 1, 4096)
 LONG_PREFILL = uniform(1, 16384, 16384)
 MIXED_STEP = next(case for case in TRACE.cases if case.batch >= 16 and not case.decode)
 
-PAGE_1 = "-page1"
-
 
 def _in_pages_of_1(case: Shape) -> Shape:
-    return dataclasses.replace(case, name=case.name + PAGE_1, page_size=1)
+    return dataclasses.replace(case, name=f"{case.name}-page1", page_size=1)
 
 
 PAGED_DECODE, PAGED_PREFILL = uniform(64, 1, 4096, append=True), uniform(1, 8192, 8192)
@@ -80,8 +78,12 @@ SERVER_CALLS = Suite(
         for slots in (empty, 0)
     ),
 )
-# All their cases are timed early, and most without peers.
-WHOLE = (SERVER_CALLS.name, DECODE_GOALS.name, PREFILL_GOALS.name, ROLLOUTS.name, MLA_GOALS.name)
+TRAINING, INVARIANT, SPARSE = features.training(), features.invariant_decode(), features.sparse()
+EIGHT_BIT, WIDE_HEADS, MASKS = features.eight_bit(), features.wide_heads(), features.masks()
+FEATURES = (TRAINING, SPARSE, EIGHT_BIT, WIDE_HEADS, INVARIANT, MASKS)
+# Suites of a few chosen cases. Each case that a goal needs is timed early, and of any other suite just one.
+CHOSEN = (DECODE_GOALS, PREFILL_GOALS, ROLLOUTS, MLA_GOALS, *FEATURES)
+_ALONE = (SERVER_CALLS, DECODE_GOALS, PREFILL_GOALS, ROLLOUTS, MLA_GOALS, INVARIANT, EIGHT_BIT, MASKS)
 
 
 def suites(published: Suite | None = None) -> list[Suite]:
@@ -97,10 +99,7 @@ def suites(published: Suite | None = None) -> list[Suite]:
         led_by(LONG_PREFILL, built_in.prefill_grid()),
         led_by(spanning(recorded.cases)[2], recorded),  # The median. The smallest has six queries.
         led_by(MIXED_STEP, TRACE),
-        DECODE_GOALS,
-        PREFILL_GOALS,
-        ROLLOUTS,
-        MLA_GOALS,
+        *CHOSEN,
         SERVER_CALLS,
         dataclasses.replace(_MODELS, cases=_MODELS.cases[2:], landmarks=()),
         XLA_PATH,
@@ -118,7 +117,8 @@ def outcomes(blank: Measurement, *, on_gpu: bool, crashed: Sequence[str] = ()) -
     """Peers take most of the time, and are left out where no goal names them."""
     if blank.suite == XLA_PATH.name:
         return jobs.outcomes(blank.case, guarded=True, peers=False)
-    peers = blank.suite not in WHOLE or blank.case.name in (HEAD_DIM_256.name, SOFTCAP.name)
+    alone = any(blank.suite == suite.name for suite in _ALONE)
+    peers = not alone or blank.case.name in (HEAD_DIM_256.name, SOFTCAP.name)
     without = (*(("xla", *SLOW_TO_START) if on_gpu else ()), *crashed)
     return jobs.outcomes(blank.case, guarded=True, peers=peers, without=without)
 

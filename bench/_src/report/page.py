@@ -6,9 +6,11 @@ from bench._src.report import charts, grids, summary
 from bench._src.report.changes import Comparison
 from bench._src.report.figures import PeerRatios
 from bench._src.results import Coverage, Results
+from bench._src.shape import Shape
 from bench._src.suites.sampling import spread
 
 ROWS = 200  # Of cases in one table. The CSV file has them all.
+DECODE, PREFILL, BACKWARD = PASSES = "Decode", "Prefill and mixed steps", "Backward"
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("bench._src.report", ""), autoescape=True, undefined=jinja2.StrictUndefined
@@ -20,8 +22,8 @@ def render(results: Results, comparison: Comparison | None = None) -> str:
     ratios = versus.ratios(results.measurements)
     heat_maps = [
         charts.heat_map(versus, own, title)
-        for title, decode in (("Decode", True), ("Prefill and mixed steps", False))
-        if (own := [ratio for ratio in ratios if ratio.measurement.case.decode == decode])
+        for title in PASSES
+        if (own := [ratio for ratio in ratios if _pass_of(ratio.measurement.case) == title])
     ]
     timed = any(each.timed for each in results.measurements)
     return TEMPLATES.get_template("page.html.jinja").render(
@@ -39,6 +41,10 @@ def render(results: Results, comparison: Comparison | None = None) -> str:
         worst=grids.worst(results),
         environment=results.environment,
     )
+
+
+def _pass_of(case: Shape) -> str:
+    return BACKWARD if case.backward else DECODE if case.decode else PREFILL
 
 
 def _section(results: Results, suite: Coverage) -> dict[str, object]:

@@ -20,6 +20,7 @@ OPTIONS = (
     "range_block",
     "tree",
 )
+FEATURES = ("token_scales", "topk", "topk_block_size", "batch_invariant", "packed", "backward")
 PUBLISHED = ("published_us", "published_device", "published_source")
 COLUMNS = (
     *("suite", "case", "scaled", "hardware", *SIZES, "total_q", "total_kv", "max_q_len", "max_kv_len"),
@@ -32,6 +33,7 @@ COLUMNS = (
     *OPTIONS,
     "by_events",
     "kernel",
+    *FEATURES,
 )
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -60,7 +62,7 @@ def write(results: Results, path: Path) -> None:
 
 def _case(measurement: Measurement) -> dict[str, object]:
     case, published = measurement.case, measurement.case.published
-    row: dict[str, object] = {size: getattr(case, size) for size in (*SIZES, *OPTIONS)}
+    row: dict[str, object] = {size: getattr(case, size) for size in (*SIZES, *OPTIONS, *FEATURES)}
     row |= {"suite": measurement.suite, "case": case.name, "scaled": measurement.scaled}
     row |= {"total_q": sum(case.q_lens), "total_kv": sum(case.kv_lens)}
     row |= {"max_q_len": max(case.q_lens), "max_kv_len": max(case.kv_lens)}

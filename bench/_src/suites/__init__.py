@@ -4,22 +4,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from bench._src.suites import built_in, custom, published, rollouts, trace
+from bench._src.suites import built_in, custom, features, published, rollouts, trace
 from bench._src.suites.suite import Suite
 from jax_attn._tools import BadInput
 
 __all__ = ["Suite", "built_in", "choose"]
 
+SIZE_FLAGS = ("heads", "head_dim", "v_head_dim", "dtype", "window_size", "softcap", "sinks", "alibi")
 MODEL_FLAGS = (
-    "heads",
-    "head_dim",
-    "page_size",
-    "dtype",
-    "kv_dtype",
-    "window_size",
-    "softcap",
-    "sinks",
-    "alibi",
+    *SIZE_FLAGS,
+    *("page_size", "kv_dtype", "token_scales", "latent", "attention_chunk", "range_block", "tree"),
+    *("topk", "topk_block_size", "batch_invariant", "packed", "backward"),
 )
 
 
@@ -39,20 +34,17 @@ RECIPES = (
     Recipe(("flashinfer-prefill",), built_in.flashinfer_prefill),
     Recipe(("rollouts",), rollouts.suite, None, MODEL_FLAGS),
     Recipe(("open-models",), built_in.open_models),
+    Recipe(("training",), features.training, None, SIZE_FLAGS),
+    Recipe(("invariant-decode",), features.invariant_decode, None, (*SIZE_FLAGS, "page_size", "kv_dtype")),
+    Recipe(("sparse",), features.sparse),
+    Recipe(("eight-bit",), features.eight_bit),
+    Recipe(("wide-heads",), features.wide_heads),
+    Recipe(("masks",), features.masks),
     Recipe(("trace",), trace.read, "trace", MODEL_FLAGS),
     Recipe(("custom",), custom.read, "cases"),
     Recipe(("custom",), custom.from_flags, "length", ("batch", "queries", *MODEL_FLAGS)),
 )
-NAMES = (
-    "kvcache-steps",
-    "decode-grid",
-    "prefill-grid",
-    "flashinfer-prefill",
-    "rollouts",
-    "open-models",
-    "trace",
-    "custom",
-)
+NAMES = tuple(dict.fromkeys(recipe.suites[0] for recipe in RECIPES[1:]))
 
 
 def choose(name: str | None, flags: dict[str, Any]) -> Suite:
@@ -64,6 +56,10 @@ def choose(name: str | None, flags: dict[str, Any]) -> Suite:
     options = dict(flags)
     if "heads" in options:
         options["q_heads"], options["kv_heads"] = options.pop("heads")
+    if "range_block" in options:
+        options["causal"] = False
+    if options.get("backward"):
+        options.setdefault("packed", True)
     try:
         suite = recipe.make(**options)
     except ValueError as error:

@@ -3,7 +3,7 @@
 import itertools
 
 from bench._src.shape import Shape
-from bench._src.suites.suite import MAX_SEQUENCES, Field, Suite, uniform
+from bench._src.suites.suite import MAX_SEQUENCES, MLA, Field, Suite, uniform
 
 MAX_STEPS = 2**17
 PREFILL_HEADS = ((32, 8), (20, 4), (64, 8), (32, 32))
@@ -71,12 +71,11 @@ def flashinfer_prefill() -> Suite:
 
 
 def open_models() -> Suite:
-    mla: dict[str, Field] = {"kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True}
     llama: dict[str, Field] = {"q_heads": 40, "attention_chunk": 8192}
     gemma: dict[str, Field] = {"q_heads": 16, "head_dim": 256, "causal": False, "range_block": 256}
     cases = [
-        uniform(128, 1, 8192, name="mla-decode-16-heads", q_heads=16, **mla),
-        uniform(128, 1, 8192, name="mla-decode-128-heads", q_heads=128, **mla),
+        uniform(128, 1, 8192, name="mla-decode-16-heads", q_heads=16, **MLA),
+        uniform(128, 1, 8192, name="mla-decode-128-heads", q_heads=128, **MLA),
         uniform(1, 4096, 4096, name="mla-prefill", q_heads=128, kv_heads=128, head_dim=192, v_head_dim=128),
         uniform(32, 1, 30000, name="chunked-decode", **llama),
         uniform(1, 16384, 16384, name="chunked-prefill", **llama),

@@ -12,10 +12,10 @@ CPU_SEQUENCES_PER_S = 200
 
 def obstacle(shape: Shape, memory: int) -> str | None:
     """Why the case must be skipped, if it must."""
-    if shape.dtype in FP8:
-        return "jax_attn takes no FP8 queries"
-    if shape.cache_dtype != shape.dtype and not shape.fp8:
-        return "a pool must be FP8 or have the queries' dtype"
+    if shape.dtype in FP8 and FP8.get(shape.cache_dtype) != FP8[shape.dtype]:
+        return "FP8 queries need a pool of their own dtype"
+    if shape.cache_dtype != shape.dtype and ITEM_BYTES[shape.cache_dtype] > 1:
+        return "a pool must be int8, FP8 or have the queries' dtype"
     if group_size(shape, memory) < 1:
         return f"too large for the device's {memory / 2**30:.0f} GiB of memory, with the reference beside it"
     return None
@@ -24,7 +24,10 @@ def obstacle(shape: Shape, memory: int) -> str | None:
 def group_size(shape: Shape, memory: int) -> int:
     """How many backends can hold their own copy of the inputs at once."""
     pool, queries = _pool_bytes(shape), _query_bytes(shape)
-    widened = 4 if shape.fp8 else 1  # An FP8 pool is made, and read by the reference, through float32.
+    # An 8-bit pool is made, and read by the reference, through float32.
+    widened = 4 if ITEM_BYTES[shape.cache_dtype] == 1 else 1
+    if shape.backward:  # With their gradients.
+        pool, queries = 2 * pool, 2 * queries
     longest = max(shape.kv_lens) * shape.token_bytes * widened
     # Judging holds several float64 arrays like q, and the longest sequence in float64. Making a
     # backend's copy takes another two. Neither framework's allocator lends the other what it has freed.
@@ -60,6 +63,7 @@ def _shrunk(shape: Shape) -> Shape:
         kept = sorted(shape.lengths, reverse=True)[::2]  # The longest chunk stays.
     else:
         kept = [(-(-q_len // 2), -(-kv_len // 2)) for q_len, kv_len in shape.lengths]
+        shape = dataclasses.replace(shape, topk=shape.topk and -(-shape.topk // 2))
     q_lens, kv_lens = zip(*kept, strict=True)
     return dataclasses.replace(shape, q_lens=q_lens, kv_lens=kv_lens)
 
@@ -70,13 +74,14 @@ def _sizes(shape: Shape) -> dict[str, object]:
         "batch": shape.batch,
         "queries": max(shape.q_lens),
         "length": max(shape.kv_lens),
+        "topk": shape.topk,
     }
 
 
 def _cpu_seconds(shape: Shape) -> float:
     """The slowest backend pads every sequence to the table's width and masks afterwards."""
     keys = shape.batch * max(shape.page_size, *shape.kv_lens, shape.table_width * shape.page_size)
-    flops = 4 * keys * max(shape.q_lens) * shape.q_heads * shape.head_dim
+    flops = 4 * keys * max(shape.q_lens) * shape.q_heads * shape.head_dim * (4 if shape.backward else 1)
     moved = max(_pool_bytes(shape), keys * shape.token_bytes) + 4 * _query_bytes(shape)
     return flops / CPU_FLOPS_PER_S + moved / CPU_BYTES_PER_S + shape.batch / CPU_SEQUENCES_PER_S
 
@@ -88,4 +93,6 @@ def _pool_bytes(shape: Shape) -> int:
 
 
 def _query_bytes(shape: Shape) -> int:
-    return sum(shape.q_lens) * shape.q_heads * shape.head_dim * ITEM_BYTES[shape.dtype]
+    """Or those of the output, and with the queries' indices."""
+    head_bytes = max(shape.head_dim, shape.out_dim) * ITEM_BYTES[shape.out_dtype]
+    return sum(shape.q_lens) * (shape.q_heads * head_bytes + 4 * (shape.topk or 0))

@@ -16,6 +16,7 @@ type Field = Any  # The value of one of `Shape`'s fields, passed on by its name.
 
 MAX_SEQUENCES = 20_000_000  # Over all of a suite's cases.
 MODEL: dict[str, Field] = {"q_heads": 32, "kv_heads": 8}  # Llama 3 8B's, with the defaults of `Shape`.
+MLA: dict[str, Field] = {"kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True}  # DeepSeek's.
 
 
 @dataclasses.dataclass(frozen=True)

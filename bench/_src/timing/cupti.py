@@ -19,7 +19,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 MARKER = "spin_kernel"  # What torch.cuda._sleep launches.
-OUR_KERNELS = re.compile("paged_(prefill|decode|combine)")
+OUR_KERNELS = re.compile("paged_(prefill|decode|mla|backward|combine)")
 SPARE_MARKERS = 64  # Before CUDA 13.1, CUPTI can drop the first kernels of a trace (pytorch 192021).
 MARGIN_S = 0.02  # The profiler drops what seems to lie outside its window, and the GPU's clock drifts.
 

@@ -17,8 +17,8 @@ from bench._src.results import Outcome, Status, Timing
 from bench._src.shape import Shape
 from bench._src.suites import sizing
 from bench._src.timing import clock, framework, inputs
+from bench._src.timing.judging import Judge
 from bench._src.timing.partial import Partial
-from parity._tools import rule
 from torch_ref.peers import Prepared, Problem
 
 PLANS = 5
@@ -31,14 +31,14 @@ def measure(
 ) -> dict[str, Outcome]:
     """If `guarded`, ours are also timed before any peer runs, and the parent hears of each step."""
     torch.cuda.empty_cache()  # JAX cannot use what torch keeps from the last case.
-    problem, expectation = inputs.pose(shape, device)
+    problem, judge = inputs.pose(shape, device)
     outcomes: dict[Backend, Outcome] = {}
     entries: list[Entry] = []
 
     def time_entries() -> None:
         timed = [clock.Timed(entry.prepared.call, entry.backend.framework) for entry in entries]
         for entry, timing in zip(entries, clock.time_in_turns(timed, device), strict=True):
-            outcomes[entry.backend] = entry.finish(timing, expectation, device)
+            outcomes[entry.backend] = entry.finish(timing, judge, device)
         entries[:] = [entry for entry in entries if outcomes[entry.backend].timing]
 
     def announce(peer: str | None) -> None:
@@ -52,7 +52,7 @@ def measure(
             if guarded and not backend.ours and all(each.ours for each in outcomes):
                 time_entries()
             announce(None if backend.ours else backend.name)
-            outcomes[backend] = _start(backend, problem, expectation, entries)
+            outcomes[backend] = _start(backend, problem, judge, entries)
         announce(None)
         time_entries()
         entries.clear()
@@ -69,7 +69,7 @@ class Entry:
     first: Outcome
 
     @classmethod
-    def start(cls, backend: Backend, problem: Problem, expectation: rule.Expectation) -> "Entry":
+    def start(cls, backend: Backend, problem: Problem, judge: Judge) -> "Entry":
         prepared = backend.prepare(problem)
         framework.torch_on(problem.q.device.type).wait(None)
         torch.cuda.empty_cache()
@@ -79,18 +79,18 @@ class Entry:
         result = prepared.call()
         backend.framework.wait(result)
         first_s = time.perf_counter() - started
-        return cls(backend, prepared, first_s, _judge(backend, prepared, result, expectation))
+        return cls(backend, prepared, first_s, _outcome(backend, prepared, result, judge))
 
     @property
     def eligible(self) -> bool:
         return self.first.status == Status.OK and not self.backend.interpreted
 
-    def finish(self, timing: Timing, expectation: rule.Expectation, device: str) -> Outcome:
+    def finish(self, timing: Timing, judge: Judge, device: str) -> Outcome:
         """Checks one more call, because a kernel that keeps state can be right only the first time."""
         prepared = self.prepared
         result, peak_bytes = _call_watching_memory(prepared, device)
         self.backend.framework.wait(result)
-        last = _judge(self.backend, prepared, result, expectation)
+        last = _outcome(self.backend, prepared, result, judge)
         if last.status != Status.OK:
             return dataclasses.replace(
                 last, reason=f"right at first, but after the timed calls {last.reason}"
@@ -109,12 +109,10 @@ class Entry:
         )
 
 
-def _start(
-    backend: Backend, problem: Problem, expectation: rule.Expectation, entries: list[Entry]
-) -> Outcome:
+def _start(backend: Backend, problem: Problem, judge: Judge, entries: list[Entry]) -> Outcome:
     """How its first call went. If that earns it a time, it joins the entries."""
     try:
-        entry = Entry.start(backend, problem, expectation)
+        entry = Entry.start(backend, problem, judge)
     except Exception as error:
         try:
             framework.torch_on(problem.q.device.type).wait(None)
@@ -144,18 +142,11 @@ def _call_watching_memory(prepared: Prepared, device: str) -> tuple[object, int 
     return result, torch.cuda.max_memory_allocated() - before + (reserved or 0)
 
 
-def _judge(backend: Backend, prepared: Prepared, result: object, expectation: rule.Expectation) -> Outcome:
-    verdict = expectation.judge(prepared.output(result))
-    worst = verdict.out
-    reason = f"row {worst.row}, head {worst.head} is off by {worst.share:.3g} times the allowance"
-    return Outcome(
-        status=Status.OK if verdict.passed else Status.WRONG,
-        reason="" if verdict.passed else reason,
+def _outcome(backend: Backend, prepared: Prepared, result: object, judge: Judge) -> Outcome:
+    return dataclasses.replace(
+        judge(prepared.output(result)),
         setting=backend.setting,
         differences=prepared.differences,
-        allowance_used=verdict.share,
-        max_error=verdict.max_error,
-        max_error_ratio=verdict.max_error_ratio,
         kernel=prepared.kernel if isinstance(prepared, OurPrepared) else "",
     )
 

@@ -33,17 +33,21 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
         with archive.sole_writer(path):
             table = tuning.read(path)
             start = tuning.overridden(tuning.look_up(card, head_dim), table, head_dim)
-            target, searches = dataclasses.replace(CARDS[card], candidate=start), []
+            target = dataclasses.replace(CARDS[card], candidate=start)
+            searches: list[Search] = []
             for workload in space.WORKLOADS:
                 cases = space.cases(workload, head_dim)
                 kernel = jobs.kernel(supervisor, card, cases[0])
-                values = dataclasses.asdict(start)[space.ENTRIES[kernel]]
-                searches.append(Search(kernel, cases, values, space.moves(kernel, target, head_dim)))
+                entry, moves = space.entry_of(kernel), space.moves(kernel, target, head_dim)
+                if not (entry and moves):
+                    print(f"{kernel}, which serves {workload} here, has nothing to tune")
+                elif all(search.entry != entry for search in searches):
+                    searches.append(Search(kernel, entry, cases, dataclasses.asdict(start)[entry], moves))
             for saved, search in enumerate(_progress(searches, supervisor, budget_s or BUDGET_S)):
                 if not saved and path.exists():
                     archive.keep(path, path.parent)
                 entries = table["head_dim"].setdefault(str(head_dim), {})
-                entries[space.ENTRIES[search.kernel]] = _entry(search, environment)
+                entries[search.entry] = _entry(search, environment)
                 cli.save(path, json.dumps(table, indent=2) + "\n")
     _show(searches, path)
     return _exit_status(searches, environment)

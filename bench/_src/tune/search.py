@@ -10,7 +10,7 @@ from bench._src.process.finding import Finding, Result, gist
 from bench._src.results import Outcome, Spread, Status
 from bench._src.shape import Shape
 from bench._src.tune import trial
-from bench._src.tune.space import ENTRIES, Values
+from bench._src.tune.space import Values
 
 LEAST_GAIN = 0.01  # Two compilations of one kernel can differ by more than their spreads show.
 
@@ -43,6 +43,7 @@ class Trial:
 @dataclasses.dataclass
 class Search:
     kernel: str
+    entry: str  # Its name in a table.
     cases: Sequence[Shape]
     values: Values  # The incumbent.
     moves: list[Values]  # Taken in a circle, until none leads to a new entry.
@@ -67,7 +68,7 @@ class Search:
         # The table's entry goes alone first, so that no candidate is blamed for its faults.
         move = self.untried[0] if self.trials else {}
         entries = [self.values, self.values | move] if move else [self.values]
-        finding = ask(functools.partial(trial.run, ENTRIES[self.kernel], self.cases, entries))
+        finding = ask(functools.partial(trial.run, self.entry, self.cases, entries))
         if finding is None:
             return None
         self.seen.append(entries[-1])

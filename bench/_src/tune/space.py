@@ -5,12 +5,18 @@ from collections.abc import Sequence
 
 from bench._src.shape import Shape
 from bench._src.suites.suite import MODEL, uniform
-from jax_attn._tools import Target, select
+from jax_attn._tools import Target, select, tuning
 
 type Values = dict[str, int]
 
 WORKLOADS = ("prefill", "decode")
 ENTRIES = {"prefill_sm90": "prefill", "prefill_sm80": "mma_prefill", "decode_sm80": "decode"}  # In a table.
+
+
+def entry_of(kernel: str) -> str | None:
+    """A kernel that `ENTRIES` does not list has the entry of its own name, or else none."""
+    entry = ENTRIES.get(kernel, kernel)
+    return entry if entry in vars(tuning.Tuning()) else None
 
 
 def moves(kernel: str, card: Target, head_dim: int) -> list[Values]:

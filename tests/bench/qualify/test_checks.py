@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental import io_callback
+from jax.lax import stop_gradient
 
 import jax_attn
 from bench._src import backends
@@ -14,6 +15,8 @@ from bench._src.qualify import (
     ampere,
     checks,
     costs,
+    feature_cases,
+    invariance,
     model_step,
     plan,
     timed_cases,
@@ -69,6 +72,38 @@ def test_repeat_fails_an_answer_that_is_always_the_same_and_wrong(monkeypatch, s
     monkeypatch.setattr(jax_attn, "append_and_attend", wrong)
     found = checks.repeat(TINY, "xla", 2, "cpu")
     assert found.result == Result.FAILED and detail in found.detail
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", feature_cases.BUSY, ids=lambda case: case.name)
+def test_each_feature_can_be_repeated(case):
+    lengths = {"kv_lens": (40, 3), "q_lens": case.q_lens and (9, 3)}
+    small = dataclasses.replace(case, q_heads=2, kv_heads=1, topk=case.topk and 7, **lengths)
+    found = checks.repeat(small, "xla", 2, "cpu")
+    assert found.result == Result.PASSED and ("dk used" in found.detail) == bool(case.gradients)
+
+
+@pytest.mark.full
+def test_repeat_fails_a_wrong_gradient(monkeypatch):
+    attend = jax_attn.paged_attention
+    monkeypatch.setattr(
+        jax_attn, "paged_attention", lambda q, k, *a, **o: attend(q, stop_gradient(k), *a, **o)
+    )
+    found = checks.repeat(dataclasses.replace(TINY, append=False, gradients=True), "xla", 1, "cpu")
+    assert found.result == Result.FAILED and "dk used" in found.detail
+
+
+@pytest.mark.full
+def test_invariance_names_the_call_that_has_other_bits(monkeypatch):
+    case = dataclasses.replace(feature_cases.INVARIANT, q_lens=(50, 3), kv_lens=(50, 3), head_dim=16)
+    assert invariance.check(case, "xla").result == Result.PASSED
+    attend = jax_attn.varlen_attention
+    monkeypatch.setattr(
+        jax_attn, "varlen_attention", lambda *a, **o: attend(*a, **o).at[7, 1, 2].multiply(1.01)
+    )
+    assert invariance.check(case, "xla") == Finding(
+        Result.FAILED, "varlen_attention has other bits than prefill"
+    )
 
 
 @pytest.mark.full

@@ -13,10 +13,14 @@ H100 = dataclasses.replace(made_up.GPU, device_kind="NVIDIA H100 80GB HBM3")
 SMALL = uniform(1, 1, 64)
 
 
-def standings(suite, cases, *rows, environment=H100):
+def standings(suite, cases, *rows, environment=H100, card="H100"):
     """Those of the suite's goals."""
     found = goals.standings(made_up.results(*rows, cases=cases, environment=environment, suite=suite))
-    return [each for each, goal in zip(found, goals.GOALS, strict=True) if goal.suite == suite]
+    return [
+        each
+        for each, goal in zip(found, goals.GOALS, strict=True)
+        if (goal.suite, goal.card) == (suite, card)
+    ]
 
 
 @pytest.mark.parametrize(("us", "words"), [(7.5, "met: 7.5 on"), (10, "missed: by 25.0%, with 10 on")])
@@ -69,10 +73,55 @@ def test_share_prefixes_is_judged_beside_the_same_case_without_it():
 
 def test_mla_is_judged_by_its_bytes_with_few_heads_and_by_its_products_with_many():
     suite = timed_cases.MLA_GOALS
-    few, many = standings(suite.name, suite.cases, {"pallas": 200}, {"pallas": 250})
+    many, few = standings(suite.name, suite.cases, {"pallas": 200}, {"pallas": 250})
     pool, scores = 128 * 8192 * 576 * 2, 128 * 8192 * 128
-    assert (few.state, few.value) == ("met", pytest.approx(pool / 400e3, rel=0.01))
+    assert (few.state, few.value) == ("missed", pytest.approx(pool / 400e3, rel=0.01))
     assert (many.state, many.value) == ("missed", pytest.approx(2 * scores * (576 + 512) / 500e6))
+
+
+@pytest.mark.parametrize(
+    ("suite", "times", "values"),
+    [
+        (timed_cases.INVARIANT, (90, 100, 80, 100, 95, 100), [0.8]),
+        (timed_cases.MASKS, (96, 100, 45, 50), [0.96, 0.9]),
+        (timed_cases.EIGHT_BIT, (360, 180, 200, 3000, 4000, 1000), [1099.579, 1.8, 0.75]),
+        (timed_cases.SPARSE, (100, 1000), [365.072, 584.116]),
+        (timed_cases.WIDE_HEADS, (50, 200), [2, 0.5]),
+    ],
+    ids=lambda each: getattr(each, "name", ""),
+)
+def test_each_feature_is_judged_on_its_own_cases(suite, times, values):
+    found = standings(suite.name, suite.cases[: len(times)], *({"pallas": us, "a": 100} for us in times))
+    assert [each.value for each in found] == pytest.approx(values, rel=1e-5)
+
+
+@pytest.mark.parametrize(("peak", "state"), [(1000, "met"), (1200, "missed"), (None, "unmeasured")])
+def test_training_is_judged_beside_the_peers_and_by_the_growth_of_its_memory(peak, state):
+    sizes = (80, None), (200, peak), (100, None), (1, None), (1, 100)
+    ours = (dataclasses.replace(made_up.outcome(us), peak_bytes=size) for us, size in sizes)
+    suite = timed_cases.TRAINING
+    backward, forward, memory = standings(
+        suite.name, suite.cases[:5], *({"pallas": x, "a": 100} for x in ours)
+    )
+    assert (backward.value, forward.value, memory.state) == (0.5, 1, state)
+
+
+def test_a_goal_counts_only_on_its_own_card():
+    b200, suite = dataclasses.replace(H100, device_kind="NVIDIA B200"), timed_cases.DECODE_GOALS
+    states = {
+        (card, device.device_kind[7:11]): found[0].state
+        for card in ("H100", "B200")
+        for device in (H100, b200)
+        if (
+            found := standings(
+                suite.name, suite.cases[:2], *[{"pallas": 160}] * 2, environment=device, card=card
+            )
+        )
+    }
+    assert states == dict.fromkeys(states, "unmeasured") | {
+        ("H100", "H100"): "met",
+        ("B200", "B200"): "missed",
+    }
 
 
 def test_the_docs_state_every_goal():
@@ -86,7 +135,7 @@ def test_the_docs_state_every_goal():
     ("rows", "changes", "why"),
     [
         ([{"pallas": 1, "a": 2}], {"platform": "cpu"}, "this ran on a CPU"),
-        ([{"pallas": 1, "a": 2}], {"device_kind": "NVIDIA H200"}, "it is for an H100; this card gave 2 on"),
+        ([{"pallas": 1, "a": 2}], {"device_kind": "NVIDIA H200"}, "it is for the H100; this card gave 2 on"),
         ([{"pallas": 1, "a": Outcome(Status.ERROR)}], {}, "no peer has a time"),
         ([{"pallas": 1, "a": 2}, {"pallas": Outcome(Status.WRONG, "off"), "a": 2}], {}, "(wrong: off)"),
         ([{"pallas": Outcome(Status.UNSUPPORTED), "xla": 1, "a": 2}], {}, "the kernels have no time"),

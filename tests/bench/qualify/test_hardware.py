@@ -37,7 +37,7 @@ def test_the_readme_is_current():
 
 
 def test_a_record_becomes_a_row_that_hides_no_fault(tmp_path):
-    row = "| Made-up card | **1 hung**, 1 passed | 1 left out | 1 not run "
+    row = "| Made-up card | **1 hung**, 1 passed | 1 left out | not run | not run | 1 not run "
     row += "| **1 failed** | 2030-01-02, JAX 1.2, ptxas 13.0.88 |"
     readme = readme_after(tmp_path)
     assert readme.startswith("before\n<!-- hardware:start -->\n| GPU |")

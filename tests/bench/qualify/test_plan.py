@@ -1,3 +1,5 @@
+import dataclasses
+import itertools
 import pickle
 from functools import partial
 
@@ -11,6 +13,7 @@ from bench._src.qualify import (
     ampere,
     checks,
     goals,
+    hardware,
     plan,
     sanitizer,
     timed_cases,
@@ -35,6 +38,12 @@ def tasks_of(batches, *stages):
     return [task for batch in batches for task in batch.tasks if not stages or task.stage in stages]
 
 
+def timed_early(batches):
+    """Before the stage that follows the last goal's time."""
+    tasks = itertools.takewhile(lambda task: task.stage != "program", tasks_of(batches))
+    return [each.blank for each in tasks if each.blank]
+
+
 @pytest.fixture(scope="module")
 def batches():
     return planned()
@@ -49,15 +58,13 @@ def test_the_gpu_plan_can_be_sent_to_children_and_leaves_no_built_in_case_out(ba
     assert parity >= set(all_cases("full")) >= {"field/huge-pool-decode", "field/huge-pool-prefill"}
 
 
-def test_first_comes_parity_of_each_kernel_then_a_time_for_each_goal_then_the_variants(batches):
-    first, timed, plain, *_ = batches
-    parity = tasks_of([first], "smallest")
-    assert {each.kernel for each in parity} == {"paged_prefill", "paged_decode"}
-    assert len(first.tasks) <= first.children and timed.children == 1
+def test_first_comes_parity_of_each_kernel_then_a_time_for_each_suites_goal_then_the_variants(batches):
+    first, features, timed, plain, *_ = batches
+    parity = tasks_of([first, features], "smallest", "features")
+    assert {each.kernel for each in parity} == set(hardware.KERNELS)
+    assert all(len(each.tasks) <= each.children for each in (first, features)) and timed.children == 1
     assert [each.name for each in tasks_of([first], "provenance")] == ["code-hash", "ptxas"]
-    blanks = [each.blank for each in timed.tasks]
-    for goal in goals.GOALS:
-        assert any(each.suite == goal.suite and goal.covers(each.case) for each in blanks), goal
+    assert {each.blank.suite for each in timed.tasks} == {goal.suite for goal in goals.GOALS}
     compared = {each.name.partition("/")[0] for each in tasks_of(batches, "timing") if "=" in each.name}
     assert (
         compared
@@ -65,6 +72,21 @@ def test_first_comes_parity_of_each_kernel_then_a_time_for_each_goal_then_the_va
         >= {"overlap=false", "fused_append=false"}
     )
     assert {each.blank.suite for each in tasks_of(batches) if each.blank} >= {*NAMES, "xla-path"}
+
+
+def test_the_early_times_decide_every_goal(batches):
+    blanks, timed = timed_early(batches), dataclasses.replace(made_up.outcome(5), peak_bytes=9)
+    found = made_up.results({"pallas": 1, "peer": 1})
+    found.measurements = [
+        dataclasses.replace(each, outcomes={"pallas": timed, "peer": timed}) for each in blanks
+    ]
+    assert [each.goal for each in goals.standings(found) if each.value is None] == []
+
+
+def test_a_b200_times_its_own_goals_first():
+    blanks = [each.blank for each in planned(card="B200")[2].tasks[:3]]
+    own = [goal for goal in goals.GOALS if goal.card == "B200"]
+    assert [goal.covers(each.case) for goal, each in zip(own, blanks, strict=True)] == [True] * 3
 
 
 def test_every_switch_of_the_h100s_kernels_has_a_variant():
@@ -94,7 +116,7 @@ def test_a_smaller_card_gets_a_plan_that_fits_it_and_its_published_table():
     assert {each.name.partition("/")[0] for each in tasks_of(batches, "variants")} == {
         "fused_append=false",
     }
-    assert case in [each.blank.case for each in batches[1].tasks]
+    assert case in [each.blank.case for each in batches[2].tasks]
 
 
 H100 = jax_attn.Pallas(gpu="H100")
@@ -145,7 +167,7 @@ def test_a_task_is_evidence_for_the_kernel_that_it_launches(launches):
 
 
 def test_a_servers_calls_are_timed_early_with_cu_q_lens_and_an_append(batches):
-    cases = [each.blank.case for each in batches[1].tasks if each.blank.suite == "server-calls"]
+    cases = [each.case for each in timed_early(batches) if each.suite == "server-calls"]
     assert all(case.append for case in cases)
     assert {(case.decode, case.empty_rows > 0) for case in cases} == {(a, b) for a in (0, 1) for b in (0, 1)}
 

@@ -179,11 +179,14 @@ def test_a_fault_costs_one_case_and_sets_the_exit_status(attn_bench, script, eve
 
 def test_skipped_cases_are_counted_by_reason(attn_bench, script):
     case = {"q_lens": [1], "kv_lens": [7], "q_heads": 8, "kv_heads": 8}
-    cases = [case, case | {"dtype": "fp8"}, case | {"kv_lens": [2**30]}]
+    cases = [case, case | {"kv_dtype": "float32"}, case | {"kv_lens": [2**30]}]
     Path("input").write_text(json.dumps(cases))
     status, out, _ = attn_bench("run", "--cases=input")
     assert (status, script.asked) == (0, [7])
-    assert "Measured 1 of 3 cases; skipped 1 (jax_attn takes no FP8 queries); skipped 1 (too" in out
+    assert (
+        "Measured 1 of 3 cases; skipped 1 (a pool must be int8, FP8 or have the queries' dtype); skipped 1"
+        in out
+    )
 
 
 def test_only_a_cpu_scales_a_case_and_it_says_so(attn_bench, script):

@@ -20,14 +20,18 @@ def test_any_beginning_of_the_order_spans_the_suite(count, taken):
 
 def test_what_cannot_run_is_skipped_with_its_reason_and_landmarks_go_first():
     fits = [uniform(1, 1, length) for length in (1, 2, 3)]
-    others = [uniform(1, 1, 4, kv_dtype="float16"), uniform(1, 1, 5, dtype="fp8"), uniform(64, 1, 2**14)]
+    others = [
+        uniform(1, 1, 4, kv_dtype="float16"),
+        uniform(1, 1, 5, dtype="fp8", kv_dtype="float8_e5m2"),
+        uniform(64, 1, 2**14),
+    ]
     suite = Suite("suite", "", [*fits, *others], landmarks=(fits[1].name,))
     assert suite.in_order(2**32) == [fits[1], fits[0], fits[2]]
     coverage = suite.coverage(2**32)
     assert (coverage.cases, coverage.left_out) == (6, 3)
     assert {reason[:9]: n for reason, n in coverage.skipped.items()} == {
         "a pool mu": 1,
-        "jax_attn ": 1,
+        "FP8 queri": 1,
         "too large": 1,
     }
     assert others[-1] in suite.in_order(80 * 2**30)

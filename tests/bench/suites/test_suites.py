@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from bench._src import suites
+
 CASE = {"q_lens": [1, 5], "kv_lens": [9, 5], "q_heads": 4, "kv_heads": 2}
 
 
@@ -28,6 +30,33 @@ def test_flags_ask_for_a_models_options(listed, suite):
     cases = listed(suite, *flags)
     assert all(case.items() >= wanted.items() for case in cases)
     assert listed("--cases=input", content=json.dumps(cases)) == cases
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ("--backward --batch_invariant", {"packed": True, "backward": True, "batch_invariant": True}),
+        ("--topk=16 --topk_block_size=128", {"topk": 16, "topk_block_size": 128}),
+        ("--latent --v_head_dim=64 --kv_dtype=int8", {"latent": True, "v_head_dim": 64, "kv_dtype": "int8"}),
+        ("--kv_dtype=fp8 --token_scales --tree", {"token_scales": True, "tree": True}),
+        (
+            "--range_block=4 --attention_chunk=99999",
+            {"range_block": 4, "causal": False, "attention_chunk": 99999},
+        ),
+    ],
+)
+def test_flags_ask_for_every_kind_of_call(listed, flags, wanted):
+    (case,) = listed("--length=9", "--queries=9", *flags.split())
+    assert case.items() >= wanted.items()
+
+
+@pytest.mark.parametrize(
+    "suite", ["training", "invariant-decode", "sparse", "eight-bit", "wide-heads", "masks"]
+)
+def test_a_features_suite_reads_back_and_fits_an_h100(listed, suite):
+    cases = listed(f"--suite={suite}")
+    assert listed("--cases=input", content=json.dumps(cases)) == cases  # So no two share a name.
+    assert suites.choose(suite, {}).coverage(80 * 10**9).skipped == {}
 
 
 def test_the_decode_grid_reaches_its_corners_within_4_gib(listed):
@@ -94,6 +123,7 @@ def test_what_list_prints_reads_back_unchanged(listed, save):
         ({"name": "\ud800"}, "Invalid JSON"),
         ({"sinks": [0.5]}, "sinks is [0.5]: Input should be a valid boolean"),
         ({"dtype": "int8"}, "dtype 'int8' is unknown"),
+        ({"backward": True}, "backward needs packed"),
         ({"name": "\x1b[2J"}, "control character"),
     ],
 )

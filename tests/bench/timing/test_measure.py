@@ -172,6 +172,54 @@ def test_an_option_reaches_the_timed_call_and_a_peer_without_it_is_not_timed(mon
     assert outcomes(XLA, case=case)["xla"].status == Status.WRONG
 
 
+@pytest.mark.parametrize(
+    ("option", "mistake"),
+    [
+        ({"topk": 3, "topk_block_size": 4}, {"topk_indices": None, "topk_block_size": 1}),
+        ({"dtype": "fp8"}, {"q_scale": None}),
+        ({"kv_dtype": "int8", "q_lens": (9, 3)}, {"causal": False}),
+        ({"kv_dtype": "fp8", "token_scales": True, "v_head_dim": 8, "latent": True}, {"scale": 1.0}),
+    ],
+    ids=["topk", "fp8-queries", "int8", "scaled-latent"],
+)
+@pytest.mark.full
+def test_a_selection_or_a_scale_is_judged_and_no_cpu_peer_takes_it(monkeypatch, option, mistake):
+    case, attend = dataclasses.replace(DECODE, **option), jax_attn.append_and_attend
+    found = outcomes(XLA, TORCH, backends.peer(gather.SETTINGS[-1], "cpu", in_jax=True), case=case)
+    assert [each.status for each in found.values()] == ["ok", "unsupported", "unsupported"]
+    monkeypatch.setattr(jitted_step, "jitted", jitted_step.jitted.__wrapped__)
+    monkeypatch.setattr(jax_attn, "append_and_attend", lambda *a, **k: attend(*a, **k | mistake))
+    assert outcomes(XLA, case=case)["xla"].status == Status.WRONG
+
+
+PACKED = dataclasses.replace(DECODE, q_lens=(9, 3), append=False, packed=True, batch_invariant=True)
+
+
+def test_a_backward_pass_is_timed_only_if_every_gradient_is_right():
+    def spoilt(place):
+        return altered(
+            TORCH, str(place), output=lambda xs: [x * (1 + (i == place) / 4) for i, x in enumerate(xs)]
+        )
+
+    found = outcomes(XLA, TORCH, *map(spoilt, range(3)), case=dataclasses.replace(PACKED, backward=True))
+    assert found["xla"].timing and found["sdpa"].timing and found["xla"].peak_bytes
+    assert [(found[place].reason[:2], found[place].timing) for place in "012"] == [
+        (f"d{x}", None) for x in "qkv"
+    ]
+
+
+@pytest.mark.parametrize(("case", "function"), [(PACKED, "varlen_attention"), (DECODE, "append_and_attend")])
+@pytest.mark.full
+def test_batch_invariant_reaches_the_timed_call(monkeypatch, case, function):
+    attend, asked = getattr(jax_attn, function), []
+    monkeypatch.setattr(jitted_step, "jitted", jitted_step.jitted.__wrapped__)
+    monkeypatch.setattr(
+        jax_attn, function, lambda *a, **k: asked.append(k["batch_invariant"]) or attend(*a, **k)
+    )
+    assert outcomes(XLA, case=dataclasses.replace(case, batch_invariant=True))["xla"].timing
+    assert set(asked) == {True}
+
+
 def test_our_output_is_right_only_if_the_timed_call_appends(monkeypatch):
     def only_attends(q, k_cache, v_cache, k_new, v_new, *metadata, **options):
         return jax_attn.paged_attention(q, k_cache, v_cache, *metadata, **options), k_cache, v_cache

@@ -60,6 +60,12 @@ def without_overlap(answer):
     return lambda entry: 100 if entry.get("overlap", True) else answer
 
 
+def test_a_kernel_without_an_entry_is_passed_over(tune, monkeypatch):
+    monkeypatch.delitem(space.ENTRIES, "prefill_sm90")
+    status, printed, table = tune(lambda _: 100)
+    assert (status, list(table["128"])) == (0, ["decode"]) and "prefill_sm90, which serves prefill" in printed
+
+
 def test_gains_add_up_and_the_kernels_read_them(tune):
     def card(entry):
         return 100 - 10 * (entry.get("fused_append") is False) - 20 * (entry["min_tiles_per_split"] == 4)
