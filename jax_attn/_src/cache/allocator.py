@@ -112,6 +112,7 @@ class PageAllocator:
                     ledger.release(row[-1])
                     row[-1] = copies[-1][1]
                     own.edits += 1
+                    ledger.edits += 1
                 else:  # It may have been published before a rollback.
                     ledger.forget(row[-1])
             own.length += more
@@ -261,6 +262,7 @@ class PageAllocator:
 
     def _give_up(self, pages: list[int]) -> None:
         ledger = self._ledger
+        ledger.edits += 1
         for page in pages:
             ledger.release(page)
         if pages:

@@ -13,6 +13,7 @@ class Ledger:
         self.page_of: dict[Hashable, int] = {}
         self.prefix_of: dict[int, Hashable] = {}
         self.clock, self.used_at = 0, [0] * num_pages  # When each page was last given to a sequence.
+        self.edits = 0  # It moves whenever any sequence gives up tokens or pages.
 
     def take(self) -> int:
         page = next(iter(self.free))

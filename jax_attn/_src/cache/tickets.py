@@ -54,10 +54,21 @@ class Ticket:
             for row in rows
         ]
         self._built_at, self._has_run = ledger.clock, False
+        self._repeatable_at: int | None = None  # Until the ledger's edits move on, it may run again.
         for row in rows:
             row.own.built = row.own.length
 
     def __call__(self) -> None:
+        if self._repeatable_at != self._ledger.edits:
+            self._check()
+            self._repeatable_at = self._ledger.edits if self._has_run else None
+        self._journal.clock += 1
+        for row in () if self._has_run else self._rows:
+            row.own.ids[row.start : row.start + len(row.ids)] = row.ids
+            row.own.branches |= row.branches
+        self._has_run = True
+
+    def _check(self) -> None:
         for entry in (entry for entry in self._copies if entry.pending):
             raise ValueError(f"{entry} must be made before this step; {REMEDY}")
         for row, edits, pages in zip(self._rows, self._edits, self._written, strict=True):
@@ -72,8 +83,3 @@ class Ticket:
                 )
             if not self._has_run:
                 row.check(len(row.own.ids))
-        self._journal.clock += 1
-        for row in () if self._has_run else self._rows:
-            row.own.ids[row.start : row.start + len(row.ids)] = row.ids
-            row.own.branches |= row.branches
-        self._has_run = True

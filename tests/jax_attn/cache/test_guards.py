@@ -168,3 +168,23 @@ def test_steps_may_be_built_ahead_and_run_in_order_with_a_request_aborted_in_fli
     with pytest.raises(ValueError, match="no step has run for those from 7 on"):
         server.run(second)
     assert [server.run(first), server.run(second)] == pytest.approx([2, 3])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda own: own.roll_back("a", 1),
+        lambda own: own.free("a"),
+        lambda own: own.release_behind("a", 0),
+        lambda own: (own.fork("a", "b"), own.grow("a")),
+    ],
+)
+def test_a_step_that_every_layer_has_read_still_goes_out_of_date(change):
+    allocator = PageAllocator(8, 2)
+    allocator.add("a")
+    allocator.grow("a", 3)
+    step = StepBuilder(2).build(allocator, {"a": [1, 2, 3]})
+    assert all(step.page_table[0, 0] == 0 for _ in range(4))
+    change(allocator)
+    with pytest.raises(ValueError, match="out of date"):
+        _ = step.page_table
