@@ -17,14 +17,27 @@ from jax_attn._src.compat.arguments import int32
 # Where the heads are, counted from the last axis.
 _POOL_HEADS = {"NHD": -2, "HND": -3, "HPND": -4, "NH2D": -3}
 _POOL_PAGES = {"NHD": -4, "HND": -4, "HPND": -3, "NH2D": -5}
-_TOKENS = ("q", "k_new", "v_new")
+_FUNCTIONS = ("paged_attention", "varlen_attention", "append_kv", "append_and_attend")
+_TOKENS = ("q", "k", "v", "k_new", "v_new")
 _POOLS = ("k_cache", "v_cache")
-_BY_HEAD = ("alibi_slopes", "sinks", "k_scale", "v_scale")
-_BY_KV_HEAD = (*_POOLS, "k_new", "v_new", "k_scale", "v_scale")
-_METADATA = ("page_table", "kv_lens", "cu_q_lens", "page_starts", "q_offsets", "key_range", "tree_mask")
+_SCALES = ("q_scale", "k_scale", "v_scale")
+_BY_HEAD = ("alibi_slopes", "sinks", *_SCALES)
+_BY_KV_HEAD = (*_POOLS, "k", "v", "k_new", "v_new", "topk_indices", *_SCALES)
+_METADATA = (
+    "page_table",
+    "kv_lens",
+    "cu_q_lens",
+    "cu_kv_lens",
+    "page_starts",
+    "q_offsets",
+    "key_range",
+    "tree_mask",
+    "topk_indices",
+)
 _STATIC = (
     "causal",
     "attention_chunk",
+    "topk_block_size",
     "softcap",
     "v_head_dim",
     "num_splits",
@@ -37,27 +50,27 @@ _STATIC = (
 def shard_heads(
     function: Callable[..., Any], mesh: Mesh, axis: str, *, data_axis: str | None = None
 ) -> Callable[..., Any]:
-    """Wraps `paged_attention`, `append_kv` or `append_and_attend` for heads that are sharded over `axis`.
+    """Wraps `paged_attention`, `varlen_attention`, `append_kv` or `append_and_attend` for sharded heads.
 
-    The result takes the same arguments, whole, for every layout and option. Call it under `jit`, on an
-    automatic or an explicit mesh; across processes, pass global arrays as to any jitted function.
+    The heads lie along `axis`. The result takes the same arguments, whole, for every layout and option. Call
+    it under `jit`, on an automatic or an explicit mesh; across processes, pass global arrays as to any jitted
+    function. A `Quantized` pool's scales are sharded like its values.
 
     Each device attends with its own heads, and nothing passes between devices.
     Whatever has no heads is replicated, and so is a pool with fewer KV heads than devices. A pool may instead
-    repeat its heads until each device has one; the new tokens and the scales are then repeated to match.
+    repeat its heads until each device has one; the new tokens, the scales and `topk_indices` are then
+    repeated to match. `varlen_attention` repeats its own K and V in that way.
 
     With `data_axis`, the rows, the pages and the metadata are those of independent batches, end to end, one
-    for each index along that axis. Each numbers its own pages, and its own `cu_q_lens`, from 0. Metadata
+    for each index along that axis. Each numbers its own pages, and its own rows, from 0. Metadata
     then counts as on the device: if it is invalid, the result is NaN.
 
     A pool that is sharded in any other way would be gathered, so the call raises an error. Explicit axes are
     always checked. Under `jit` with automatic axes the error comes from the compiler, and only if the mesh
     has an axis that you did not name.
     """
-    if function not in (jax_attn.paged_attention, jax_attn.append_kv, jax_attn.append_and_attend):
-        raise TypeError(
-            f"function is {function!r}; it must be paged_attention, append_kv or append_and_attend"
-        )
+    if function not in [getattr(jax_attn, name) for name in _FUNCTIONS]:
+        raise TypeError(f"function is {function!r}; it must be {' or '.join(_FUNCTIONS)}")
     if axis not in mesh.axis_names:
         raise ValueError(f"axis is {axis!r}; the mesh has {', '.join(map(repr, mesh.axis_names))}")
     if data_axis is not None and (data_axis == axis or data_axis not in mesh.axis_names):
@@ -66,7 +79,11 @@ def shard_heads(
     @functools.wraps(function)
     def sharded(*args: Any, **keywords: Any) -> Any:
         given = inspect.signature(function).bind(*args, **keywords).arguments
-        scales = {name: given.get(name) for name in ("k_scale", "v_scale")}
+        if given.get("topk_indices") is not None:
+            given["topk_indices"] = int32("topk_indices", given["topk_indices"])
+        as_given = {name: given.get(name) for name in _SCALES}
+        if data_axis is None:
+            as_given["topk_indices"] = given.get("topk_indices")
         given |= {
             name: jnp.asarray(given[name]) for name in _BY_HEAD if isinstance(given.get(name), list | tuple)
         }
@@ -83,13 +100,22 @@ def shard_heads(
             return function(**given | arrays)
 
         # A wrong argument is named with the heads that the caller gave.
-        shapes = {name: plan.one_batch(name, x, unrepeated.get(name)) for name, x in arrays.items()}
-        # So is a bad scale, which must not be traced for that.
-        known = {name: scales[name] for name in scales.keys() & shapes.keys() - unrepeated.keys()}
+        repeated = unrepeated if kv_heads else {}
+        shapes = {
+            name: jax.tree.map(functools.partial(plan.one_batch, name, repeat_at=repeated.get(name)), x)
+            for name, x in arrays.items()
+        }
+        # So is a bad scale or a bad page that is selected, which must not be traced for that.
+        known = {
+            name: as_given[name]
+            for name in as_given.keys() & shapes.keys() - repeated.keys()
+            if name in _SCALES or isinstance(as_given[name], np.ndarray)
+        }
         results = jax.eval_shape(lambda arrays: call(arrays | known), shapes)
         specs = {name: plan.spec(name, x) for name, x in arrays.items()}
         for name in specs.keys() & _POOLS:
-            plan.refuse_gathering(name, arrays[name], specs[name])
+            for part in jax.tree.leaves(arrays[name]):
+                plan.refuse_gathering(name, part, specs[name])
         placed = {name: _placed(x, mesh, specs[name]) for name, x in arrays.items()}
 
         def on_a_device(own: dict[str, Any]) -> Any:
@@ -125,7 +151,7 @@ class _Plan:
         return self.mesh.shape[self.axis]
 
     def heads_at(self, name: str, x: Any) -> int | None:
-        place = _POOL_HEADS[self.layout] if name in _POOLS else -2 if name in _TOKENS else -1
+        place = _POOL_HEADS[self.layout] if name in _POOLS else -1 if name in _BY_HEAD else -2
         return place if _has_heads(name, x) and x.ndim >= -place else None
 
     def data_at(self, name: str, x: Any) -> int | None:
@@ -142,8 +168,8 @@ class _Plan:
         return 0 if place is None else arrays["k_cache"].shape[place]
 
     def unrepeated(self, arrays: dict[str, Any]) -> dict[str, int]:
-        """Where the heads are in those arguments that have fewer than a pool with one for each device."""
-        if self.kv_heads(arrays) != self.devices:
+        """Where the heads are in those arguments from which each device takes one of too few."""
+        if "k" not in arrays and self.kv_heads(arrays) != self.devices:
             return {}
         return {
             name: place
@@ -225,8 +251,12 @@ def _on_device(name: str, x: Any) -> bool:
 
 
 def _has_heads(name: str, x: Any) -> bool:
+    if isinstance(x, jax_attn.Quantized):
+        return name in _POOLS and _has_heads(name, x.values) and _has_heads(name, x.scales)
     if not isinstance(x, jax.Array | np.ndarray):
         return False
+    if name == "topk_indices":
+        return x.ndim == 3
     return name in (*_TOKENS, *_POOLS) or (name in _BY_HEAD and x.size != 1)
 
 

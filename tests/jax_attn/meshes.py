@@ -17,7 +17,7 @@ from jax_attn.sharding import shard_heads
 
 POOLS, TOKENS = ("k_cache", "v_cache"), ("q", "k_new", "v_new")
 SINKS, SCALES = np.linspace(-1, 2, 8, dtype=np.float32), np.array([0.5, 2], np.float32)
-OPTIONS = {"sinks": SINKS, "k_scale": SCALES, "return_lse": True}
+OPTIONS = {"sinks": SINKS, "k_scale": SCALES, "q_scale": SCALES[::-1], "return_lse": True}
 
 
 def batch(seed):
@@ -29,6 +29,7 @@ def batch(seed):
         "kv_lens": rng.integers(5, 17, 2, np.int32),
         "cu_q_lens": np.array([0, 1 + seed, 5], np.int32),
         "alibi_slopes": rng.random((2, 8), np.float32),
+        "topk_indices": rng.integers(-1, 9, (6, 2, 7), np.int32),
     }
 
 
@@ -84,6 +85,26 @@ def an_axis_that_is_not_named(kind):
         check(given, want, mesh, specs | dict.fromkeys(POOLS, P("data", None, "heads")))
 
 
+def packed_sequences(kind):
+    """Two KV heads on four devices, and then two batches. The gradients of a shared head must add up."""
+    batches = [batch(0), batch(1)]
+    for shape, count in ((1, 4), 1), ((2, 2), 2):
+        mesh = jax.make_mesh(shape, ("data", "heads"), axis_types=(kind,) * 2)
+        sharded = shard_heads(jax_attn.varlen_attention, mesh, "heads", data_axis="data")
+        own = [[each[name] for name in (*TOKENS, "cu_q_lens")] for each in batches[:count]]
+        want = [with_gradients(jax_attn.varlen_attention, *each) for each in own]
+        with jax.set_mesh(mesh):
+            got = with_gradients(sharded, *map(np.concatenate, zip(*own, strict=True)))
+        for result, *parts in zip(got, *want, strict=True):
+            np.testing.assert_allclose(result, np.concatenate(parts), rtol=0, atol=1e-5)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def with_gradients(attend, q, k, v, cu_q_lens):
+    out, pull_back = jax.vjp(lambda *own: attend(*own, cu_q_lens, sinks=SINKS), q, k, v)
+    return out, *pull_back(out)
+
+
 def join(port, rank):
     from jax._src.lib import _jax
 
@@ -109,3 +130,4 @@ if __name__ == "__main__":
             two_kv_heads_on_four_devices(kind, repeated=False)
             two_kv_heads_on_four_devices(kind, repeated=True)
             data_and_heads(kind)
+            packed_sequences(kind)

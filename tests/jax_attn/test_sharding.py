@@ -112,6 +112,32 @@ def test_the_two_separate_calls_with_positional_and_host_arguments():
     assert not collectives(step.lower(*tensors).compile())
 
 
+@pytest.mark.parametrize("heads", [(2,), pytest.param((), marks=pytest.mark.full)])
+def test_a_scaled_pool_and_a_selection_on_the_host(heads):
+    rng, mesh = np.random.default_rng(0), mesh_of()
+    q, k, v = (np.float32(rng.normal(size=(3, count, 8))) for count in (4, 2, 2))
+    pool = jax_attn.Quantized(
+        rng.integers(-99, 99, (2, 3, 4, 8), np.int8), rng.random((2, 3, 4, 2), np.float32) / 50
+    )
+    options = {"page_table": [[2, 1, 0]], "kv_lens": [12], "cu_q_lens": [0, 3], "layout": "HPND"}
+    options |= {"topk_block_size": 2, "q_scale": [0.5, 2]}
+    options["topk_indices"] = rng.integers(-1, 6, (3, *heads, 4)).tolist()
+    placed = jax.device_put(pool, jax.NamedSharding(mesh, P("x")))
+    sharded = shard_heads(jax_attn.append_and_attend, mesh, "x")
+    step = jax.jit(functools.partial(sharded, **options)).lower(q, placed, placed, k, v).compile()
+    out, *pools = step(q, placed, placed, k, v)
+    want, *stored = jax.jit(functools.partial(jax_attn.append_and_attend, **options))(q, pool, pool, k, v)
+    np.testing.assert_allclose(out, want, atol=1e-5)
+    jax.tree.map(np.testing.assert_array_equal, pools, stored)
+    assert pools[1].scales.sharding.is_equivalent_to(placed.scales.sharding, 4) and not collectives(step)
+
+    with pytest.raises(ValueError, match=r"sequence 0: page_table\[0, 0\] is -1"):
+        sharded(q, placed, placed, k, v, **options | {"page_table": [[-1, 1, 0]]})
+    by_slot = jax.device_put(pool.scales, jax.NamedSharding(mesh, P(None, None, "x")))
+    with pytest.raises(ValueError, match=r"v_cache is sharded as .* would be gathered"):
+        sharded(q, placed, jax_attn.Quantized(placed.values, by_slot), k, v, **options)
+
+
 def test_a_collective_would_be_seen():
     x = jax.device_put(jnp.ones(4), jax.NamedSharding(mesh_of(), P("x")))
     assert collectives(jax.jit(jnp.sum).lower(x).compile()) == {"all-reduce"}

@@ -28,10 +28,11 @@ class PagedKVCache:
     """The keys and values of all layers. Donate it to `jit` and carry it whole, and it is updated in place.
 
     It is a pytree of `k` and `v`, each [layers, pages, page_size, kv_heads, head_dim]. With `groups`,
-    `layers` is the size of one group. In a latent pool, `v` is None.
+    `layers` is the size of one group. In a latent pool, `v` is None. In 8 bits they are `Quantized`,
+    unless the scales are fixed.
     """
 
-    k: Array
+    k: Any
     v: Any
     mesh: Mesh | None = dataclasses.field(default=None, metadata={"static": True})
     axis: str | None = dataclasses.field(default=None, metadata={"static": True})
@@ -51,6 +52,8 @@ class PagedKVCache:
         memory_bytes: int | None = None,
         page_size: int = 64,
         dtype: DTypeLike = jnp.bfloat16,
+        scale_groups: int = 1,
+        fixed_scales: bool = False,
         mesh: Mesh | None = None,
         axis: str | None = None,
         groups: LayerGroups | None = None,
@@ -59,6 +62,10 @@ class PagedKVCache:
 
         V has `v_head_dim` channels, by default as many as K. If `latent`, they are K's first, and
         `attend` takes None for `v_new`.
+
+        With a `dtype` of int8 or FP8, each token has `scale_groups` scales for each head, so nothing clips.
+        They count towards `memory_bytes`. With `fixed_scales`, an FP8 pool has none: give `attend` the
+        `k_scale` and `v_scale` that keep the tokens within the dtype's range.
 
         With a `mesh`, the KV heads are sharded over its `axis`; a single one is replicated.
         With `groups`, a page holds the layers of one group, and the allocator takes the same `groups`.
@@ -76,13 +83,22 @@ class PagedKVCache:
         if latent and (v_head_dim is None or v_width > head_dim):
             raise ValueError(f"v_head_dim is {v_head_dim}; a latent pool needs one of at most {head_dim}")
         widths, shards = (head_dim,) if latent else (head_dim, v_width), _shards(kv_heads, mesh, axis)
+        scales = _scales_a_head(jnp.dtype(dtype), widths, scale_groups, fixed_scales)
         if num_pages is None:
-            page_bytes = num_layers * page_size * kv_heads // shards * sum(widths) * jnp.dtype(dtype).itemsize
+            head_bytes = sum(width * jnp.dtype(dtype).itemsize + 4 * scales for width in widths)
+            page_bytes = num_layers * page_size * kv_heads // shards * head_bytes
             if not (num_pages := count("memory_bytes", memory_bytes) // page_bytes):
                 raise ValueError(f"memory_bytes is {memory_bytes:,}, and one page takes {page_bytes:,}")
         shape = num_layers, count("num_pages", num_pages), page_size, kv_heads
         sharding = mesh and jax.NamedSharding(mesh, jax.P(None, None, None, axis if kv_heads > 1 else None))
-        k, *v = (jnp.zeros((*shape, width), dtype, device=sharding) for width in widths)
+
+        def pool(width: int) -> Any:
+            values = jnp.zeros((*shape, width), dtype, device=sharding)
+            if not scales:
+                return values
+            return jax_attn.Quantized(values, jnp.zeros((*shape, scales), jnp.float32, device=sharding))
+
+        k, *v = map(pool, widths)
         return cls(k, None if latent else v[0], mesh, axis, groups, v_width if latent else None)
 
     @property
@@ -191,6 +207,18 @@ def _within_its_group(groups: LayerGroups, tables: Any, layer: Any) -> tuple[Any
     row = jnp.asarray(places).at[layer.reshape(())].get(mode="clip")
     its_place = jnp.where((layer >= 0) & (layer < len(windows)), row[1], -1)  # The output is then NaN.
     return jnp.asarray(tables)[row[0]], its_place, row[2] if len(set(windows)) > 1 else windows[0]
+
+
+def _scales_a_head(dtype: np.dtype, widths: tuple[int, ...], groups: int, fixed: bool) -> int:
+    if fixed and dtype == jnp.int8:
+        raise ValueError("fixed_scales is True and dtype is int8; only an FP8 pool can do without its own")
+    scaled = dtype.itemsize == 1 and not fixed
+    if count("scale_groups", groups) > 1 and not scaled:
+        reason = "fixed_scales is True" if fixed else f"dtype is {dtype}"
+        raise ValueError(f"scale_groups is {groups} and {reason}, so the pool has no scales")
+    for width in (width for width in widths if width % groups):
+        raise ValueError(f"scale_groups is {groups}; it must divide a head's {width} channels")
+    return groups if scaled else 0
 
 
 def _shards(kv_heads: int, mesh: Mesh | None, axis: str | None) -> int:

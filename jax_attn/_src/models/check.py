@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import jax_attn
 from jax_attn._src import cli
 from jax_attn._src.models.config import Config
+from jax_attn.cache import PagedKVCache
 
 _DIFFER = "the Pallas kernels and XLA differ"
 
@@ -19,19 +21,26 @@ class Mismatch(Exception):
     """Its message is one line."""
 
 
-def checking(implementation: str | None, config: Config, dtype: str, page_size: int) -> jax_attn.Pallas:
+def checking(
+    implementation: str | None, config: Config, dtype: str, kv_dtype: str | None, page_size: int
+) -> jax_attn.Pallas:
     """The implementation that checks itself. Raises BadInput if no kernel would run."""
     if implementation == "xla":
         raise cli.BadInput("--check compares the kernels with XLA, and --implementation=xla runs no kernel")
     pallas = jax_attn.Pallas(interpret=implementation == "interpret", check=True)
     if not pallas.interpret:  # Say so before the weights are fetched.
         q = jax.ShapeDtypeStruct((1, config.q_heads, config.head_dim), jnp.dtype(dtype))
-        pool = jax.ShapeDtypeStruct((1, page_size, config.kv_heads, config.head_dim), q.dtype)
+        sizes: dict[str, Any] = {"kv_heads": config.kv_heads, "head_dim": config.head_dim}
+        cache = jax.eval_shape(
+            lambda: PagedKVCache.create(
+                num_layers=1, num_pages=1, page_size=page_size, dtype=kv_dtype or dtype, **sizes
+            )
+        )
         attend = functools.partial(
-            jax_attn.paged_attention, page_table=[[0]], kv_lens=[1], implementation="pallas"
+            jax_attn.paged_attention, page_table=[[0]], kv_lens=[1], layer=0, implementation="pallas"
         )
         try:
-            jax.eval_shape(attend, q, pool, pool)
+            jax.eval_shape(attend, q, cache.k, cache.v)
         except NotImplementedError as reason:
             hint = "" if jax.default_backend() == "gpu" else ". With --check, give --implementation=interpret"
             raise cli.BadInput(f"--check has no kernel to check: {reason}{hint}") from reason

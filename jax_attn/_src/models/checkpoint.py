@@ -36,9 +36,9 @@ def load(model: str | Path, *, dtype: DTypeLike = jnp.bfloat16, tensor_parallel:
     have either name. The context is `max_position_embeddings`, or with YaRN the original length times the
     factor if that is more; dynamic RoPE scaling would start only past it.
 
-    The decoder is a pytree of its weights. `decoder.new_cache(num_pages, page_size=64, groups=None)` makes
-    its cache, `decoder.groups` is its `LayerGroups` or None, and `decoder(cache, step, **options)` returns
-    `(logits, cache)`.
+    The decoder is a pytree of its weights. `decoder.groups` is its `LayerGroups` or None,
+    `decoder.new_cache(num_pages, page_size=64, groups=None, dtype=None)` makes its cache, and
+    `decoder(cache, step, **options)` returns `(logits, cache)`.
 
     With `tensor_parallel`, the heads and the MLP are sharded over that many devices. Raises ValueError for
     a checkpoint that is damaged or that needs something the decoder lacks.

@@ -14,6 +14,7 @@ Exit status: 0 success, 1 --check failed, 2 bad input or a bad flag, 3 a fault i
 """
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = ("bfloat16", "float16", "float32")
+KV_DTYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
 
 FLAGS = flags.FlagValues()
 MODEL = flags.DEFINE_string(
@@ -33,7 +34,14 @@ DTYPE = flags.DEFINE_enum(
     "dtype",
     None,
     DTYPES,
-    "Of the weights and the cache. By default float32 with XLA on a CPU, and otherwise bfloat16.",
+    "Of the weights. By default float32 with XLA on a CPU, and otherwise bfloat16.",
+    flag_values=FLAGS,
+)
+KV_DTYPE = flags.DEFINE_enum(
+    "kv_dtype",
+    None,
+    KV_DTYPES,
+    "Of a cache with a scale for each token and head. By default the cache has the weights' dtype.",
     flag_values=FLAGS,
 )
 PAGE_SIZE = flags.DEFINE_integer("page_size", 64, "Tokens in a page.", 1, 2**14, flag_values=FLAGS)
@@ -80,6 +88,7 @@ def _generate() -> cli.Exit:
         PROMPT.value,
         max_new_tokens=MAX_NEW_TOKENS.value,
         dtype=DTYPE.value,
+        kv_dtype=KV_DTYPE.value,
         page_size=PAGE_SIZE.value,
         num_pages=NUM_PAGES.value,
         implementation=IMPLEMENTATION.value,

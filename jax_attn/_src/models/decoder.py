@@ -35,7 +35,11 @@ class Decoder:
         return LayerGroups(windows) if set(windows) - {None} else None
 
     def new_cache(
-        self, num_pages: int, page_size: int = 64, groups: LayerGroups | None = None
+        self,
+        num_pages: int,
+        page_size: int = 64,
+        groups: LayerGroups | None = None,
+        dtype: DTypeLike | None = None,
     ) -> PagedKVCache:
         return PagedKVCache.create(
             num_layers=self.config.layers,
@@ -43,7 +47,7 @@ class Decoder:
             head_dim=self.config.head_dim,
             num_pages=num_pages,
             page_size=page_size,
-            dtype=self.outer["model.norm.weight"].dtype,
+            dtype=self._pool_dtype(dtype),
             mesh=self.mesh,
             axis=AXIS if self.mesh else None,
             groups=groups,
@@ -91,6 +95,12 @@ class Decoder:
             cache,
             jnp.concatenate(states),
         )
+
+    def _pool_dtype(self, given: DTypeLike | None) -> DTypeLike:
+        own = self.outer["model.norm.weight"].dtype
+        if given is not None and (dtype := jnp.dtype(given)) != own and dtype.itemsize > 1:
+            raise ValueError(f"the cache's dtype is {dtype}; it must be the weights' {own}, int8 or FP8")
+        return own if given is None else given
 
     def _project(self, weights: Weights, x: Array) -> list[Array]:
         def heads(name: str) -> Array:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jax_attn._src.cache.counts import count
 from jax_attn._src.models.config import Config
@@ -37,7 +38,7 @@ class Engine:
     When pages run out, the latest request gives its pages up, and is computed again later.
     The pool has the memory of `num_pages` pages of every layer; window layers give theirs back early. A
     request must fit it whole. Prefixes that requests share are computed once. The default sizes compile at
-    most seven programs, and as many for steps that sample.
+    most seven programs, and as many for steps that sample. A `kv_dtype` of int8 or FP8 makes a scaled pool.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Engine:
         page_size: int = 64,
         max_batch: int = 64,
         max_tokens: int = 512,
+        kv_dtype: DTypeLike | None = None,
         implementation: Implementation = None,
     ) -> None:
         self._decoder, self._implementation = decoder, implementation
@@ -58,7 +60,7 @@ class Engine:
             _up_to(count("max_batch", max_batch), StepBuilder.batch_sizes),
             _up_to(count("max_tokens", max_tokens), StepBuilder.token_counts),
         )
-        self._cache = decoder.new_cache(self._pages.num_pages, page_size, decoder.groups)
+        self._cache = decoder.new_cache(self._pages.num_pages, page_size, decoder.groups, kv_dtype)
         self._queue: list[Request] = []  # The ones that have pages come first.
         self._forks: dict[Request, list[Request]] = {}  # They join the queue when its prompt is cached.
 

@@ -21,6 +21,7 @@ def generate(
     *,
     max_new_tokens: int,
     dtype: str | None,
+    kv_dtype: str | None,
     page_size: int,
     num_pages: int | None,
     implementation: str | None,
@@ -34,7 +35,7 @@ def generate(
         encoded = [text.encode(prompt, chat=chat) for prompt in prompts]
         needs = [pages_needed(Request(own, max_new_tokens), config, page_size, num_pages) for own in encoded]
         dtype = dtype or checkpoint.default_dtype("pallas" if checked else implementation)
-        pallas = check.checking(implementation, config, dtype, page_size) if checked else None
+        pallas = check.checking(implementation, config, dtype, kv_dtype, page_size) if checked else None
         decoder = checkpoint.load(model, dtype=dtype, tensor_parallel=tensor_parallel)
     # More pages than the requests can fill would only take memory.
     roomy = sum(sorted(needs)[-MAX_BATCH:])
@@ -43,6 +44,7 @@ def generate(
         num_pages=min(num_pages or roomy, roomy),
         page_size=page_size,
         max_batch=MAX_BATCH,
+        kv_dtype=kv_dtype,
         implementation=pallas or implementation,
     )
     requests = [engine.add(own, max_new_tokens) for own in encoded]
@@ -66,9 +68,10 @@ def generate(
         return cli.Exit.MISMATCH
     seconds, tokens = time.perf_counter() - started, sum(len(request.generated) for request in requests)
     preemptions = sum(request.preemptions for request in requests)
+    dtypes = f"{dtype} with a scaled {kv_dtype} cache" if kv_dtype else dtype
     cli.progress(
         f"{tokens:,} token(s) in {seconds:.1f} s, compilation included: {tokens / seconds:,.1f} tokens/s "
-        f"in {dtype} on {jax.devices()[0].device_kind}, with {preemptions} preemption(s)"
+        f"in {dtypes} on {jax.devices()[0].device_kind}, with {preemptions} preemption(s)"
     )
     if pallas:
         cli.progress(check.summary(pallas, config, run.steps))

@@ -75,11 +75,14 @@ def test_a_memory_budget_is_filled_and_not_passed():
         ({"num_pages": 1, "latent": True}, "v_head_dim is None; a latent pool needs"),
         ({"num_pages": 0}, "num_pages is 0"),
         ({"num_pages": 1, "axis": "x"}, "give a mesh"),
+        ({"num_pages": 1, "scale_groups": 2}, "dtype is float32, so the pool has no scales"),
+        ({"num_pages": 1, "dtype": "int8", "scale_groups": 3}, "must divide a head's 8 channels"),
+        ({"num_pages": 1, "dtype": "int8", "fixed_scales": True}, "only an FP8 pool"),
     ],
 )
 def test_a_cache_that_cannot_be_made_is_refused(arguments, words):
     with pytest.raises((TypeError, ValueError), match=words):
-        PagedKVCache.create(**SIZES, **arguments)
+        PagedKVCache.create(**SIZES | arguments)
 
 
 @jax.jit(donate_argnums=0)

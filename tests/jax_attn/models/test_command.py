@@ -58,6 +58,22 @@ def test_json_and_streamed_text_are_transformers_and_stop_at_the_end_of_sequence
     assert generate(own_copy, *flags)[1] == "".join(f"{text}\n" for text in texts)
 
 
+@pytest.mark.parametrize("kv_dtype", ["int8", pytest.param("float8_e4m3fn", marks=pytest.mark.full)])
+def test_a_scaled_pool(qwen3, generate, monkeypatch, kv_dtype):
+    engines, make = [], generate_module.Engine
+    monkeypatch.setattr(
+        generate_module, "Engine", lambda *args, **named: engines.append(make(*args, **named)) or engines[0]
+    )
+    status, out, err = generate(
+        qwen3, "--prompt=naïve", "--max_new_tokens=1", f"--kv_dtype={kv_dtype}", "--json"
+    )
+    assert status == 0 and f"with a scaled {kv_dtype} cache" in err
+    prompt = transformers.PreTrainedTokenizerFast.from_pretrained(qwen3)("naïve").input_ids
+    assert [json.loads(out)["token_ids"]] == checkpoints.greedy(qwen3, [prompt], 1)
+    pool = engines[0]._cache.k
+    assert pool.dtype == kv_dtype and np.all(pool.scales[:, 0, : len(prompt)] > 0)
+
+
 def test_the_stream_and_the_json_keep_the_space_after_the_prompt(own_copy, generate, monkeypatch):
     vocabulary = tokenizer_files.llama_2(own_copy)
     checkpoints.edit(own_copy / "config.json", vocab_size=len(vocabulary))
