@@ -1,6 +1,6 @@
 """Other libraries' calls. docs/porting.md has those from PyTorch, and docs/stacks.md those from JAX."""
 
-from jax_attn._src.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from jax_attn._src.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from jax_attn._src.compat.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from jax_attn._src.compat.flashinfer import flashinfer_paged_decode, flashinfer_paged_prefill
 from jax_attn._src.compat.ragged import (
@@ -12,6 +12,7 @@ from jax_attn._src.compat.ragged import (
 from jax_attn._src.compat.stacks import patch
 
 __all__ = [
+    "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "flash_mla_with_kvcache",

@@ -116,6 +116,14 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def together(needs: dict[str, tuple[str, ...]], **values: Any) -> None:
+    """Each argument that is given must come with those that it `needs`."""
+    for name, others in needs.items():
+        for other in others:
+            if values[name] is not None and values[other] is None:
+                raise ValueError(f"{name} is given and {other} is None; {name} needs {' and '.join(others)}")
+
+
 @contextlib.contextmanager
 def known_as(**names: str) -> Iterator[None]:
     """Makes the library's errors about arguments that are passed straight on use the caller's names."""

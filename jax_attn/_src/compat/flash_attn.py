@@ -1,10 +1,12 @@
-"""flash-attn 2's two inference calls, with its names, order and defaults."""
+"""flash-attn 2's three main calls, with its names, order and defaults."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_attn
 from jax_attn._src.compat import arguments, lengths, step
 from jax_attn._src.compat.arguments import AnyArray, Implementation, Integers, Shapes
 from jax_attn._src.compat.rotary import Rotary
@@ -142,6 +144,44 @@ def flash_attn_with_kvcache(
     return (out, *lse, *result.caches) if lse or result.caches else out
 
 
+def flash_attn_func(
+    q: AnyArray,
+    k: AnyArray,
+    v: AnyArray,
+    dropout_p: float = 0.0,
+    softmax_scale: float | AnyArray | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = _NO_WINDOW,
+    softcap: float = 0.0,
+    alibi_slopes: AnyArray | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    implementation: Implementation = None,
+) -> Any:
+    """`flash_attn_varlen_func` for sequences of one length.
+
+    `q` is [batch, q_len, q_heads, head_dim], and `k` and `v` are [batch, kv_len, kv_heads, head_dim].
+    The LSE is [batch, q_heads, q_len].
+    """
+    del deterministic
+    _refuse_dropout(dropout_p)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, implementation)
+    options["return_lse"] = arguments.flag("return_attn_probs", return_attn_probs)
+
+    shapes = Shapes()
+    shapes.floats("q", q, "batch", "q_len", "q_heads", "head_dim")
+    shapes.floats("k", k, "batch", "kv_len", *_HEAD)
+    shapes.floats("v", v, "batch", "kv_len", *_HEAD)
+    bounds = (np.arange(len(q) + 1) * shapes[axis] for axis in ("q_len", "kv_len"))
+    with arguments.known_as(scale="softmax_scale"):
+        result = _packed(*(Tokens.packing(x).rows for x in (q, k, v)), *bounds, **options)
+    out = result.out.reshape(q.shape)
+    if result.lse is None:
+        return out
+    return out, result.lse.reshape(q.shape[:3]).swapaxes(1, 2), jnp.zeros(0, q.dtype)
+
+
 def flash_attn_varlen_func(
     q: AnyArray,
     k: AnyArray,
@@ -162,7 +202,7 @@ def flash_attn_varlen_func(
     *,
     implementation: Implementation = None,
 ) -> Any:
-    """Attends sequences that are packed end to end.
+    """Attends sequences that are packed end to end. `jax.grad` works for `q`, `k` and `v`.
 
     Args:
         q: [total_q, q_heads, head_dim].
@@ -180,7 +220,7 @@ def flash_attn_varlen_func(
         window_size: A query sees keys up to (left, right) away. -1 is unbounded.
         softcap: Above 0, a score becomes `softcap * tanh(score / softcap)`.
         alibi_slopes: [q_heads] or [batch, q_heads].
-        deterministic: Concerns flash-attn's backward pass. The forward pass is deterministic either way.
+        deterministic: Ignored, because the output and the gradients always are.
         return_attn_probs: Also return the float32 LSE, [q_heads, total_q], and the probabilities,
             which are an empty array, as flash-attn's are without dropout.
         block_table: int [batch, max_blocks], each sequence's pages in order.
@@ -190,12 +230,11 @@ def flash_attn_varlen_func(
         The output, like `q`; with `return_attn_probs`, `(out, lse, empty)`.
 
     Raises:
-        NotImplementedError: For dropout, and for a gradient.
+        NotImplementedError: For dropout.
         ValueError: If `cu_seqlens_q` does not start at 0. In a JAX array, that makes all output NaN.
     """
     del max_seqlen_q, max_seqlen_k, deterministic
-    if arguments.number("dropout_p", dropout_p) != 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p}; these are inference kernels, so it must be 0")
+    _refuse_dropout(dropout_p)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes, implementation)
     options["return_lse"] = arguments.flag("return_attn_probs", return_attn_probs)
 
@@ -206,18 +245,43 @@ def flash_attn_varlen_func(
     q_offsets = shapes.offsets("cu_seqlens_q", cu_seqlens_q)
     k_offsets = shapes.offsets("cu_seqlens_k", cu_seqlens_k)
     lengths.check_queries("cu_seqlens_q", q_offsets, len(q))
-    queries = Tokens(q, q_offsets)
 
     with arguments.known_as(k_cache="k", v_cache="v", page_table="block_table", scale="softmax_scale"):
         if block_table is None:
-            kv_lens = lengths.between("cu_seqlens_k", k_offsets, len(k), "rows of k")
-            result = step.on_runs(queries, caches, None, k_offsets[:-1], kv_lens, **options)
+            options |= _after_an_empty_sequence(shapes, q_offsets, k_offsets, alibi_slopes)
+            result = _packed(q, k, v, **options)
         else:
             table = shapes.integers("block_table", block_table, "batch", "max_blocks")
             kv_lens = lengths.between("cu_seqlens_k", k_offsets)
             with arguments.known_as(kv_lens="its length in cu_seqlens_k"):
-                result = step.on_pages(queries, caches, None, table, kv_lens, **options)
+                result = step.on_pages(Tokens(q, q_offsets), caches, None, table, kv_lens, **options)
     return result.out if result.lse is None else (result.out, result.lse.T, jnp.zeros(0, q.dtype))
+
+
+def _packed(*arrays: Any, **options: Any) -> step.Result:
+    result = jax_attn.varlen_attention(*arrays, **options)
+    out, lse = result if options["return_lse"] else (result, None)
+    return step.Result(out, lse, ())
+
+
+def _after_an_empty_sequence(
+    shapes: Shapes, q_offsets: AnyArray, k_offsets: AnyArray, slopes: Any
+) -> dict[str, Any]:
+    """`varlen_attention`'s metadata. Its keys start at row 0, so one more sequence takes any before ours."""
+    given: dict[str, Any] = {"cu_q_lens": q_offsets[np.r_[0, : len(q_offsets)]]}
+    if slopes is not None and (slopes := jnp.asarray(slopes, jnp.float32)).ndim == 2:
+        shapes.floats("alibi_slopes", slopes, "batch", "q_heads")
+        given["alibi_slopes"] = jnp.pad(slopes, ((1, 0), (0, 0)))
+    if not isinstance(k_offsets, jax.Array):
+        lengths.between("cu_seqlens_k", k_offsets, shapes["total_k"], "rows of k")
+        return given | {"cu_kv_lens": np.r_[0, k_offsets.clip(0, shapes["total_k"])]}
+    bounds, first_positions = lengths.in_order(given["cu_q_lens"], k_offsets, shapes["total_k"])
+    return given | {"cu_kv_lens": bounds, "q_offsets": first_positions}
+
+
+def _refuse_dropout(dropout_p: Any) -> None:
+    if arguments.number("dropout_p", dropout_p) != 0:
+        raise NotImplementedError(f"dropout_p is {dropout_p}; there is no dropout here, so it must be 0")
 
 
 def _check_combination(**values: Any) -> None:
@@ -228,10 +292,7 @@ def _check_combination(**values: Any) -> None:
         "rotary_cos": ("rotary_sin", "k"),
         "rotary_sin": ("rotary_cos",),
     }
-    for name, others in needs.items():
-        for other in others:
-            if name in given and other not in given:
-                raise ValueError(f"{name} is given and {other} is None; {name} needs {' and '.join(others)}")
+    arguments.together(needs, **values)
     for name in ("cache_batch_idx", "cache_leftpad"):
         if {name, "block_table"} <= given:
             raise ValueError(f"{name} is given with block_table; it applies only to an unpaged cache")
@@ -240,7 +301,7 @@ def _check_combination(**values: Any) -> None:
 def _options(
     scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any, implementation: Any
 ) -> dict[str, Any]:
-    """What both calls share, in the library's terms."""
+    """What the calls share, in the library's terms."""
     softcap = 0 if softcap is None else arguments.number("softcap", softcap)
     return {
         "scale": scale,

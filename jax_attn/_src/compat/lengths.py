@@ -49,6 +49,20 @@ def between(name: str, offsets: AnyArray, total: int | None = None, items: str =
     return unless_invalid(ends - starts, valid)
 
 
+@jax.jit
+def in_order(cu_q_lens: AnyArray, k_offsets: AnyArray, total: int) -> tuple[jax.Array, jax.Array]:
+    """Valid `cu_kv_lens`, which have a 0 before `k_offsets`, and the `q_offsets` that go with them.
+
+    A bad bound would make every sequence NaN. So it is moved, and a position past the limit spoils only the
+    sequences that it bounds.
+    """
+    given = jnp.pad(k_offsets, (1, 0))
+    bounds = jax.lax.cummax(jnp.where(given <= total, given, 0))
+    kept = bounds == given
+    first_positions = jnp.diff(bounds) - jnp.diff(cu_q_lens)
+    return bounds, jnp.where(kept[:-1] & kept[1:], first_positions, np.iinfo(np.int32).max)
+
+
 def check_queries(name: str, offsets: AnyArray, total_q: int) -> None:
     """On the device, the library itself contains bad query offsets."""
     if isinstance(offsets, np.ndarray):

@@ -37,6 +37,8 @@ def test_with_kvcache(batch, q_len, cache, more, implementation):
 def test_packed_and_flashinfer():
     q, k, pool = ones(0, 4, 64), ones(0, 2, 64), ones(0, 16, 2, 64)
     assert compat.flash_attn_varlen_func(q, k, k, [0], [0], 0, 0).shape == q.shape
+    assert compat.flash_attn_func(q[None], k[None], k[None]).shape == (1, *q.shape)
+    assert compat.flash_attn_func(q[:, None], k[:, None], k[:, None]).shape == (0, 1, 4, 64)
     assert compat.flashinfer_paged_decode(q, pool, pool, [0], [], [])[0].shape == q.shape
     assert compat.flashinfer_paged_prefill(q, pool, pool, [0], [0], [], [])[0].shape == q.shape
 

@@ -90,9 +90,10 @@ FAULTS = {
     ],
     "flash_attn_varlen_func": [
         ({"dropout_p": 0.1}, NotImplementedError, "dropout_p is 0.1"),
-        ({"q": zeros(5, 3, 32)}, ValueError, "q has 3 heads and k has 2"),
+        ({"q": zeros(5, 3, 32)}, ValueError, r"q has shape \(5, 3, 32\) and k has.*multiple"),
         ({"k": PAGES}, ValueError, r"k has shape.*\[total_k, "),
         ({"block_table": [[0], [1]]}, ValueError, r"k has shape.*\[num_blocks, "),
+        ({"alibi_slopes": np.ones((3, 4))}, ValueError, "alibi_slopes has shape.*sets batch to 2"),
         ({"cu_seqlens_q": []}, ValueError, "cu_seqlens_q is empty"),
         ({"cu_seqlens_q": [1, 2, 5]}, ValueError, "cu_seqlens_q starts at 1"),
         ({"cu_seqlens_q": [0, 2, 6]}, ValueError, "sequence 1: cu_seqlens_q goes from 2 to 6.*5 rows of q"),

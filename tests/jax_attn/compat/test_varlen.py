@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_attn.compat import flash_attn_varlen_func
+from jax_attn.compat import flash_attn_func, flash_attn_varlen_func
 from tests.jax_attn.compat.sequences import Sequences, assert_same, jitted, memory, offsets
 
 # A chunk, no queries, more queries than keys, no keys, and a whole prompt.
@@ -37,6 +37,20 @@ def test_the_signature_is_flash_attns():
         "causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, "
         "return_attn_probs=False, block_table=None, implementation=None"
     )
+    parameters = inspect.signature(flash_attn_func).parameters.values()
+    assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == (
+        "q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "
+        "alibi_slopes=None, deterministic=False, return_attn_probs=False, implementation=None"
+    )
+
+
+def test_sequences_of_one_length():
+    batch = Sequences.random((3,) * 5, (8,) * 5)
+    options = {"causal": True, "window_size": (4, 0), "softcap": 3.0, "alibi_slopes": SLOPES}
+    call = jitted(flash_attn_func, **options, softmax_scale=0.2, return_attn_probs=True)
+    out, lse, _ = call(batch.q.reshape(5, 3, 4, 64), np.stack(batch.keys), np.stack(batch.values))
+    assert (out.shape, lse.shape) == ((5, 3, 4, 64), (5, 4, 3))
+    batch.assert_passes(out.reshape(-1, 4, 64), lse.swapaxes(1, 2).reshape(-1, 4), scale=0.2, **options)
 
 
 @pytest.mark.parametrize("page_size", [None, 16])
@@ -74,6 +88,7 @@ def test_rows_of_k_outside_the_offsets_have_no_effect():
     call |= {name: np.pad(call[name], ((3, 2), (0, 0), (0, 0)), constant_values=np.nan) for name in "kv"}
     call["cu_seqlens_k"] += 3
     RAGGED.assert_passes(flash_attn_varlen_func(**call), causal=False)
+    RAGGED.assert_passes(jitted(flash_attn_varlen_func, causal=True)(**call))
 
 
 def test_no_keys_at_all_give_zero():
@@ -83,11 +98,13 @@ def test_no_keys_at_all_give_zero():
 
 def test_bad_key_offsets_on_the_device_spoil_only_their_sequence():
     call = arguments(RAGGED)
-    want = np.array(flash_attn_varlen_func(**call))
-    want[14:33] = np.nan
-    for end in (48, 69):
-        call["cu_seqlens_k"][-1] = end
-        assert_same(flash_attn_varlen_func(**call | {"cu_seqlens_k": jnp.array(call["cu_seqlens_k"])}), want)
+    attend = jitted(flash_attn_varlen_func, causal=True)
+    sound = np.array(attend(**call))
+    for entry, value, first, end in (5, 48, 14, 33), (5, 69, 14, 33), (0, -1, 0, 7), (3, 99, 7, 14):
+        want, bounds = sound.copy(), call["cu_seqlens_k"].copy()
+        want[first:end], bounds[entry] = np.nan, value
+        assert_same(attend(**call | {"cu_seqlens_k": bounds}), want)
+    assert np.isnan(np.float32(attend(**call | {"cu_seqlens_q": call["cu_seqlens_q"] + 1}))).all()
 
 
 @pytest.mark.full
@@ -97,5 +114,4 @@ def test_packed_keys_are_not_copied():
         bounds = jax.ShapeDtypeStruct((3,), jnp.int32)
         return memory(flash_attn_varlen_func, q, k, k, bounds, bounds, 16, total_k).temp_size_in_bytes
 
-    # Pages of one token need a table and the library's check of it: a few ints beside 2,048 bytes of K and V.
-    assert temporaries(2**17) <= temporaries(2**10) + 16 * 2**17
+    assert temporaries(2**17) <= temporaries(2**10) + 2**17
