@@ -27,7 +27,7 @@ test-full: lint gate
 	$(BIN)/pytest -n $(WORKERS)
 
 # These files are not named test_*, so the two targets above pass over them.
-test-stacks: gate .venv-stacks/sglang-jax/installed .venv-stacks/levanter/installed
+test-stacks: gate $(patsubst %,.venv-stacks/%/installed,sglang-jax levanter tunix)
 	$(BIN)/pytest tests/stacks/engines.py tests/stacks/h100.py
 
 model: gate

@@ -33,7 +33,7 @@ def run(stack, *arguments, **variables):
 def generate(stack, folder, *options):
     script = ROOT / "tests/stacks/generate.py"
     printed = run(stack, script, stack, folder, folder / "out", *options, CALLS=str(folder / "calls"))
-    assert "jax_attn attends" in printed
+    assert ("jax_attn attends" in printed) != ("--unpatched" in options)
     return json.loads((folder / "out").read_text())
 
 
@@ -44,6 +44,12 @@ def test_an_engine_gives_transformers_tokens(stack, tmp_path):
     want = checkpoints.greedy(tmp_path, checkpoint.PROMPTS, checkpoint.NEW_TOKENS)
     assert [len(tokens) for tokens in want] == [12] * 3 and all(len(set(tokens)) > 6 for tokens in want)
     assert generate(stack, tmp_path, "--devices=2") == want
+
+
+def test_tunixs_sampler_gives_the_same_tokens_with_the_patch(tmp_path):
+    want = generate("tunix", tmp_path, "--devices=2", "--unpatched")
+    assert [len(tokens) for tokens in want] == [12] * 3 and all(len(set(tokens)) > 6 for tokens in want)
+    assert generate("tunix", tmp_path, "--devices=2") == want
 
 
 def test_sglang_jax_passes_the_arrays_that_qualify_builds(tmp_path):

@@ -1,6 +1,6 @@
 """Greedy tokens from a stack's own engine, patched. Runs in that stack's environment.
 
-python tests/stacks/generate.py STACK CHECKPOINT OUT [--devices N] [--dtype DTYPE]
+python tests/stacks/generate.py STACK CHECKPOINT OUT [--devices N] [--dtype DTYPE] [--unpatched]
 """
 
 import argparse
@@ -114,17 +114,61 @@ def levanter(checkpoint, devices, dtype):
         return engine.generate([request(*each) for each in enumerate(PROMPTS)]).tokens
 
 
+def tunix(checkpoint, devices, dtype):
+    """Its paged sampler runs only Gemma 4, so this is a random one, with window layers and shared KV."""
+    import jax.numpy as jnp
+    import numpy as np
+    from flax import nnx
+    from tunix.experimental.generate import sampler, testing_utils
+    from tunix.models.gemma4 import model
+
+    kinds = model.AttentionType.LOCAL_SLIDING, model.AttentionType.GLOBAL
+    config = model.ModelConfig(
+        num_layers=4,
+        num_embed=128,
+        embed_dim=32,
+        hidden_dim=32,
+        num_heads=4,
+        head_dim=64,
+        num_kv_heads=2,
+        num_global_kv_heads=1,
+        global_key_size=128,
+        sliding_window_size=8,
+        attention_pattern=kinds,
+        frac_shared_layers=0.5,
+        dtype=jnp.dtype(dtype),
+    )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:devices])[None], ("fsdp", "tp"))
+    rng = np.random.default_rng(0)
+
+    def weight(like):  # With a small embedding, the next token follows from attention and not from the last.
+        spread = 0.02 if like.shape == (config.num_embed, config.embed_dim) else 0.3
+        return jnp.asarray(rng.normal(0.6 * (like.ndim == 1), spread, like.shape), like.dtype)
+
+    with jax.set_mesh(mesh):
+        graph, shapes = nnx.split(nnx.eval_shape(lambda: model.Gemma4(config, rngs=nnx.Rngs(0))))
+        gemma = nnx.merge(graph, jax.tree.map(weight, shapes))
+        engine = testing_utils.make_engine(
+            gemma, max_device_size_gib=2**-10, num_scheduler_steps=2, dp_mesh=mesh
+        )
+        sample = sampler.Sampler(engine, testing_utils.WhitespaceTokenizer())
+        output = sample(prompt_token_ids=PROMPTS, max_generation_steps=NEW_TOKENS)
+    return [tokens.tolist() for tokens in output.tokens]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stack", choices=["sglang-jax", "levanter"])
+    engines = {"sglang-jax": sglang_jax, "levanter": levanter, "tunix": tunix}
+    parser.add_argument("stack", choices=engines)
     parser.add_argument("checkpoint")
     parser.add_argument("out", type=pathlib.Path)
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--unpatched", action="store_true")
     given = parser.parse_args()
     # sglang-jax takes every device, in a process that it spawns.
     os.environ["JAX_NUM_CPU_DEVICES"] = str(given.devices)
     jax.config.update("jax_num_cpu_devices", given.devices)
-    jax_attn.compat.patch(given.stack)
-    generate = sglang_jax if given.stack == "sglang-jax" else levanter
-    given.out.write_text(json.dumps(generate(given.checkpoint, given.devices, given.dtype)))
+    if not given.unpatched:
+        jax_attn.compat.patch(given.stack)
+    given.out.write_text(json.dumps(engines[given.stack](given.checkpoint, given.devices, given.dtype)))

@@ -15,19 +15,27 @@ from jax import Array
 
 import jax_attn
 from jax_attn._src.compat.arguments import Implementation
-from jax_attn._src.compat.ragged import HIDES, ragged_paged_attention, sglang_jax_ragged_paged_attention
+from jax_attn._src.compat.ragged import (
+    HIDES,
+    ragged_paged_attention,
+    sglang_jax_ragged_paged_attention,
+    tpu_inference_ragged_paged_attention,
+)
 
 # What to put in the place of `module:attribute`, given what is there.
 type Patches = dict[str, Callable[[Any], Any]]
 
 
-def patch(stack: Literal["sglang-jax", "levanter"], *, implementation: Implementation = None) -> None:
+def patch(
+    stack: Literal["sglang-jax", "levanter", "tunix"], *, implementation: Implementation = None
+) -> None:
     """Makes an installed stack use this library for paged attention. Call it before you make the engine.
 
     In sglang-jax it replaces the kernel of the default `fa` backend, in the scheduler's process too, and
     makes a CPU take that backend. The MLA, sparse and linear attention backends stay, as do the other TPU
     kernels, such as those for MoE and for building EAGLE's trees. In Levanter it replaces
-    `ragged_paged_attention` and the append, and leaves attention in training alone.
+    `ragged_paged_attention` and the append, and leaves attention in training alone. In tunix it replaces
+    the paged attention of `tunix.experimental.generate`'s sampler, on every device.
 
     Warns if the stack's version is not one that this library was tested with.
 
@@ -191,8 +199,66 @@ def _by_kv_head(function: Callable[..., Array], out_axis: int) -> Callable[..., 
     return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=jax.P(*[None] * out_axis, heads))
 
 
+def _tunix(implementation: Implementation) -> Patches:
+    attend = functools.partial(_tunix_attend, implementation=implementation)
+    return {"tunix.models.paged_attention:_paged_attention": lambda _: attend}
+
+
+def _tunix_attend(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    kv_cache: Array,
+    kv_lens: Array,
+    page_indices: Array,
+    cu_q_lens: Array,
+    distribution: Array,
+    *,
+    decode_only: bool,
+    max_q_len: int | None,
+    backend: str | None,
+    use_causal_mask: bool,
+    update_kv_cache: bool,
+    sm_scale: float,
+    sliding_window: int | None,
+    soft_cap: float | None,
+    out_dtype: Any,
+    mask_value: float | None,
+    q_scale: float | None,
+    k_scale: float | None,
+    v_scale: float | None,
+    implementation: Implementation,
+) -> tuple[Array, Array]:
+    """tunix calls it inside its own `shard_map`. As on tunix's GPU path, `max_q_len` has no effect."""
+    for name, scale in {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}.items():
+        if scale is not None:
+            raise NotImplementedError(f"{name} is {scale}; like tunix's GPU kernel, this takes no scales")
+    # Only these rows can be live, and without the rest the shapes choose the decode kernel.
+    rows = min(len(kv_lens), len(queries)) if decode_only else len(queries)
+    out, kv_cache = tpu_inference_ragged_paged_attention(
+        queries[:rows].astype(queries.dtype if kv_cache.dtype.itemsize == 1 else kv_cache.dtype),
+        keys[:rows],
+        values[:rows],
+        kv_cache,
+        kv_lens,
+        jnp.maximum(page_indices, 0),  # as tunix does
+        cu_q_lens,
+        distribution,
+        use_causal_mask=use_causal_mask,
+        update_kv_cache=update_kv_cache,
+        sm_scale=sm_scale,
+        sliding_window=sliding_window,
+        soft_cap=soft_cap,
+        out_dtype=out_dtype or queries.dtype,
+        mask_value=mask_value,
+        implementation=implementation,
+    )
+    return jnp.pad(out, ((0, len(queries) - rows), (0, 0), (0, 0))), kv_cache
+
+
 # The package, the version that tests/stacks runs, and what is replaced.
 _STACKS = {
     "sglang-jax": ("sglang-jax", "0.1.0rc0", _sglang_jax),
     "levanter": ("marin-levanter", "0.2.227.dev40316220070", _levanter),
+    "tunix": ("google-tunix", "0.1.8", _tunix),
 }
