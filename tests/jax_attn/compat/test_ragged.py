@@ -10,6 +10,7 @@ import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as tpu
 
 from jax_attn import Pallas, compat
+from jax_attn._src.compat.stacks import _tunix_attend
 from tests import emulator
 from tests.gate.environments import needs_linux
 from tests.jax_attn.compat import stacks
@@ -153,6 +154,19 @@ def test_shared_kv_reads_the_pool_and_leaves_it():
     out, pool = call(batch.q, *(x * np.nan for x in step.tokens[1:]), *step.pools_after, *step.metadata)
     batch.assert_passes(out, scale=0.1)
     assert_same(pool, *step.pools_after)
+
+
+@pytest.mark.full
+def test_tunixs_decode_step_has_more_rows_than_sequences():
+    batch = Sequences.random((1, 1), (9, 20), padding=7, head_dim=128)
+    step = stacks.tpu_inference(batch, 16)
+    options = dict.fromkeys(inspect.getfullargspec(_tunix_attend).kwonlyargs) | {"sm_scale": 0.1}
+    options |= dict.fromkeys(("decode_only", "use_causal_mask", "update_kv_cache"), True)
+    out, pool = jitted(_tunix_attend, **options)(*step.tokens, *step.pools, *step.metadata)
+    batch.assert_passes(out, scale=0.1)
+    assert_same(pool, *step.pools_after)
+    with pytest.raises(NotImplementedError, match=r"k_scale is 2\.0"):
+        _tunix_attend(*step.tokens, *step.pools, *step.metadata, **options | {"k_scale": 2.0})
 
 
 def test_quantised_tokens_are_stored_as_they_come():

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 from jax_attn.compat import flash_attn_func, flash_attn_varlen_func
 from tests.jax_attn.compat.sequences import Sequences, assert_same, jitted, memory, offsets
@@ -89,6 +90,36 @@ def test_rows_of_k_outside_the_offsets_have_no_effect():
     call["cu_seqlens_k"] += 3
     RAGGED.assert_passes(flash_attn_varlen_func(**call), causal=False)
     RAGGED.assert_passes(jitted(flash_attn_varlen_func, causal=True)(**call))
+
+
+@pytest.mark.parametrize(
+    "form", ["packed", *(pytest.param(x, marks=pytest.mark.full) for x in ("dense", "paged"))]
+)
+def test_gradients_are_torchs(form):
+    batch = Sequences.random((5, 5), (8, 8), head_dim=16, dtype=np.float32)
+    q, k, v = batch.q.reshape(2, 5, 4, 16), np.stack(batch.keys), np.stack(batch.values)
+
+    def attend(q, k, v):
+        if form == "dense":
+            return flash_attn_func(q, k, v, causal=True)
+        if form == "paged":
+            k, v, table = k.reshape(4, 4, 2, 16), v.reshape(4, 4, 2, 16), np.arange(4).reshape(2, 2)
+        else:  # The keys start after three rows of NaN.
+            k, v = (jnp.concatenate([jnp.full((3, 2, 16), np.nan), *x]) for x in (k, v))
+            table = None
+        bounds = jnp.array([0, 5, 10]), jnp.array([3, 11, 19])
+        out = flash_attn_varlen_func(
+            q.reshape(10, 4, 16), k, v, *bounds, 5, 8, causal=True, block_table=table
+        )
+        return out.reshape(q.shape)
+
+    got = jax.jit(jax.grad(lambda *own: jnp.sin(attend(*own)).sum(), (0, 1, 2)))(q, k, v)
+    given = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (q, k, v)]
+    torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in given), torch.ones(5, 8, dtype=bool).tril(3), enable_gqa=True
+    ).sin().sum().backward()
+    for gradient, x in zip(got, given, strict=True):
+        np.testing.assert_allclose(gradient, x.grad, atol=1e-5)
 
 
 def test_no_keys_at_all_give_zero():
