@@ -21,6 +21,7 @@ LAYERS = [
     ["kernels.schedule"],
     ["kernels.prefill_sm80", "kernels.prefill_sm90", "kernels.append", "kernels.cascade"],
     ["kernels.decode_sm80"],
+    ["kernels.mla_sm90"],
     ["kernels.select", "self_check"],
     ["launch"],
     ["first_use"],

@@ -31,6 +31,7 @@ class Scale:
     power_of_two: float | Array  # the largest up to the factor, so that no finite score overflows
     rounded_product: Callable[[Array, Array], Array]  # which the compiler cannot fuse into an FMA
     exact_product: Callable[[Array, Array], Array] = operator.mul  # which it does
+    lift: int = 0  # The weights are 2 ** lift times too large, so that few underflow in a narrow dtype.
 
     @property
     def usual_slope(self) -> float | Array:
@@ -43,6 +44,10 @@ class Scale:
             _HUGE / usual if isinstance(usual, Array) else min(_HUGE / usual, -MAX_FLOOR)
         )
         return jnp.where(huge, jnp.float32(self.power_of_two), jnp.float32(usual))
+
+    def lifted(self, shift: Array, slope: Array) -> Array:
+        """A huge row's shift is too coarse to be moved."""
+        return shift - jnp.where(slope == self.usual_slope, jnp.float32(self.lift), 0) if self.lift else shift
 
     @property
     def floor(self) -> float | Array:
@@ -82,6 +87,7 @@ class Softmax:
             slope = scale.slope(row_max)
             shift = scale.rounded_product(row_max, slope)
             alpha = jnp.exp2(scale.rounded_product(self.row_max, slope) - shift)
+            shift = scale.lifted(shift, slope)
             weights = jnp.exp2(scale.exact_product(scores, by_row(slope, scores)) - by_row(shift, scores))
         if self.row_sum.ndim == row_max.ndim:
             return Softmax(row_max, self.row_sum * alpha + weights.sum(axis=-1)), weights, alpha
@@ -89,10 +95,15 @@ class Softmax:
         strips = (weights[:, left : left + n] for left in range(0, weights.shape[1], n))
         return Softmax(row_max, sum(strips, self.row_sum * by_row(alpha, self.row_sum))), weights, alpha
 
-    def summed(self, scale: Scale, acc: Array) -> tuple["Softmax", Array]:
-        """And `acc`, without the rounding error of the shift, in which two splits may differ."""
+    def undo(self, scale: Scale) -> Array:
+        """What frees the sums of the shift's rounding error, in which two splits may differ."""
         slope = scale.slope(self.row_max)
-        undo = jnp.exp2(scale.rounded_product(self.row_max, slope) - scale.exact_product(self.row_max, slope))
+        shift = scale.lifted(scale.rounded_product(self.row_max, slope), slope)
+        return jnp.exp2(shift - scale.exact_product(self.row_max, slope))
+
+    def summed(self, scale: Scale, acc: Array) -> tuple["Softmax", Array]:
+        """And `acc`, both after `undo`."""
+        undo = self.undo(scale)
         return Softmax(scale.applied(self.row_max), self.row_sum.sum(axis=1) * undo), acc * by_row(undo, acc)
 
     def spoiled(self, invalid: Array) -> "Softmax":

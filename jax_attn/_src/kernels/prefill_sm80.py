@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +23,14 @@ from jax_attn._src.core.pool import Cache, Pool
 from jax_attn._src.core.softmax import Scale
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.blocks import kv_tile
-from jax_attn._src.kernels.blocks.epilogue import Output
+from jax_attn._src.kernels.blocks.epilogue import Output, store_row
 from jax_attn._src.kernels.blocks.kv_format import Reader
 from jax_attn._src.kernels.blocks.kv_tile import KVTile
 from jax_attn._src.kernels.blocks.mask import gaps
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather, sees_bad_page, warps_share
 from jax_attn._src.kernels.blocks.scores import RowScores, negates
+from jax_attn._src.kernels.blocks.segments import Piece, Segments
 from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
@@ -37,7 +38,7 @@ from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops import tiles as tile_ops
-from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, VECTORS_APART, Real, SmemAddress
+from jax_attn._src.kernels.ops.ptx import THREADS, Real, SmemAddress
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate, SmemRef
 from jax_attn._src.kernels.ops.tiles import CHUNK, LINE, TileLayout
 from jax_attn._src.kernels.schedule.longest_first import LongestFirst
@@ -79,18 +80,25 @@ def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
     body = Body.of(call, config, call.meta.batch)
 
     def kernel(
-        block: Index, call: Call, out: GmemRef, lse: GmemRef | None, partials: Partials | None, smem: SmemRef
+        block: Index,
+        call: Call,
+        out: GmemRef,
+        lse: GmemRef | None,
+        partials: Partials | Segments | None,
+        smem: SmemRef,
     ) -> None:
         sequences = Sequences.checked(call.meta, call.q.shape[0], rem(ptx.thread(), ptx.LANES))
         body.run(call, sequences, block, (out, lse, partials), ptx.shared_address(smem), ptx.thread())
 
-    out, lse, _ = config.card.launch(
+    out, lse, partials = config.card.launch(
         kernel,
         name="paged_prefill",
         blocks=body.scheduler.blocks,
         out_type=(*Output.declare(call), body.partials),
         scratch=ptx.raw_buffer(config.shared_bytes),
     )(call)
+    if isinstance(partials, Segments):
+        out, lse = partials.combined(call, config.card, out, lse, kv_tile.unit(call, config.reader))
     return out, lse, call.cache
 
 
@@ -98,12 +106,17 @@ def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
 class Body:
     config: Config
     scheduler: LongestFirst
-    partials: Partials | None  # their declaration
+    partials: Partials | Segments | None  # their declaration
 
     @classmethod
     def of(cls, call: Call, config: Config, sequences: int) -> Body:
         """For at most so many sequences that have queries."""
         tiling, partials = config.tiling, None
+        if call.batch_invariant:
+            segments = Segments.declare(call, tiling.tokens, tiling.block_kv)
+            tiling = dataclasses.replace(tiling, min_tiles_per_split=segments.tiles)
+            scheduler = LongestFirst.plan(segments.scheduled(call), tiling, config.resident_blocks, sequences)
+            return cls(config, scheduler, segments)
         scheduler = LongestFirst.plan(call, tiling, config.resident_blocks, sequences)
         if scheduler.partials:
             rows = min(tiling.tokens, call.q.shape[0]) * tiling.heads
@@ -115,7 +128,7 @@ class Body:
         call: Call,
         sequences: Sequences,
         block: Index,
-        outputs: tuple[GmemRef, GmemRef | None, Partials | None],
+        outputs: tuple[GmemRef, GmemRef | None, Partials | Segments | None],
         smem: SmemAddress,
         index: Index,
     ) -> Index:
@@ -200,6 +213,8 @@ def _needs_registers(call: Call, reader: Reader) -> bool:
     params = call.params
     traced = any(each is not None for each in (params.scale, params.k_scale, params.slopes))
     unusual_pool = reader.converts or call.cache.page_size % 8 != 0
+    if call.batch_invariant:  # Its tiles must be the same with any of them.
+        return True
     return traced or unusual_pool or call.softcap is not None or call.meta.has_row_masks
 
 
@@ -208,7 +223,7 @@ def _passes(columns: int) -> tuple[slice, ...]:
     return tuple(slice(left, min(left + width, columns)) for left in range(0, columns, width))
 
 
-type Work = WorkTile[SplitInfo]
+type Work = WorkTile[Any]  # with a `SplitInfo`, or under `batch_invariant` a `Piece`
 
 
 class _Keys(NamedTuple):
@@ -229,23 +244,30 @@ class _Thread:
     config: Config
     out_ref: GmemRef
     lse_ref: GmemRef | None
-    partials: Partials | None
+    partials: Partials | Segments | None
     smem: SmemAddress
     index: Index
 
-    def attend(self, work: Work) -> None:
+    def attend(self, work: WorkTile[SplitInfo]) -> None:
+        if not isinstance(self.partials, Segments):
+            self._attend(work)
+            return
+        own = work.in_segments(self.partials, self.call.mask, self.config.block_kv, work.split.count > 1)
+        pl.when(own.split.exists)(lambda: self._attend(own))
+
+    def _attend(self, work: Work) -> None:
         start_q(self.config, self.call.q, work.rows, self.smem, self.index)
         lookup = self._start_k(work)
         if combine := self._combine(work):
             combine.prepare()  # This and the next two steps pass while the copies are on their way.
-        work = self._checked(work)
+        work = self._from_the_start(self._checked(work))
         keys, parked = self._park(work.only(jnp.int32(-1)) if self.call.hides_within_a_sequence else work)
         pl.when(negates(self.call, work.rows.kv_head))(lambda: negate_q(self.config, self.smem, self.index))
         for columns in self.config.passes:
             if columns.start:
-                lookup = self._start_again(parked.load(), jnp.int32(-1))
+                lookup = self._start_again(self._from_the_start(parked.load()), jnp.int32(-1))
             one_pass = functools.partial(self._pass, columns, keys, parked)
-            if self.call.hides_within_a_sequence:
+            if self.call.hides_within_a_sequence or self.call.batch_invariant:
                 lax.while_loop(lambda state: state[0], one_pass, (jnp.bool_(True), lookup))
             else:
                 one_pass((jnp.bool_(True), lookup))
@@ -256,11 +278,13 @@ class _Thread:
     def _pass(
         self, columns: slice, keys: Parked[_Keys], parked: Parked[Work], state: tuple[Predicate, PageLookup]
     ) -> tuple[Predicate, PageLookup]:
-        """Over the keys, for some of V's columns. Returns whether one for a single token must follow."""
+        """Over the keys, for some of V's columns. Returns whether a token's or a segment's pass follows."""
         states = self._mainloop(columns, keys, parked).run(state[1])  # QK, mask, softmax and PV
         thread, work, nowhere = self._anew(keys.load()), parked.load(), PageLookup.none()
         states = [state.spoiled(work.queries.invalid != 0) for state in states]
         token = work.next_token(self.call, states) if self.call.hides_within_a_sequence else None
+        if isinstance(self.partials, Segments):
+            return thread._end_segment(self.partials, work, columns, states, token)
         for row, own in zip(thread.rows, states, strict=True):
             store_row(thread._output(work), thread._combine(work), row, columns.start, own)
         if token is None:
@@ -269,10 +293,35 @@ class _Thread:
             token >= 0, lambda: thread._start_again(parked.load(), token), lambda: nowhere
         )
 
+    def _end_segment(
+        self,
+        segments: Segments,
+        work: WorkTile[Piece],
+        columns: slice,
+        states: ByRow[RowState],
+        token: Index | None,
+    ) -> tuple[Predicate, PageLookup]:
+        """A spoiled segment is not added to the sum until it has been done token by token."""
+        token, tiles = jnp.int32(-1) if token is None else token, work.tiles
+
+        @pl.when(work.rows.only is None or (work.rows.only >= 0) | (token < 0))
+        def _() -> None:
+            for row, own in zip(self.rows, states, strict=True):
+                segments.send(self._output(work), row, columns.start, own, tiles, work.split)
+
+        following = work.segment(segments, jnp.where(token >= 0, tiles.start, tiles.stop))
+        goes_on = (token >= 0) | (tiles.stop < work.split.stop)
+        return goes_on, lax.cond(goes_on, lambda: self._start_again(following, token), PageLookup.none)
+
+    def _from_the_start(self, work: Work) -> Work:
+        return work.segment(self.partials, work.split.start) if isinstance(self.partials, Segments) else work
+
     def _start_again(self, work: Work, token: Index) -> PageLookup:
         ptx.sync_block()
         if self.call.hides_within_a_sequence:
             self._park(work := work.only(token))
+        elif self.call.batch_invariant:
+            self._park(work)
         return self._start_k(work)
 
     @property
@@ -370,7 +419,7 @@ class _Thread:
         return Output(self.call.params, self.out_ref, self.lse_ref, work.rows, self.index, self._unit)
 
     def _combine(self, work: Work) -> Combine | None:
-        return Combine(self.partials, work.split, self.index) if self.partials else None
+        return Combine(self.partials, work.split, self.index) if isinstance(self.partials, Partials) else None
 
 
 type ByRow[T] = list[T]  # two for every 16 rows of the warp
@@ -551,30 +600,6 @@ class KVBuffer(KVTile):
         if self.on_wgmma:
             ptx.fence_for_wgmma()
         ptx.sync_block()
-
-
-def store_row(output: Output, combine: Combine | None, row: Index, left: int, state: RowState) -> None:
-    """The epilogue, straight from the registers. `state` has channels 2t and 2t + 1 of 8, from `left` on.
-
-    Neighbouring lanes trade halves. Each then has four in a row, and a store fills whole sectors of 32 bytes.
-    """
-    t, whole = rem(output.thread, 4), len(state.acc) // VECTOR * VECTOR
-    odd = rem(t, 2) == 1
-    channel = left + jnp.where(odd, 2 * t + 6, 2 * t)
-
-    def traded(four: list[Real]) -> list[Real]:
-        pairs = list(zip(four[:2], four[-2:], strict=True))
-        got = [ptx.shuffle_xor(jnp.where(odd, low, high), 1) for low, high in pairs]
-        first = [jnp.where(odd, x, low) for x, (low, _) in zip(got, pairs, strict=True)]
-        return first + [jnp.where(odd, high, x) for x, (_, high) in zip(got, pairs, strict=True)]
-
-    acc = [x for at in range(0, len(state.acc), VECTOR) for x in traded(state.acc[at : at + VECTOR])]
-    live, head, tail = output.rows.has_query(row), acc[:whole], acc[whole:]
-    if head:
-        pl.when(live)(lambda: output.send(combine, row, channel, dataclasses.replace(state, acc=head)))
-    if tail:  # of 8 channels
-        last = channel + whole // VECTOR * VECTORS_APART
-        pl.when(live & ~odd)(lambda: output.send(combine, row, last, dataclasses.replace(state, acc=tail)))
 
 
 @dataclasses.dataclass(frozen=True)

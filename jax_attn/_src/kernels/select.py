@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._src.call import Call
+from jax_attn._src.core.kv_format import FP8
 from jax_attn._src.core.pool import Cache
-from jax_attn._src.kernels import append, cascade, decode_sm80, prefill_sm80, prefill_sm90
+from jax_attn._src.kernels import append, cascade, decode_sm80, mla_sm90, prefill_sm80, prefill_sm90
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private import versions
 
@@ -45,11 +46,13 @@ class Kernel(Protocol):
     def run(self, call: Call, config: Any) -> Results: ...
 
 
-KERNELS: tuple[Kernel, ...] = (decode_sm80, prefill_sm90, prefill_sm80)
+KERNELS: tuple[Kernel, ...] = (mla_sm90, decode_sm80, prefill_sm90, prefill_sm80)
 
 
 def kernel_for(call: Call, card: Target) -> Kernel:
     """Raises NotImplementedError with the reason if no kernel can serve this call."""
+    if call.q.dtype in FP8:
+        call = dataclasses.replace(call, q=jax.ShapeDtypeStruct(call.q.shape, jnp.bfloat16))
     need = _beyond_all(call, card)
     if need is None:
         for kernel in (prefill_sm90,) if card.interpret else KERNELS:  # The others are inline PTX throughout.
@@ -64,6 +67,8 @@ def name_of(kernel: Kernel) -> str:
 
 def attend(call: Call, target: Target) -> Results:
     kernel = kernel_for(call, target)
+    if call.q.dtype in FP8 and not (kernel is prefill_sm90 and prefill_sm90.multiplies_fp8(call, target)):
+        call = dataclasses.replace(call, q=call.q.astype(jnp.bfloat16))  # It holds every FP8 value.
     if kernel is decode_sm80 and cascade.applies(call):  # Prefill's tiles are full already.
         alone = dataclasses.replace(call, share_prefixes=False)
         return cascade.attend(alone, lambda part: attend(part, target))

@@ -70,9 +70,10 @@ class QueryTile:
     bounds: KeyBounds | None = None  # if each query has a mask of its own
 
     @classmethod
-    def blank(cls) -> "QueryTile":
+    def blank(cls, *, with_bounds: bool = False) -> "QueryTile":
         zero = jnp.int32(0)
-        return cls(zero, zero, zero, zero, zero, zero, zero, zero)
+        bounds = KeyBounds(zero, zero, zero, zero, zero) if with_bounds else None
+        return cls(zero, zero, zero, zero, zero, zero, zero, zero, bounds)
 
     @classmethod
     def of_decode(cls, seq: Array, entry: Entry, meta: Metadata, cache: Cache, mask: Mask) -> "QueryTile":

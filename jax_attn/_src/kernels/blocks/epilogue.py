@@ -1,6 +1,7 @@
 """The epilogue: from the warps' registers, through shared memory, to the output or to a partial."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -16,8 +17,8 @@ from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine
 from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
-from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, SmemAddress
-from jax_attn._src.kernels.ops.refs import GmemRef, Index
+from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, VECTORS_APART, Real, SmemAddress
+from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,3 +127,35 @@ class Epilogue:
         ptx.sync_block()
         self.output.each_vector(send)
         ptx.sync_block()
+
+
+def store_row(output: Output, combine: Combine | None, row: Index, left: int, state: RowState) -> None:
+    """The epilogue, straight from the registers."""
+    send = functools.partial(output.send, combine, row)
+    in_vectors(output.thread, output.rows.has_query(row), left, state, send)
+
+
+def in_vectors(
+    thread: Index, live: Predicate, left: int, state: RowState, send: Callable[[Index, RowState], None]
+) -> None:
+    """From channels 2t and 2t + 1 of every 8 from `left` on, to vectors and the first one's channel.
+
+    Neighbouring lanes trade halves. Each then has four in a row, and a store fills whole sectors of 32 bytes.
+    """
+    t, whole = rem(thread, 4), len(state.acc) // VECTOR * VECTOR
+    odd = rem(t, 2) == 1
+    channel = left + jnp.where(odd, 2 * t + 6, 2 * t)
+
+    def traded(four: list[Real]) -> list[Real]:
+        pairs = list(zip(four[:2], four[-2:], strict=True))
+        got = [ptx.shuffle_xor(jnp.where(odd, low, high), 1) for low, high in pairs]
+        first = [jnp.where(odd, x, low) for x, (low, _) in zip(got, pairs, strict=True)]
+        return first + [jnp.where(odd, high, x) for x, (_, high) in zip(got, pairs, strict=True)]
+
+    acc = [x for at in range(0, len(state.acc), VECTOR) for x in traded(state.acc[at : at + VECTOR])]
+    head, tail = acc[:whole], acc[whole:]
+    if head:
+        pl.when(live)(lambda: send(channel, dataclasses.replace(state, acc=head)))
+    if tail:  # of 8 channels
+        last = channel + whole // VECTOR * VECTORS_APART
+        pl.when(live & ~odd)(lambda: send(last, dataclasses.replace(state, acc=tail)))

@@ -1,6 +1,7 @@
 """What the kernels make of `QueryRow.sees`: the keys that a tile of queries can touch, and faster forms."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax_attn._src.core.mask import MAX_POSITION, Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.rows import QueryRow
 from jax_attn._src.core.softmax import by_row
+from jax_attn._src.kernels.ops import ptx, registers
 from jax_attn._src.kernels.ops import warpgroup as wg
 from jax_attn._src.kernels.ops.refs import Fragment, Index, PerRow, Predicate
 from jax_attn._src.scheduler.tiles import KeyBounds, QueryTile
@@ -102,7 +104,53 @@ def _fold[T](meta: Metadata, mask: Mask, queries: QueryTile, body: Callable[[Que
 # On a tile of scores in a warpgroup's registers.
 
 
-def masked(scores: Fragment, first_key: Index, position: PerRow, end_key: Index, mask: Mask) -> Fragment:
+@dataclasses.dataclass(frozen=True)
+class RowRanges:
+    """Stands in for a `Mask` where each row has bounds of its own."""
+
+    first: PerRow
+    end: PerRow
+    hides_earlier_keys = True
+
+    def first_key(self, position: PerRow) -> PerRow:
+        return self.first
+
+    def end_key(self, position: PerRow, kv_len: Index) -> PerRow:
+        return self.end
+
+
+# For every 32 of a thread's scores in a row, a word for each of its two rows, with a bit for each hidden one.
+type Hidden = list[list[Index]]
+
+
+def hidden_by_the_tree(rows: list[QueryRow], first_key: Index, keys: int, t: Index) -> Hidden:
+    """Of so many keys from `first_key` on, in lane 4g + t. The loop is empty before the tree's first node."""
+
+    def word(start: Index, count: int) -> list[Index]:
+        def add(bit: Index, words: list[Index]) -> list[Index]:
+            key = start + (bit >> 1) * _GROUP + 2 * t + (bit & 1)
+            unseen = (~row.sees(row.key_position(key)) for row in rows)
+            return [word | x.astype(jnp.int32) << bit for word, x in zip(words, unseen, strict=True)]
+
+        assert rows[0].prefix is not None
+        plain = 2 * (jnp.maximum(rows[0].prefix - start, 0) >> 3)
+        return lax.fori_loop(plain, jnp.int32(count), add, [jnp.int32(0)] * 2)
+
+    span = _GROUP * _GROUPS_A_WORD
+    return [word(first_key + at, min(keys - at, span) // 4) for at in range(0, keys, span)]
+
+
+def hidden_by_the_selection(query: QueryRow, kv_head: Index, first_place: Index, lane: Index) -> Hidden:
+    """Of 64 places. A half-warp looks up the 16 of one t, so that a vote puts their bits in order."""
+    bit, half = lane & 15, lane >> 4
+    place = first_place + (bit >> 1) * _GROUP + 2 * half + (bit & 1)
+    low, high = map(ptx.ballot, [query.selected(kv_head, place + more) < 0 for more in (0, 4)])
+    return [[jnp.where(lane & 2 == 0, low, high) >> 16 * (lane & 1)] * 2]
+
+
+def masked(
+    scores: Fragment, first_key: Index, position: PerRow, end_key: Index, mask: Mask | RowRanges
+) -> Fragment:
     """Puts -inf where a key is not seen. `position` may be a scalar for all rows."""
     of_register, of_thread = _columns(scores)
     seen = of_register < by_row(mask.end_key(position, end_key) - first_key, scores) - of_thread
@@ -129,7 +177,12 @@ def _columns(scores: Fragment) -> tuple[Fragment, Fragment]:
 
 
 def masked_by_bits(
-    scores: Fragment, first_key: Index, position: PerRow, end_key: Index, mask: Mask
+    scores: Fragment,
+    first_key: Index,
+    position: PerRow,
+    end_key: Index,
+    mask: Mask | RowRanges,
+    hidden: Hidden,
 ) -> Fragment:
     """`masked` in half the instructions, for a `first_key` that is a multiple of 8.
 
@@ -141,10 +194,11 @@ def masked_by_bits(
         *([mask.first_key(position)] if mask.hides_earlier_keys else []),
     ]
     counts = [_held_before(key) - (first_key >> 2) for key in bounds]
+    more = [registers.from_words([upper, upper, lower, lower], jnp.int32) for upper, lower in hidden]
     return plgpu.inline_mgpu(
-        arg_types=(wg.MATRIX,) * (1 + len(counts)),
+        arg_types=(wg.MATRIX,) * (1 + len(counts) + len(more)),
         return_type=plgpu.ShapeDtypeStruct(scores.shape, scores.dtype, layout=wg.MATRIX),
-    )(_emit)(scores, *counts)
+    )(functools.partial(_emit, len(counts)))(scores, *counts, *more)
 
 
 def _held_before(key: PerRow) -> Fragment:
@@ -154,18 +208,23 @@ def _held_before(key: PerRow) -> Fragment:
     return (key >> 3) * 2 + jnp.clip((key & 7) - (column & 6), 0, 2)
 
 
-def _emit(_: object, scores: mgpu.FragmentedArray, *counts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+def _emit(
+    ends: int, _: object, scores: mgpu.FragmentedArray, *rest: mgpu.FragmentedArray
+) -> mgpu.FragmentedArray:
     pairs = scores.registers.reshape(-1, 2).copy()  # [group, which of the thread's two rows]
     lanes = [mgpu.c(lane, ir.IntegerType.get_signless(32)) for lane in range(2)]
     for row, word in np.ndindex(2, -(-len(pairs) // _GROUPS_A_WORD)):
         groups = range(len(pairs))[word * _GROUPS_A_WORD : (word + 1) * _GROUPS_A_WORD]
         places = [(group, lane) for group in groups for lane in lanes]
         inputs = [llvm.extractelement(pairs[group, row], lane) for group, lane in places]
-        bounds = [llvm.extractelement(count.registers.flat[row], lanes[0]) for count in counts]
+        bounds = [
+            llvm.extractelement(count.registers.flat[row], lanes[0])
+            for count in rest[:ends] + rest[ends + word :][:1]
+        ]
         outputs = llvm.inline_asm(
             llvm.StructType.get_literal([each.type for each in inputs]),
             inputs + bounds,
-            _ptx(len(inputs), 32 * word, windowed=len(bounds) > 1),
+            _ptx(len(inputs), 32 * word, windowed=ends > 1, more=len(bounds) > ends),
             ",".join(["=&f"] * len(inputs) + ["f"] * len(inputs) + ["r"] * len(bounds)),
         )
         for index, (group, lane) in enumerate(places):
@@ -175,8 +234,8 @@ def _emit(_: object, scores: mgpu.FragmentedArray, *counts: mgpu.FragmentedArray
     return mgpu.FragmentedArray(_registers=registers, _layout=scores.layout, _is_signed=None)
 
 
-def _ptx(scores: int, earlier: int, *, windowed: bool) -> str:
-    """Its operands are the results, the scores, and the counts before the end and before the window."""
+def _ptx(scores: int, earlier: int, *, windowed: bool, more: bool) -> str:
+    """Its operands are the results, the scores, the counts before the end and the window, and `Hidden`."""
 
     def bits_from(target: str, count: int) -> str:
         """A shift by 32 or more gives 0."""
@@ -185,6 +244,8 @@ def _ptx(scores: int, earlier: int, *, windowed: bool) -> str:
     lines = ["{ .reg .b32 n, hidden; .reg .pred p;", bits_from("hidden", 2 * scores)]
     if windowed:
         lines += [bits_from("n", 2 * scores + 1), "not.b32 n, n; or.b32 hidden, hidden, n;"]
+    if more:
+        lines.append(f"or.b32 hidden, hidden, ${2 * scores + 1 + windowed};")
     for bit in range(scores):
         test = f"and.b32 n, hidden, {1 << bit:#x}; setp.ne.b32 p, n, 0;"
         lines.append(f"{test} selp.f32 ${bit}, 0fFF800000, ${scores + bit}, p;")

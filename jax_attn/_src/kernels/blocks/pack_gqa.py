@@ -77,8 +77,9 @@ class HeadMajor:
 
     rows: int
     narrow_rows: int  # A tile with few enough queries keeps within these.
-    group: int
+    group: int  # or an equal slice of it
     total_q: int
+    slices: int = 1
 
     @property
     def tokens(self) -> int:
@@ -108,6 +109,8 @@ class HeadMajor:
         place, (skipped, tokens) = self.place(rows.queries), rows.counted
         head, token = lax.div(row, place.stride), lax.rem(row, place.stride) - place.lead
         has_query = (head < self.group) & (token >= skipped) & (token < skipped + tokens)
+        if self.slices > 1:
+            has_query &= rows.first_head + head < rows.end_head
         return jnp.where(has_query, token * heads + (head + first), jnp.int32(-1))
 
     def unpack(self, packed: Array, tiles: QueryTile) -> Array:

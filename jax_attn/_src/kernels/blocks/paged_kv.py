@@ -182,7 +182,7 @@ def warps_share(queries: QueryTile, first: Index, end: Index, warp: Index, warps
 
 def sees_bad_page(meta: Metadata, cache: Cache, mask: Mask, queries: QueryTile, lane: Index) -> Predicate:
     """Whether any page that the sequence of these queries sees is outside the pool."""
-    if meta.is_packed:
+    if meta.is_packed or meta.topk is not None:  # Under top-k, the reader checks the pages.
         return jnp.bool_(False)
     size = cache.page_size
     first, end = div(queries.first_key, size), cdiv(queries.end_key, size)

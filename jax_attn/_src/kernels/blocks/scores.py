@@ -13,7 +13,7 @@ from jax_attn._src.core.rows import QueryRow
 from jax_attn._src.core.scores import ScoreMod, with_sinks
 from jax_attn._src.core.softmax import LOG2_E, MIN_SCALE, Scale, Softmax
 from jax_attn._src.kernels.blocks import softmax
-from jax_attn._src.kernels.blocks.mask import distance, masked, masked_by_bits, query_row
+from jax_attn._src.kernels.blocks.mask import Hidden, RowRanges, distance, masked, masked_by_bits, query_row
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.ops import ptx
@@ -115,15 +115,21 @@ class QueryRows:
     q: SmemRef  # [rows, head_dim]
     positions: PerRow  # or a scalar for all
     end_key: Index
-    mask: Mask
+    mask: Mask | RowRanges
     score_mod: ScoreMod
     scale: Scale
-    masked: Callable[[Fragment, Index, PerRow, Index, Mask], Fragment]
+    interpret: bool
+    hidden: Callable[[Index], Hidden] = (
+        lambda first_key: []
+    )  # within the rows' ranges, in the tile from there
 
-    def scores(self, qk: Fragment, first_key: Index, *, on_edge: bool) -> Fragment:
-        """But for `scale`."""
+    def scores(self, qk: Fragment, first_key: Index, hidden: Hidden | None) -> Fragment:
+        """But for `scale`. `hidden` is None unless the tile is on an edge."""
         scores = self.score_mod.apply(qk, lambda: distance(qk, first_key, self.positions))
-        return self.masked(scores, first_key, self.positions, self.end_key, self.mask) if on_edge else scores
+        if hidden is None:
+            return scores
+        bounds = first_key, self.positions, self.end_key, self.mask
+        return masked(scores, *bounds) if self.interpret else masked_by_bits(scores, *bounds, hidden)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,15 +147,19 @@ class TileOptions:
             return q
         return q * jnp.where(negative, jnp.float32(-1), jnp.float32(1)).astype(q.dtype)
 
-    def rows(self, q: SmemRef, positions: PerRow) -> QueryRows:
-        """Of queries that have the gain's sign."""
+    def rows(self, q: SmemRef, positions: PerRow, lift: int) -> QueryRows:
+        """Of queries that have the gain's sign. `lift` is `Scale`'s."""
         slopes = None
         if self.call.params.slopes is not None:
-            slopes = self.heads.gather(lambda head: self.call.params.slope(self.queries.seq, head))
+            slopes = self.heads.gather(
+                lambda head: self.call.params.slope(self.queries.seq, self._real(head))
+            )
         score_mod = ScoreMod(_positive_gain(self.call, self.kv_head), self.call.softcap, slopes, self._tanh)
         scale = _scale(score_mod.factor, wg.rounded_product, interpret=self.card.interpret)
-        hide = masked if self.card.interpret else masked_by_bits
-        return QueryRows(q, positions, self.queries.end_key, self.call.mask, score_mod, scale, hide)
+        scale = dataclasses.replace(scale, lift=lift)
+        return QueryRows(
+            q, positions, self.queries.end_key, self.call.mask, score_mod, scale, self.card.interpret
+        )
 
     @property
     def invalid(self) -> Predicate:
@@ -161,6 +171,10 @@ class TileOptions:
         if self.call.params.sinks is None:
             return out, lse
         return with_sinks(out, lse, self.heads.gather(lambda head: self.call.params.sinks[head]))
+
+    def _real(self, head: Index) -> Index:
+        """The last slice of a large group may have a row too many."""
+        return head if self.heads.count == self.call.group else jnp.minimum(head, self.call.q.shape[1] - 1)
 
     def _tanh(self, x: Fragment, factor: float | Array) -> Fragment:
         """As `softmax.tanh`."""

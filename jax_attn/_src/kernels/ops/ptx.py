@@ -99,6 +99,18 @@ def pack(low: Real, high: Real, dtype: DTypeLike) -> Packed:
     return asm(text, low, high, results=[jnp.int32], pure=True)[0]
 
 
+def pack_e4m3(four: Sequence[Real]) -> Packed:
+    pairs = "cvt.rn.satfinite.e4m3x2.f32 x, $2, $1; cvt.rn.satfinite.e4m3x2.f32 y, $4, $3;"
+    return asm(f"{{ .reg .b16 x, y; {pairs} mov.b32 $0, {{x, y}}; }}", *four, results=[jnp.int32], pure=True)[
+        0
+    ]
+
+
+def permute(low: Packed, high: Packed, selector: Index) -> Packed:
+    """Four of their eight bytes, by the selector's hexadecimal digits."""
+    return asm("prmt.b32 $0, $1, $2, $3;", low, high, selector, results=[jnp.int32], pure=True)[0]
+
+
 def unpack(pair: Packed, dtype: DTypeLike) -> list[Real]:
     text = "{ .reg .b16 x, y; mov.b32 {x, y}, $2; cvt.f32.f16 $0, x; cvt.f32.f16 $1, y; }"
     if dtype == jnp.bfloat16:
@@ -130,6 +142,10 @@ def prefix_sum(x: Index) -> Index:
     return x
 
 
+def ballot(holds: Predicate) -> Index:
+    return asm("vote.sync.ballot.b32 $0, $1, -1;", holds, results=[jnp.int32])[0]
+
+
 def count_lanes(holds: Predicate) -> Index:
     text = "{ .reg .b32 lanes; vote.sync.ballot.b32 lanes, $1, -1; popc.b32 $0, lanes; }"
     return asm(text, holds, results=[jnp.int32])[0]
@@ -148,6 +164,11 @@ def load_matrices(address: SmemAddress, offset: int, *, transposed: bool = False
     """Four such matrices. Lane 8i + r gives the address of row r of the ith."""
     name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
     return asm(f"{name} {names(0, 4)}, [$4+{offset}];", address, results=[jnp.int32] * 4)
+
+
+def store_matrices(address: SmemAddress, matrices: Sequence[Packed], offset: int) -> None:
+    """The reverse, from compute capability 9.0 on."""
+    asm(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0+{offset}], {names(1, 4)};", address, *matrices)
 
 
 def mma(a: Sequence[Packed], b: Sequence[Packed], c: Sequence[Real], dtype: DTypeLike) -> list[Real]:
@@ -202,9 +223,10 @@ def store(target: Pointer | SmemAddress, words: Sequence[Array], offset: int = 0
     asm(text, target, *words, writes=True)
 
 
-def negate_chunk(address: SmemAddress) -> None:
-    """Eight 16-bit numbers, in place."""
-    store(address, [pair ^ SIGNS for pair in load(address, 4, jnp.int32)])
+def negate_chunk(address: SmemAddress, itemsize: int = 2) -> None:
+    """16 bytes of floats, in place."""
+    signs = SIGNS if itemsize == 2 else SIGNS | 0x800080
+    store(address, [pair ^ signs for pair in load(address, 4, jnp.int32)])
 
 
 def load_vector(source: Pointer, dtype: np.dtype) -> list[Real]:

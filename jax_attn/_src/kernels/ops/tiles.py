@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jax_attn._src.core.integers import div, rem
@@ -28,10 +29,11 @@ class TileLayout:
     rows: int
     row_bytes: int
     line: int = LINE  # or 64 or 32, which `reader` does not serve
+    min_lines: int = 0  # Any beyond a row's end are filled with zeros.
 
     @property
     def lines(self) -> int:
-        return -(-self.row_bytes // self.line)
+        return max(-(-self.row_bytes // self.line), self.min_lines)
 
     @property
     def chunks(self) -> int:
@@ -119,6 +121,34 @@ def add_product(
             code.append(_wgmma(tile * count, 2 * count, dtype, f"{ptx.names(first, 4)}, b, yes, 1, 1, 1"))
     operands = (word for step in left for operand in step for word in operand)
     return [row[:own] for row in _by_row(_products(code, flat, _encoded(b_address), *operands), tiles)]
+
+
+def transpose_bytes(source: Tile, target: Tile, thread: Index) -> None:
+    """By a warpgroup. Every 16 rows become columns in the order of `registers.as_fp8_operand`.
+
+    A transposed matrix gives lane 4g + t two rows of bytes 2g and 2g + 1, which go to two rows of the target.
+    Half the lanes take the odd one first, so that the eight rows of a store lie in different banks.
+    """
+    (a, a_address), (b, b_address), lane = source, target, rem(thread, ptx.LANES)
+    matrix, row = div(lane, 8), rem(lane, 8)
+    first, second = (jnp.where(lane < 16, jnp.int32(x), jnp.int32(x ^ 0x1111)) for x in (0x6420, 0x7531))
+    target_row = 2 * row + (rem(matrix, 2) ^ div(row, 4))
+    for top in range(0, a.rows, 32 * 4):
+        own = top + div(thread, ptx.LANES) * 32  # this warp's rows
+
+        @pl.when(top + 32 * 4 <= a.rows or own < a.rows)
+        def _(own: Index = own) -> None:
+            column = div(own, CHUNK) + div(matrix, 2)
+            to = (
+                b_address
+                + b.offset(target_row, rem(column, b.chunks))
+                + div(column, b.chunks) * b.line_stride
+            )
+            for chunk in range(a.row_bytes // CHUNK):
+                start = a_address + a.offset(own + lane, jnp.int32(chunk % a.chunks))
+                held = ptx.load_matrices(start, chunk // a.chunks * a.line_stride, transposed=True)
+                moved = [ptx.permute(*held[at : at + 2], each) for at in (0, 2) for each in (first, second)]
+                ptx.store_matrices(to, moved, 2 * chunk * b.lines * b.line_stride)
 
 
 def _encoded(address: SmemAddress) -> Index:

@@ -46,23 +46,23 @@ class Swizzled:
 
     ref: SmemRef
     line: int = dataclasses.field(metadata={"static": True})  # the columns of such a tile
+    width: int = dataclasses.field(metadata={"static": True})  # Any further columns hold zeros.
 
     @classmethod
-    def declare(cls, shape: Shape, dtype: DTypeLike, line: int) -> "Swizzled":
-        return cls(buffer(shape, dtype, *_swizzle((8, line), dtype)), line)
+    def declare(cls, shape: Shape, dtype: DTypeLike, line: int, width: int | None = None) -> "Swizzled":
+        return cls(buffer(shape, dtype, *_swizzle((8, line), dtype)), line, width or shape[-1])
+
+    def with_rows(self, rows: int) -> "Swizzled":
+        """The declaration of one tile with the same columns."""
+        return self.declare((rows, self.ref.shape[-1]), self.ref.dtype, self.line, self.width)
 
     @property
     def layout(self) -> TileLayout:
         (rows, columns), size = self.ref.shape[-2:], self.ref.dtype.itemsize
-        return TileLayout(rows, columns * size, self.line * size)
+        return TileLayout(rows, self.width * size, self.line * size, columns // self.line)
 
     def address(self) -> ptx.SmemAddress:
         return ptx.shared_address(self.ref, _swizzle((8, self.line), self.ref.dtype))
-
-
-def operand_line(block_kv: int, columns: int, dtype: DTypeLike) -> int:
-    """Mosaic GPU issues `wgmma`s in groups as deep as the swizzle is wide, and V's depth is its keys."""
-    return line_elements(math.gcd(block_kv, columns), dtype)
 
 
 def panel_buffer(rows: int, width: int, dtype: DTypeLike, *, at_most: int | None = None) -> SmemRef:
@@ -79,21 +79,6 @@ def passes(smem: SmemRef, width: int) -> list[Panels]:
     count, _, line = smem.shape
     panels = [(smem.at[i % count], slice(i * line, (i + 1) * line)) for i in range(width // line)]
     return [panels[first : first + count] for first in range(0, len(panels), count)]
-
-
-def plain_buffer(shape: Shape, dtype: DTypeLike, *, row_by_row: bool) -> SmemRef:
-    """Without a swizzle. If each row takes a copy of its own, the rows are padded to where one may start."""
-    line = COPY_ALIGNMENT // np.dtype(dtype).itemsize if row_by_row else 1
-    return buffer((*shape[:-1], -(-shape[-1] // line) * line), dtype, _plain_tiling(shape))
-
-
-def plain_address(ref: SmemRef, columns: int) -> ptx.SmemAddress:
-    return ptx.shared_address(ref, (_plain_tiling((*ref.shape[:-1], columns)),))
-
-
-def _plain_tiling(shape: Shape) -> plgpu.Transform:
-    """Given no transform, Mosaic GPU would choose a swizzle."""
-    return plgpu.TilingTransform((1, math.gcd(*shape[1:], 64)))  # type: ignore[abstract]
 
 
 def _swizzle(tile: tuple[int, int], dtype: DTypeLike) -> tuple[plgpu.Transform, ...]:
@@ -235,6 +220,6 @@ def unhoisted(operand: SmemRef, step: Index) -> SmemRef:
     return operand if columns <= 128 else operand.at[pl.ds((step >> 31) * 8, rows)]
 
 
-def rows_of(smem: SmemRef, warpgroup: Index) -> SmemRef:
+def rows_from(smem: SmemRef, first_row: Index) -> SmemRef:
     """A warpgroup's rows of a tile that several share."""
-    return smem.at[pl.ds(warpgroup * ROWS, ROWS)]
+    return smem.at[pl.ds(first_row, ROWS)]

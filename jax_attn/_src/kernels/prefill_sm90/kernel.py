@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -16,20 +15,25 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.call import Call
-from jax_attn._src.core.mask import Mask
-from jax_attn._src.core.softmax import Softmax, by_row
-from jax_attn._src.kernels import tuning
-from jax_attn._src.kernels.blocks.kv_format import Reader
-from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor
-from jax_attn._src.kernels.blocks.paged_kv import PagedKV, TmaSegments
+from jax_attn._src.core.integers import div, rem
+from jax_attn._src.core.mask import MAX_POSITION, Mask
+from jax_attn._src.core.softmax import Softmax
+from jax_attn._src.kernels.blocks.epilogue import Output, in_vectors, store_row
+from jax_attn._src.kernels.blocks.mask import (
+    RowRanges,
+    hidden_by_the_selection,
+    hidden_by_the_tree,
+    query_row,
+)
+from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor, PackedRows
 from jax_attn._src.kernels.blocks.scores import QueryRows, RowHeads, TileOptions, negates
+from jax_attn._src.kernels.blocks.segments import Segments
+from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Partials
 from jax_attn._src.kernels.cards import Target
-from jax_attn._src.kernels.jax_private.primitives import asm
+from jax_attn._src.kernels.ops import ptx, registers
 from jax_attn._src.kernels.ops import warpgroup as wg
 from jax_attn._src.kernels.ops.refs import (
-    AccRef,
-    Barrier,
     Fragment,
     GmemRef,
     Index,
@@ -37,154 +41,96 @@ from jax_attn._src.kernels.ops.refs import (
     Predicate,
     SmemRef,
 )
-from jax_attn._src.kernels.prefill_sm90.copies import (
-    KVPipeline,
-    KVScratch,
-    OutputScatter,
-    Panels,
-    QGather,
-    QLoader,
-    Route,
-    TmaStore,
-    Work,
-)
+from jax_attn._src.kernels.prefill_sm90.config import CONSUMERS, Config, Scratch
+from jax_attn._src.kernels.prefill_sm90.kv_pipeline import KVPipeline, Route
+from jax_attn._src.kernels.prefill_sm90.mainloop import FIRST_BARRIER, Mainloop, PingPongBarrier
+from jax_attn._src.kernels.prefill_sm90.producer import Producer
+from jax_attn._src.kernels.prefill_sm90.query_rows import QGather, QLoader, TmaStore, Work
 from jax_attn._src.kernels.schedule.persistent import OneWave, Planned, Turns
 from jax_attn._src.scheduler.stream_k import UNSPLIT
-from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
+from jax_attn._src.scheduler.tiles import QueryTile
 
-CONSUMERS = 2  # warpgroups
 # The three warpgroups start with 168 registers a thread, and trade within that.
 _REGISTERS = 3 * 168
 _PRODUCER_REGISTERS, _FEWEST_PRODUCER_REGISTERS = 56, 40
-# Two named barriers for each consumer. Mosaic GPU has 0 for the block, and one for each warpgroup.
-_FIRST_BARRIER = 4
-_THREADS = 2 * 128
-
-
-class Scratch(NamedTuple):
-    ping_pong: Barrier | None
-    output: Panels | wg.Swizzled  # for `TmaStore` or for `OutputScatter`
-    q_loader: Panels | None  # None for `QGather`
-    # In registers it would spill from ptxas 13.3 on, and before 13.1 may be overwritten by the weights.
-    q: wg.Swizzled
-    k: KVScratch
-    v: KVScratch
-    own_tile: SmemRef  # for `OneWave`
-    spoiled: tuple[SmemRef, Barrier | None] | None  # for `Turns`
 
 
 def kernel(
+    config: Config,
+    consumer: type[Consumer],
     block: Index,
     call: Call,
     scheduler: Planned | OneWave,
     out_ref: GmemRef,
     lse_ref: GmemRef | None,
-    partials: Partials | None,
+    partials: Partials | Segments | None,
     scratch: Scratch,
-    *,
-    card: Target,
-    tuned: tuning.Prefill,
-    pack: HeadMajor,
-    route: Route,
 ) -> None:
-    number, (keys, values), reader = lax.axis_index("warpgroup"), call.cache.pools(), Reader.of(call, card)
+    number, pools, card, pack = lax.axis_index("warpgroup"), call.cache.pools(), config.card, config.pack
+    # Neighbouring blocks take the slices of a large group, so they find each other's keys in L2.
+    block, own_slice = (
+        (div(block, pack.slices), rem(block, pack.slices)) if pack.slices > 1 else (block, None)
+    )
+
+    def refine(work: Work) -> Work:
+        if own_slice is not None:
+            rows = PackedRows.of(
+                work.queries, work.rows.kv_head * pack.slices + own_slice, call.group, pack.group
+            )
+            work = dataclasses.replace(work, rows=rows)
+        if isinstance(partials, Segments):
+            return work.in_segments(partials, call.mask, config.tuned.block_kv, work.split != UNSPLIT)
+        return work
+
     q = (
-        QGather(call.q, pack, scratch.q, number)
-        if scratch.q_loader is None
-        else QLoader(call.q, pack, scratch.q_loader, scratch.q.ref)
+        QLoader(call.q, pack, scratch.q_loader, scratch.q.ref)
+        if scratch.q_loader
+        else QGather(call.q, pack, scratch.q)
     )
-    output = (
-        TmaStore(out_ref, pack, scratch.output, number)
-        if isinstance(scratch.output, Panels)
-        else OutputScatter(out_ref, pack, scratch.output, number)
+    output = TmaStore(out_ref, pack, scratch.output, number) if scratch.output else None
+    work = scheduler.find(call, block, scratch.words) if isinstance(scheduler, OneWave) else scheduler
+    k = KVPipeline(card, pools[0], config.readers[0], scratch.k)
+    v = KVPipeline(card, pools[1], config.readers[1], scratch.v) if scratch.v else k
+    shared = call, Turns(work, block, scratch.spoiled, refine), q, k, v
+    ping_pong = PingPongBarrier(config.tuned.ping_pong, scratch.ping_pong, number)
+    own = consumer(
+        *shared, config, number, ping_pong, scratch.q.ref, scratch.words, output, out_ref, lse_ref, partials
     )
-    work = scheduler.find(call, block, scratch.own_tile) if isinstance(scheduler, OneWave) else scheduler
-    k, v = KVPipeline(card, keys, reader, scratch.k), KVPipeline(card, values, reader, scratch.v)
-    shared = call, Turns(work, block, scratch.spoiled), route, q, k, v
-    ping_pong = PingPongBarrier(tuned.ping_pong, scratch.ping_pong, number)
-    consumer = _Consumer(*shared, card, pack, tuned.overlap, number, ping_pong, output, lse_ref, partials)
-    lax.cond(number == CONSUMERS, _Producer(*shared).run, consumer.run)
+    # The widest head's consumers need all that a producer of nothing but TMA copies can spare.
+    spares = scratch.k.route == Route.TMA and isinstance(q, QGather) and v.width > 128
+    spare = _FEWEST_PRODUCER_REGISTERS if spares else _PRODUCER_REGISTERS
+
+    def produce() -> None:
+        plgpu.set_max_registers(spare, action="decrease")
+        Producer(*shared).run()
+
+    def consume() -> None:
+        plgpu.set_max_registers((_REGISTERS - spare) // CONSUMERS, action="increase")
+        own.run()
+
+    lax.cond(number == CONSUMERS, produce, consume)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Warpgroup:
+class Consumer:
+    """Of 64 rows of each work tile."""
+
     call: Call
     turns: Turns
-    route: Route
     q: QLoader | QGather
     k: KVPipeline
     v: KVPipeline
-
-    @property
-    def producer_registers(self) -> int:
-        """The widest head's consumers need all that a producer of nothing but TMA copies can spare."""
-        spares = self.route == Route.TMA and isinstance(self.q, QGather) and self.v.pool.width > 128
-        return _FEWEST_PRODUCER_REGISTERS if spares else _PRODUCER_REGISTERS
-
-
-class _Producer(_Warpgroup):
-    """K runs one tile ahead of V, which is the order in which they are used."""
-
-    def run(self) -> None:
-        plgpu.set_max_registers(self.producer_registers, action="decrease")
-        steps = self.turns.fold(self._work_tile)
-        if isinstance(self.q, QLoader):
-            pl.when(steps > 0)(self.q.acquire)
-        self.k.drain(steps)
-        self.v.drain(steps)
-
-    def _work_tile(self, turn: Index, first_step: Index) -> Index:
-        work = self.turns.work_tile(turn)
-        queries, tiles = work.queries, work.tiles
-        if isinstance(q := self.q, QLoader):
-            pl.when((tiles.count > 0) & (first_step > 0))(q.acquire)
-            pl.when(tiles.count > 0)(lambda: q.produce(work))
-        first, end = queries.first_key, queries.end_key
-        if (only := work.rows.only) is not None:
-            own_first, own_end = work.readers(self.call).key_range(self.call.mask)
-            end = jnp.where(only < 0, end, jnp.where(own_first < own_end, own_end, first))
-            first = jnp.where((only >= 0) & (own_first < own_end), own_first, first)
-        keys = PagedKV(self.call.meta, self.call.cache, queries.table_start, work.rows.kv_head, first, end)
-        if self.route == Route.GATHER:
-            self._gather(keys, tiles, first_step)
-        else:
-            self._copy(TmaSegments(**vars(keys), block_kv=self.k.block_kv), tiles, first_step)
-        return first_step + tiles.count
-
-    def _copy(self, keys: TmaSegments, tiles: KVTiles, first_step: Index) -> None:
-        @pl.loop(0, tiles.count + 1)
-        def _(i: Index) -> None:
-            step, tile = first_step + i, tiles.start + i
-            pl.when(i < tiles.count)(lambda: self.k.produce(step, keys, tile, tiles, clear=False))
-            pl.when(i > 0)(lambda: self.v.produce(step - 1, keys, tile - 1, tiles, clear=True))
-
-    def _gather(self, keys: PagedKV, tiles: KVTiles, first_step: Index) -> None:
-        """A tile is handed over once the next is on its way, so that a copy is always in flight."""
-
-        @pl.loop(jnp.int32(0), tiles.count + 1)
-        def _(i: Index) -> None:
-            step, tile = first_step + i, tiles.start + i
-            self.k.start_gather(step, keys, tile, i < tiles.count)
-            self.v.hand_over(step - 2, i > 1, in_flight=1)
-            self.v.start_gather(step - 1, keys, tile - 1, i > 0)
-            self.k.hand_over(step, i < tiles.count, in_flight=1)
-
-        self.v.hand_over(first_step + tiles.count - 1, tiles.count > 0, in_flight=0)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Consumer(_Warpgroup):
-    card: Target
-    pack: HeadMajor
-    overlap: bool
+    config: Config
     number: Index
     ping_pong: PingPongBarrier
-    output: TmaStore | OutputScatter
+    q_operand: SmemRef
+    words: SmemRef
+    output: TmaStore | None
+    out_ref: GmemRef
     lse_ref: GmemRef | None  # [total_q, q_heads]; in the interpreter [total_q, kv_heads, rows]
-    partials: Partials | None
+    partials: Partials | Segments | None
 
     def run(self) -> None:
-        plgpu.set_max_registers((_REGISTERS - self.producer_registers) // 2, action="increase")
         self.turns.begin(self.number)
         self._gather_q(jnp.int32(0))
         self.ping_pong.open()
@@ -192,31 +138,136 @@ class _Consumer(_Warpgroup):
         self.ping_pong.close()
         self._flush()
 
+    @property
+    def card(self) -> Target:
+        return self.config.card
+
+    @property
+    def pack(self) -> HeadMajor:
+        return self.config.pack
+
+    @property
+    def first_row(self) -> Index:
+        return self.number * wg.ROWS
+
+    def has_queries(self, work: Work) -> Predicate:
+        """Whether it multiplies any with K."""
+        has_rows = self.first_row < self.pack.group * self.pack.place(work.queries).stride
+        return has_rows & (work.tiles.count > 0)
+
+    def parts(self) -> list[tuple[Predicate | bool, slice]]:
+        """The columns of the output that a consumer may have, and whether this one does."""
+        return [(True, slice(0, self.call.cache.v_head_dim))]
+
+    def attend(self, work: Work, mainloop: Mainloop, fresh: Predicate | bool) -> tuple[Softmax, Fragment]:
+        """`fresh` is whether these are the first keys that the work tile's queries meet in this block."""
+
+        def attend() -> tuple[Softmax, Fragment]:
+            rows = self.query_rows(work, fresh)
+            softmax, acc = mainloop.run(rows)
+            return softmax.summed(rows.scale, acc)
+
+        def stand_by() -> tuple[Softmax, Fragment]:
+            @pl.when(work.tiles.count > 0)
+            def _() -> None:
+                if isinstance(self.q, QLoader):
+                    pl.when(fresh)(self.q.skip)
+                mainloop.skip()
+
+            return Softmax.empty(wg.zero_column()), wg.zeros(self.v.width)
+
+        return lax.cond(self.has_queries(work), attend, stand_by)
+
+    def query_rows(self, work: Work, fresh: Predicate | bool) -> QueryRows:
+        options, q = self._options(work), self.q
+        if isinstance(q, QLoader):
+            pl.when(fresh)(lambda: q.consume(self.first_row, options.signed))
+        else:
+            pl.when(fresh)(lambda: q.wait(self.first_row, negates(self.call, work.rows.kv_head)))
+        operand = (
+            self.q_operand if self.pack.rows == wg.ROWS else wg.rows_from(self.q_operand, self.first_row)
+        )
+        narrower = self.v.reader.q_dtype != self.call.q.dtype
+        rows = options.rows(
+            operand, self._positions(work.queries), 8 if self.v.is_transposed else 12 * narrower
+        )
+        return self._with_own_masks(work, rows)
+
+    def _with_own_masks(self, work: Work, rows: QueryRows) -> QueryRows:
+        meta, queries, keys = self.call.meta, work.queries, self.k.block_kv
+        query = functools.partial(query_row, meta, self.call.mask, queries)
+        if meta.topk is not None:
+            lane, own = rem(ptx.thread(), ptx.LANES), query(jnp.int32(0))
+            hidden = functools.partial(hidden_by_the_selection, own, work.rows.kv_head, lane=lane)
+            return dataclasses.replace(rows, mask=Mask(), end_key=jnp.int32(meta.selection), hidden=hidden)
+        if not meta.has_row_masks:
+            return rows
+        numbers = (self.first_row + row for row in registers.own_rows(ptx.thread()))
+        pair = [
+            query(jnp.clip(self.pack.positions(queries, row) - queries.position, 0, queries.tokens - 1))
+            for row in numbers
+        ]
+        first, end = (
+            registers.from_words(bounds, jnp.int32, per_row=True)
+            for bounds in ([each.first for each in pair], [each.end_index for each in pair])
+        )
+        rows = dataclasses.replace(rows, mask=RowRanges(first, end))
+        if meta.tree is None:
+            return rows
+        return dataclasses.replace(
+            rows, hidden=functools.partial(hidden_by_the_tree, pair, keys=keys, t=rem(ptx.thread(), 4))
+        )
+
     def _flush(self) -> None:
-        if isinstance(self.output, TmaStore):
+        if self.output:
             self.output.flush()
 
     def _work_tile(self, turn: Index, first_step: Index) -> Index:
+        if isinstance(self.partials, Segments):
+            return self._in_segments(self.partials, turn, first_step)
         work = self.turns.work_tile(turn)
-        if isinstance(self.output, TmaStore):
+        if self.output:
             pl.when(self.partials is None or work.split == UNSPLIT)(self.output.free)
-        mainloop = Mainloop(self.card, work.tiles, first_step, self.k, self.v, self.ping_pong, self.overlap)
-        softmax, acc = self._anew(turn)._attend(work, mainloop)  # QK, mask, softmax and PV, tile by tile
+        mainloop = self._mainloop(work, first_step)
+        softmax, acc = self._anew(turn).attend(work, mainloop, True)  # QK, mask, softmax and PV, tile by tile
         self._anew(mainloop.last_step + 1)._epilogue(turn, softmax, acc)
         return mainloop.last_step + 1
 
-    def _anew(self, count: Index) -> _Consumer:
+    def _in_segments(self, segments: Segments, turn: Index, first_step: Index) -> Index:
+        def find(step: Index) -> Work:
+            work = self.turns.work_tile(turn + (step >> 31))  # as in `_anew`
+            return work.segment(segments, work.tiles.start + (step - first_step))
+
+        def one(state: tuple[Index, Predicate]) -> tuple[Index, Predicate]:
+            step, work = state[0], find(state[0])
+            mainloop = self._mainloop(work, step)
+            softmax, acc = self._anew(step).attend(work, mainloop, step == first_step)
+            own, work = self._anew(mainloop.last_step + 1), find(step + (mainloop.last_step + 1 >> 31))
+            goes_on = work.tiles.stop < work.split.stop
+            pl.when(~goes_on)(lambda: own._gather_q(self.turns.foreseen(turn)))
+            own._report(turn, work, softmax, acc)
+            send = functools.partial(segments.send, own._output(work), tiles=work.tiles, piece=work.split)
+            pl.when(work.split.exists)(lambda: own._each_row(work, softmax, acc, send))
+            return mainloop.last_step + 1, goes_on
+
+        return lax.while_loop(lambda state: state[1], one, (first_step, jnp.bool_(True)))[0]
+
+    def _mainloop(self, work: Work, first_step: Index) -> Mainloop:
+        return Mainloop(
+            self.card, work.tiles, first_step, self.k, self.v, self.ping_pong, self.config.tuned.overlap
+        )
+
+    def _anew(self, count: Index) -> Consumer:
         """The compiler cannot foresee this 0, so it holds no addresses in registers during the mainloop."""
         number = self.number + (count >> 31)
         return dataclasses.replace(
-            self, number=number, output=dataclasses.replace(self.output, warpgroup=number)
+            self, number=number, output=self.output and dataclasses.replace(self.output, warpgroup=number)
         )
 
     def _epilogue(self, turn: Index, softmax: Softmax, acc: Fragment) -> None:
         self._gather_q(self.turns.foreseen(turn))
         work = self.turns.work_tile(turn)  # The mainloop has no registers to keep it in.
-        if work.rows.only is not None:
-            self.turns.report(self.number, turn, lambda: self._met_a_bad_value(work, softmax, acc))
+        self._report(turn, work, softmax, acc)
         if self.partials is None:
             self._store(work, softmax, acc)
         else:
@@ -226,37 +277,17 @@ class _Consumer(_Warpgroup):
             )
 
     def _gather_q(self, turn: Index) -> None:
-        """Starts the copies for that turn, if this block has it and this consumer will attend."""
+        """Starts the copies for that turn, if this block has it and this consumer will need them."""
         if isinstance(q := self.q, QGather):
 
             @pl.when(self.turns.exists(turn))
             def _() -> None:
                 work = self.turns.work_tile(turn)
-                pl.when(self._attends(work))(lambda: q.start(work))
+                pl.when(self.has_queries(work))(lambda: q.start(work, self.first_row))
 
-    def _attends(self, work: Work) -> Predicate:
-        has_rows = self.number * wg.ROWS < self.pack.group * self.pack.place(work.queries).stride
-        return has_rows & (work.tiles.count > 0)
-
-    def _attend(self, work: Work, mainloop: Mainloop) -> tuple[Softmax, Fragment]:
-        def attend() -> tuple[Softmax, Fragment]:
-            options = self._options(work)
-            if isinstance(self.q, QLoader):
-                q = self.q.consume(self.number, options.signed)
-            else:
-                q = self.q.wait(work, negates(self.call, work.rows.kv_head))
-            return mainloop.run(options.rows(q, self._positions(work.queries)))
-
-        def stand_by() -> tuple[Softmax, Fragment]:
-            @pl.when(work.tiles.count > 0)
-            def _() -> None:
-                if isinstance(self.q, QLoader):
-                    self.q.skip()
-                mainloop.skip()
-
-            return Softmax.empty(wg.zero_column()), wg.zeros(self.v.pool.width)
-
-        return lax.cond(self._attends(work), attend, stand_by)
+    def _report(self, turn: Index, work: Work, softmax: Softmax, acc: Fragment) -> None:
+        if work.rows.only is not None:
+            self.turns.report(self.number, turn, lambda: self._met_a_bad_value(work, softmax, acc))
 
     def _met_a_bad_value(self, work: Work, softmax: Softmax, acc: Fragment) -> Predicate:
         """As `RowState.met_a_bad_value`, in any of this consumer's rows that hold a query."""
@@ -267,9 +298,12 @@ class _Consumer(_Warpgroup):
         )
         if self.card.interpret:
             return ~jnp.isfinite(probe.sum())
-        return wg.any_not_finite(probe, _FIRST_BARRIER + CONSUMERS + self.number)
+        return wg.any_not_finite(probe, FIRST_BARRIER + CONSUMERS + self.number)
 
     def _store(self, work: Work, softmax: Softmax, acc: Fragment) -> None:
+        if self.output is None:
+            self._each_row(work, softmax, acc, functools.partial(store_row, self._output(work), None))
+            return
         out, lse = self._options(work).finish(softmax, acc)
         if self.lse_ref is not None and self.card.interpret:  # It cannot scatter.
             rows = pl.ds(self.number * wg.ROWS, wg.ROWS)
@@ -282,15 +316,35 @@ class _Consumer(_Warpgroup):
         self.output.store(out, work)
 
     def _store_partial(self, work: Work, softmax: Softmax, acc: Fragment) -> None:
-        """Straight from the registers, in the order of `PackedRows`."""
-        assert self.partials is not None
-        first = work.split * self.partials.accs.shape[1]
-        row = self.pack.vector_index(work.rows, self._row_numbers(), first, self.pack.group)
-        wg.scatter(self.partials.accs, row, acc)
-        wg.scatter(self.partials.statistics, 2 * row, softmax.row_max)
-        wg.scatter(
-            self.partials.statistics, 2 * row + 1, softmax.spoiled(self._options(work).invalid).row_sum
-        )
+        """In the order of the whole group's `PackedRows`."""
+        partials, rows = self.partials, work.rows
+        assert isinstance(partials, Partials)
+
+        def store(row: Index, left: int, state: RowState) -> None:
+            own = row + (rows.first_head - rows.kv_head * self.call.group)
+            send = functools.partial(partials.store, jnp.int32(0), work.split, own)
+            in_vectors(ptx.thread(), rows.has_query(row), left, state, send)
+
+        self._each_row(work, softmax, acc, store)
+
+    def _each_row(
+        self, work: Work, softmax: Softmax, acc: Fragment, send: Callable[[Index, int, RowState], None]
+    ) -> None:
+        """Gives `send` this thread's rows as `PackedRows` counts them, with their first column."""
+        softmax = softmax.spoiled(self._options(work).invalid)
+        held = registers.words(softmax.row_max), registers.words(softmax.row_sum), registers.by_row(acc)
+        own = (self.first_row + row for row in registers.own_rows(ptx.thread()))
+        numbers = [self.pack.vector_index(work.rows, row, jnp.int32(0), self.pack.group) for row in own]
+        for mine, columns in self.parts():
+
+            @pl.when(mine)
+            def _(columns: slice = columns) -> None:
+                for row, row_max, row_sum, channels in zip(numbers, *held, strict=True):
+                    state = RowState(row_max, row_sum, channels[: (columns.stop - columns.start) // 4])
+                    send(jnp.where(row < 0, jnp.int32(MAX_POSITION), row), columns.start, state)
+
+    def _output(self, work: Work) -> Output:
+        return Output(self.call.params, self.out_ref, self.lse_ref, work.rows, ptx.thread(), value_unit=1.0)
 
     def _options(self, work: Work) -> TileOptions:
         stride = self.pack.place(work.queries).stride
@@ -299,200 +353,11 @@ class _Consumer(_Warpgroup):
 
     def _positions(self, queries: QueryTile) -> PerRow:
         """The position of each row's query, or one scalar where that says as much: see `RowHeads.of_row`."""
-        unused = self.call.mask.hides_nothing and self.call.params.slopes is None
+        meta = self.call.meta
+        unused = (self.call.mask.hides_nothing or meta.has_row_masks) and self.call.params.slopes is None
         if unused or self.pack.tokens == 1:
             return queries.position
         return self.pack.positions(queries, self._row_numbers())
 
     def _row_numbers(self) -> PerRow:
-        return wg.row_numbers() + self.number * wg.ROWS
-
-
-# The softmax so far, the weighted values before the latest tile, and that tile's weights.
-type Carry = tuple[Softmax, Fragment, Fragment]
-
-
-@dataclasses.dataclass(frozen=True)
-class Mainloop:
-    """A consumer's pass over at least one KV tile, in the pipelines' steps.
-
-    The tensor cores work while the softmax runs. Within a warpgroup, a tile's softmax overlaps the previous
-    tile's product with V. Between the two, one issues its products while the other is in its softmax.
-    """
-
-    card: Target
-    tiles: KVTiles
-    first_step: Index  # for the first of `tiles`
-    k: KVPipeline
-    v: KVPipeline
-    ping_pong: PingPongBarrier
-    overlap: bool
-
-    @property
-    def last_step(self) -> Index:
-        return self.first_step + self.tiles.count - 1
-
-    def first_key(self, step: Index) -> Index:
-        return (self.tiles.start + (step - self.first_step)) * self.k.block_kv
-
-    def run(self, rows: QueryRows) -> tuple[Softmax, Fragment]:
-        return pl.run_scoped(functools.partial(self._run, rows), self._accumulator())
-
-    def skip(self) -> None:
-        """Keeps the pipelines and the ping-pong going, for a consumer that has no rows."""
-
-        @pl.loop(self.first_step, self.last_step + 1)
-        def _(step: Index) -> None:
-            self.ping_pong.take()
-            self.ping_pong.give()
-            self.k.skip(step)
-            pl.when(step > self.first_step)(lambda: self.v.skip(step - 1))
-
-        self.v.skip(self.last_step)
-
-    def _accumulator(self) -> plgpu.ACC:
-        return plgpu.ACC((wg.ROWS, self.v.pool.width))
-
-    def _run(self, rows: QueryRows, acc_ref: AccRef) -> tuple[Softmax, Fragment]:
-        carry, next_tile = self._first_tile(rows, acc_ref), functools.partial(self._next_tile, rows, acc_ref)
-        softmax, acc = self._last_pv(self._fold(next_tile, self.first_step + 1, rows.mask, carry))
-        return softmax.summed(rows.scale, acc)
-
-    def _fold(self, body: Callable[..., Carry], step: Index, mask: Mask, carry: Carry) -> Carry:
-        """Calls `body(step, carry, on_edge=...)` from this step to the last."""
-        on_edge, inside = (functools.partial(body, on_edge=edge) for edge in (True, False))
-        # The last tile counts as an edge, so that the unmasked loop need not ask whether another follows.
-        inner_start, inner_stop = (
-            jnp.minimum(self.first_step + (tile - self.tiles.start), self.last_step)
-            for tile in (self.tiles.inner_start, self.tiles.inner_stop)
-        )
-
-        def both_loops(first: Index, edge: Index, stop: Index, carry: Carry) -> Carry:
-            carry = lax.fori_loop(first, edge, inside, carry)
-            return lax.fori_loop(jnp.maximum(first, edge), stop, on_edge, carry)
-
-        def windowed(turn: Index, carry: Carry) -> Carry:
-            """The window's first edge, and then the rest. A second copy of the masked loop would spill."""
-            first_edge = step, step, inner_start
-            rest = jnp.maximum(step, inner_start), inner_stop, self.last_step + 1
-            first, edge, stop = (
-                jnp.where(turn == 0, *either) for either in zip(first_edge, rest, strict=True)
-            )
-            return both_loops(first, edge, stop, carry)
-
-        if not mask.hides_earlier_keys:
-            return both_loops(step, inner_stop, self.last_step + 1, carry)
-        return lax.fori_loop((inner_start <= step).astype(jnp.int32), jnp.int32(2), windowed, carry)
-
-    def _first_tile(self, rows: QueryRows, acc_ref: AccRef) -> Carry:
-        step = self.first_step
-        self.k.wait(step)
-        # Eight sums a row are two a thread, so the loop needs no shuffles for them.
-        softmax = Softmax(wg.zero_column() + rows.scale.floor, wg.zeros(8))
-        acc = plgpu.layout_cast(acc_ref[...], wg.MATRIX)
-        softmax, weights, _ = self._softmax(rows, softmax, self._qk(rows, step), step, on_edge=True)
-        return softmax, acc, weights.astype(rows.q.dtype)
-
-    def _next_tile(
-        self, rows: QueryRows, acc_ref: AccRef, step: Index, carry: Carry, *, on_edge: bool
-    ) -> Carry:
-        softmax, acc, last_weights = carry
-
-        def multiply(acc_ref: AccRef) -> Carry:
-            complete = self._start_from(acc_ref, acc)
-            qk = self._qk(rows, step, behind=lambda: self._issue_pv(acc_ref, last_weights, step - 1))
-            update = functools.partial(self._softmax, rows, softmax, qk, step, on_edge=on_edge)
-            if self.overlap:
-                (new_softmax, weights, alpha), product = update(), _release_after(self.v, step - 1, acc_ref)
-            else:
-                product, (new_softmax, weights, alpha) = _release_after(self.v, step - 1, acc_ref), update()
-            return new_softmax, complete(product) * by_row(alpha, acc), weights.astype(rows.q.dtype)
-
-        return pl.run_scoped(multiply, self._accumulator()) if self.card.interpret else multiply(acc_ref)
-
-    def _last_pv(self, carry: Carry) -> tuple[Softmax, Fragment]:
-        softmax, acc, weights = carry
-
-        def add(acc_ref: AccRef) -> None:
-            self._issue_pv(acc_ref, weights, self.last_step)
-            _release_after(self.v, self.last_step, acc_ref)
-
-        return softmax, pl.run_state(add)(plgpu.ACC.init(acc))
-
-    def _start_from(self, acc_ref: AccRef, acc: Fragment) -> Callable[[Fragment], Fragment]:
-        """Starts a zeroed accumulator from `acc`, and returns what completes the value read from it.
-
-        The interpreter cannot assign to an accumulator, so there `acc` is added at the end.
-        """
-        if self.card.interpret:
-            return lambda product: product + acc
-        acc_ref[...] = acc
-        return lambda product: product
-
-    def _softmax(
-        self, rows: QueryRows, softmax: Softmax, qk: Fragment, step: Index, *, on_edge: bool
-    ) -> tuple[Softmax, Fragment, PerRow]:
-        softmax, weights, alpha = softmax.update(
-            rows.scores(qk, self.first_key(step), on_edge=on_edge), rows.scale
-        )
-        # Waiting for the next keys here keeps ptxas from hoisting the wait for V's product above the softmax.
-        pl.when(step < self.last_step if on_edge else True)(lambda: self.k.wait_after(step))
-        return softmax, weights, alpha
-
-    def _qk(self, rows: QueryRows, step: Index, behind: Callable[[], None] | None = None) -> Fragment:
-        """[rows, block_kv] products with K. `behind` issues one more `wgmma`, which is left running."""
-
-        def multiply(qk_ref: AccRef) -> Fragment:
-            plgpu.wgmma(qk_ref, wg.unhoisted(rows.q, step), self.k.tile(step).transpose((1, 0)))
-            if behind:
-                behind()
-            self.ping_pong.give()
-            return _release_after(self.k, step, qk_ref, in_flight=1 if behind else 0)
-
-        # With a wait or a fence between zeroing the scores and their wgmma, ptxas keeps 64 needless moves.
-        self.ping_pong.take()
-        return pl.run_scoped(multiply, plgpu.ACC((wg.ROWS, self.k.block_kv)))
-
-    def _issue_pv(self, acc_ref: AccRef, weights: Fragment, step: Index) -> None:
-        self.v.wait(step)
-        plgpu.wgmma(acc_ref, weights, self.v.tile(step))  # [rows, head_dim]
-
-
-def _release_after(pipeline: KVPipeline, step: Index, acc_ref: AccRef, *, in_flight: int = 0) -> Fragment:
-    """Waits for the `wgmma` that reads this step's tile, frees the stage, and returns the product.
-
-    One operation, so that no stage is freed early. `in_flight` later `wgmma`s may go on.
-    """
-    product = plgpu.wgmma_accumulator_load(acc_ref, wait_n=in_flight)
-    pipeline.release(step)
-    return product
-
-
-@dataclasses.dataclass(frozen=True)
-class PingPongBarrier:
-    """The right to issue products, passed between two warpgroups that take it equally often.
-
-    A named barrier takes one instruction, where an `mbarrier` also needs its phase worked out.
-    """
-
-    enabled: bool
-    twins: Barrier | None  # two, for the interpreter, which has no named barriers
-    warpgroup: Index
-
-    def open(self) -> None:
-        pl.when(self.warpgroup == 1)(self.give)
-
-    def take(self) -> None:
-        if self.twins is not None:
-            plgpu.barrier_wait(self.twins.at[self.warpgroup])
-        elif self.enabled:
-            asm(f"bar.sync $0, {_THREADS};", _FIRST_BARRIER + self.warpgroup)
-
-    def give(self) -> None:
-        if self.twins is not None:
-            plgpu.barrier_arrive(self.twins.at[1 - self.warpgroup])
-        elif self.enabled:
-            asm(f"bar.arrive $0, {_THREADS};", _FIRST_BARRIER + 1 - self.warpgroup)
-
-    def close(self) -> None:
-        pl.when(self.warpgroup == 0)(self.take)
+        return wg.row_numbers() + self.first_row

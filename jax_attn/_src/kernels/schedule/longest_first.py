@@ -51,7 +51,7 @@ class LongestFirst:
             shares = min(call.meta.batch * head_tiles * min(call.num_splits, max_cost), MAX_SHARES)
             min_quota = 1
         max_splits = min((max_cost + min_quota // 2) // min_quota, pl.cdiv(shares, head_tiles))
-        max_splits = 1 if call.batch_invariant or call.num_splits == 1 else max(max_splits, 1)
+        max_splits = 1 if call.num_splits == 1 else max(max_splits, 1)
         return cls(tiling, head_tiles, work_tiles, resident_blocks, shares, min_quota, max_splits)
 
     @property

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.blocks.mask import with_bounds
 from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor, PackedRows
 from jax_attn._src.kernels.blocks.paged_kv import sees_bad_page, warps_share
 from jax_attn._src.kernels.blocks.sequences import Sequences
@@ -38,7 +39,7 @@ from jax_attn._src.scheduler.costs import CostModel
 from jax_attn._src.scheduler.hybrid import BlockSchedule, Hybrid, Work, fits_int32
 from jax_attn._src.scheduler.stream_k import MAX_SHARES, UNSPLIT, SplitPoint, WorkRange
 from jax_attn._src.scheduler.team import Columns, Team, XLATeam, last, last_where
-from jax_attn._src.scheduler.tiles import QueryTile, max_kv_tiles, max_query_tiles, query_tiles
+from jax_attn._src.scheduler.tiles import KeyBounds, QueryTile, max_kv_tiles, max_query_tiles, query_tiles
 
 # Query tiles that should read the same keys at the same time. With fewer, memory limits the tensor cores.
 _SHARING = 4
@@ -101,10 +102,11 @@ class OneWave:
     group: int
     tokens: int  # of a query tile
     block_kv: int
+    WORDS: ClassVar[int] = 16  # that it needs
 
     def find(self, call: Call, block: Index, words: SmemRef) -> OwnTile:
         """The whole block must call this."""
-        like, zero = (jnp.int32(0), QueryTile.blank()), jnp.int32(0)
+        like, zero = (jnp.int32(0), _blank(call.meta)), jnp.int32(0)
         found, lane = SharedTable(ptx.shared_address(words), 1, jax.tree.structure(like)), ptx.thread()
 
         @pl.when(lane < ptx.LANES)
@@ -115,6 +117,7 @@ class OneWave:
             place = jnp.minimum(index, used - 1)
             seq, start = search.locate(place)
             queries = sequences.query_tile(seq, place - start, self.tokens, call.cache, call.mask)
+            queries = _bounded(call.meta, call.mask, queries)
             bad_page = sees_bad_page(call.meta, call.cache, call.mask, queries, lane)
             invalid = queries.invalid | bad_page.astype(jnp.int32)
             record = (index < used).astype(jnp.int32), dataclasses.replace(queries, invalid=invalid)
@@ -159,6 +162,7 @@ class Turns:
     # For each consumer, a bit for each spoiled work tile, by its number mod 32. The interpreter also needs a
     # barrier for the meeting.
     spoiled: tuple[SmemRef, Barrier | None] | None
+    refine: Callable[[WorkTile[Index]], WorkTile[Any]]  # from the scheduler's work tile to this block's
 
     @staticmethod
     def declare(consumers: int, card: Target) -> tuple[SmemRef, Barrier | None]:
@@ -166,8 +170,8 @@ class Turns:
             arrivals=consumers + 1
         ) if card.interpret else None
 
-    def work_tile(self, turn: Index) -> WorkTile[Index]:
-        work = self.scheduler.work_tile(self.block, div(turn, _TURNS))
+    def work_tile(self, turn: Index) -> WorkTile[Any]:
+        work = self.refine(self.scheduler.work_tile(self.block, div(turn, _TURNS)))
         return work if self.spoiled is None else work.only(rem(turn, _TURNS) - 1)
 
     def exists(self, turn: Index) -> Predicate:
@@ -234,6 +238,19 @@ class Turns:
         return lax.while_loop(lambda state: self.exists(state[0]), take, (jnp.int32(0), jnp.int32(0)))[1]
 
 
+def _bounded(meta: Metadata, mask: Mask, queries: QueryTile) -> QueryTile:
+    """Under top-k, the bounds count the places of the selection."""
+    if meta.topk is None:
+        return with_bounds(meta, mask, queries)
+    zero = 0 * queries.end_key
+    places = jnp.where(queries.end_key > 0, jnp.int32(meta.selection), zero)
+    return dataclasses.replace(queries, bounds=KeyBounds(zero, zero, zero, places, zero))
+
+
+def _blank(meta: Metadata) -> QueryTile:
+    return QueryTile.blank(with_bounds=meta.has_row_masks or meta.topk is not None)
+
+
 def _bit(number: Index) -> Index:
     return jnp.int32(1) << (number & 31)
 
@@ -250,7 +267,10 @@ class Planner:
         block_kv, least, heads = tuned.block_kv, tuned.min_tiles_per_split, call.cache.kv_heads
         tiles = max_query_tiles(pack.total_q, call.meta.batch, pack.tokens)
         work_tiles = tiles * heads
-        longest = max_kv_tiles(call.mask, pack.tokens, call.meta.capacity(call.cache), block_kv)
+        spread = max(pack.tokens, 0 if call.meta.tree is None else call.meta.tree.shape[1])
+        longest = max_kv_tiles(call.mask, spread, call.meta.capacity(call.cache), block_kv)
+        if call.meta.topk is not None:
+            longest = pl.cdiv(call.meta.selection, block_kv)
         splits = min(call.num_splits or (longest if longest > 2 * least else 1), longest)
         model = CostModel.counted(block_kv)
         if not fits_int32(model, work_tiles, longest) or (splits > 1 and call.num_splits):
@@ -282,6 +302,7 @@ class Planner:
     def under_xla(self, call: Call) -> tuple[Planned, Records[CombineInfo] | None]:
         team, blocks = XLATeam(), self.hybrid.blocks
         tiles, used = query_tiles(call.meta, call.cache, call.mask, self.pack.total_q, self.pack.tokens)
+        tiles = jax.vmap(functools.partial(_bounded, call.meta, call.mask))(tiles)
         tile, schedule = self._schedule(team, call.mask, Columns(tiles).__getitem__, used)
         ordered, schedules = team.table(self.query_tiles, tile), team.table(blocks, schedule)
         infos = team.table(blocks, lambda block: self._combine_info(ordered.__getitem__, schedules[block]))
@@ -338,7 +359,7 @@ class Planner:
             blocks=1 + meta.batch,
             warpgroups=WARPGROUPS,
             out_type=(
-                Records.declare(self.query_tiles, QueryTile.blank()),
+                Records.declare(self.query_tiles, _blank(meta)),
                 Records.declare(blocks, BlockSchedule(point.offset, WorkRange(point, point))),
                 Records.declare(blocks, CombineInfo(*[point.offset] * 4)) if self.hybrid.split_kv else None,
                 jax.ShapeDtypeStruct((meta.batch,), jnp.int32),
@@ -354,7 +375,8 @@ class Planner:
         def tile(index: Index) -> QueryTile:
             index = jnp.minimum(index, last(bounds) - 1)
             seq = last_where(len(sequences), lambda seq: bounds[seq] <= index)
-            return sequences.query_tile(seq, index - bounds[seq], self.pack.tokens, cache, mask)
+            queries = sequences.query_tile(seq, index - bounds[seq], self.pack.tokens, cache, mask)
+            return _bounded(sequences.meta, mask, queries)
 
         return tile, last(bounds)
 

@@ -11,8 +11,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
+from jax_attn._src.core.mask import Mask
 from jax_attn._src.kernels.blocks.mask import narrowed
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
+from jax_attn._src.kernels.blocks.segments import Piece, Segments
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.refs import Index, Predicate
@@ -51,6 +53,17 @@ class WorkTile[Split]:
     def only(self, token: Index) -> "WorkTile[Split]":
         """For one token, or for all if it is negative."""
         return dataclasses.replace(self, rows=dataclasses.replace(self.rows, only=token))
+
+    def in_segments(
+        self, segments: Segments, mask: Mask, block_kv: int, is_split: Predicate
+    ) -> "WorkTile[Piece]":
+        piece = segments.piece(self.queries.kv_tiles(mask, block_kv), self.tiles, is_split)
+        tiles = dataclasses.replace(self.tiles, start=piece.start, stop=piece.stop)
+        return WorkTile(self.rows, tiles, piece, self.whole_sequence)
+
+    def segment(self: "WorkTile[Piece]", segments: Segments, tile: Index) -> "WorkTile[Piece]":
+        """The one that begins at this KV tile."""
+        return dataclasses.replace(self, tiles=segments.beginning_at(tile, self.tiles, self.split))
 
     def readers(self, call: Call) -> QueryTile:
         """The queries whose keys are to be loaded."""
