@@ -24,8 +24,6 @@ else:
 _VERSION = jax.__version_info__
 
 HAS_INTERPRETER = _VERSION >= (0, 12, 1)
-# Earlier ones cannot concatenate registers, and swizzle a buffer that asks for no swizzle.
-PADS_AND_CONVERTS = _VERSION >= (0, 11)
 # Earlier ones put two instructions of Hopper's into every kernel.
 LOWERS_FOR_AMPERE = _VERSION >= (0, 11)
 # Before 0.11, the default is the other one.
