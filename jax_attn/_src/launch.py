@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_attn._src.call import Call
 from jax_attn._src.kernels import append, decode_sm80, select
+from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.append import NewTokens
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private import lowering
@@ -59,14 +60,12 @@ def _append_kernel(call: Call, card: Target) -> str:
     cache, new = call.cache, NewTokens.of(call.new or (), call.params)
     widths, vectors = [x.shape[-1] for x in new.tokens], cache.arrays[0].size // cache.head_dim
     limits = {
-        "a pool without scales of its own": not cache.is_scaled,
         f"compute capability 8.0 to 12.x, and the {card.name} has {card.compute_capability}": card.is_known,
         f"a pool of 16 bits or FP8, and k_cache has dtype {cache.dtype}": cache.dtype.itemsize <= 2,
         f"a head_dim that is a multiple of 8, and the tokens have {widths}": all(x % 8 == 0 for x in widths),
         "tokens that come in FP8 to have the pool's dtype and no scale": new.convertible(cache),
         f"k_cache to hold under {_MAX_VECTORS} vectors, and it holds {vectors}": vectors < _MAX_VECTORS,
     }
-    for need, met in limits.items():
-        if not met:
-            raise NotImplementedError(f"the Pallas kernels need {need}")
+    if need := next((need for need, met in limits.items() if not met), None) or kv_tile.refusal(call):
+        raise NotImplementedError(f"the Pallas kernels need {need}")
     return "append"

@@ -6,7 +6,7 @@ import functools
 import jax
 
 import jax_attn
-from jax_attn._tools import CARDS, LAYOUTS, Candidate
+from jax_attn._tools import CARDS, LAYOUTS, Candidate, PackedLatent
 from tests.gate import devices
 
 _STATIC = (
@@ -19,6 +19,7 @@ _STATIC = (
     "num_splits",
     "batch_invariant",
     "return_lse",
+    "topk_block_size",
 )
 
 
@@ -43,7 +44,11 @@ class Call:
     num_splits: int | None = None
     return_lse: bool = False
     append: bool = False  # first, to donated caches
-    cache_dtype: str | None = None  # with a scale for each KV head
+    cache_dtype: str | None = None  # with a scale for each KV head, unless the pool has its own
+    scale_groups: int | None = None  # of `Quantized` pools
+    packed_latent: bool = False
+    topk: int | None = None
+    topk_block_size: int = 1
     softcap: float | None = None
     out_dtype: str | None = None
     layout: str = "NHD"
@@ -63,12 +68,13 @@ class Call:
 
     @property
     def is_prefill(self):
-        return self.batch_invariant or (self.total_q or 0) > 8 * self.batch
+        return not self.topk and (self.batch_invariant or (self.total_q or 0) > 8 * self.batch)
 
     @property
     def arrays(self):
         """The options that are given as arrays."""
-        return (*self.traced, *("k_scale", "v_scale") * bool(self.cache_dtype))
+        scales = ("k_scale", "v_scale") * bool(self.cache_dtype and not self.scale_groups)
+        return (*self.traced, *scales, *("topk_indices",) * bool(self.topk))
 
     def lower(self):
         array = functools.partial(
@@ -90,7 +96,14 @@ class Call:
         def and_v(k, present):
             return k, array((*k.shape[:-1], self.v_head_dim or self.head_dim), k.dtype) if present else None
 
-        caches = and_v(pool, self.layout != "NH2D" and not self.latent)
+        def stored(values):
+            if self.packed_latent:
+                return PackedLatent(array((*values.shape[:-1], PackedLatent.BYTES), "uint8"))
+            if self.scale_groups:
+                return jax_attn.Quantized(values, array((*values.shape[:-1], self.scale_groups), "float32"))
+            return values
+
+        caches = jax.tree.map(stored, and_v(pool, self.layout != "NH2D" and not self.latent))
         q, new = (array((rows, heads, self.head_dim), self.dtype) for heads in (self.q_heads, self.kv_heads))
         table = (
             (self.batch * self.max_pages,) if "page_starts" in self.traced else (self.batch, self.max_pages)
@@ -107,6 +120,7 @@ class Call:
             "window_size": array((2,), "int32"),
             "key_range": array((rows, 2), "int32"),
             "tree_mask": array((rows, 64), "bool"),
+            "topk_indices": array((rows, self.kv_heads, self.topk or 0), "int32"),
             "k_scale": array((self.kv_heads,), "float32"),
             "v_scale": array((self.kv_heads,), "float32"),
             "alibi_slopes": array((self.batch, self.q_heads), "float32"),

@@ -32,8 +32,9 @@ def append(cache: Cache, new: NewTokens, meta: Metadata, card: Target) -> Cache:
     def kernel(block: Index, cache: Cache, new: NewTokens, meta: Metadata, scratch: object) -> None:
         cache, thread = dataclasses.replace(cache, arrays=written), ptx.thread()
         sequences = Sequences.checked(meta, total_q, rem(thread, ptx.LANES))
-        Append(cache, new, sequences, thread).rows(block * WARPS, blocks * WARPS)
+        Append(cache, new, sequences, thread, card).rows(block * WARPS, blocks * WARPS)
 
     launch = card.launch(kernel, name="paged_append", blocks=blocks)
-    launch(dataclasses.replace(cache, arrays=()), new, dataclasses.replace(meta, key_range=None, tree=None))
+    unmasked = dataclasses.replace(meta, key_range=None, tree=None, topk=None)
+    launch(dataclasses.replace(cache, arrays=()), new, unmasked)
     return dataclasses.replace(cache, arrays=jax.tree.map(jax.freeze, written))

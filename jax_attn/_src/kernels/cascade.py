@@ -20,7 +20,8 @@ type Attend = Callable[[Call], tuple[Array, Array | None, Cache]]
 
 
 def applies(call: Call) -> bool:
-    return call.share_prefixes and call.meta.batch > 1 and call.meta.key_range is None
+    meta = call.meta
+    return call.share_prefixes and meta.batch > 1 and meta.key_range is None and meta.topk is None
 
 
 def attend(call: Call, kernel: Attend) -> tuple[Array, Array, Cache]:

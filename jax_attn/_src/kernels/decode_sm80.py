@@ -2,13 +2,17 @@
 
 Memory bounds it, so it is built to keep bytes in flight: each warp runs a `cp.async` pipeline of its own, and
 the warps meet only at the end of a work tile. One launch schedules, appends, attends and combines.
+
+It also serves top-k at any number of queries, because no two tokens then share their keys.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +24,11 @@ from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.pool import Cache, Pool
 from jax_attn._src.core.transforms import kernel_refs
 from jax_attn._src.kernels import prefill_sm80, prefill_sm90, tuning
+from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.append import Append, NewTokens, SharedAppend
 from jax_attn._src.kernels.blocks.epilogue import Epilogue, Output, RowBuffer
-from jax_attn._src.kernels.blocks.kv_format import Reader
+from jax_attn._src.kernels.blocks.key_words import KeyWords
+from jax_attn._src.kernels.blocks.kv_format import Groups, Reader, RotaryReader, rotary_part
 from jax_attn._src.kernels.blocks.mask import gaps
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather, sees_bad_page
@@ -30,6 +36,8 @@ from jax_attn._src.kernels.blocks.scores import RowScores, negates
 from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
+from jax_attn._src.kernels.blocks.topk import Selection
+from jax_attn._src.kernels.blocks.value_unit import ValueUnit
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import counter, ptx
@@ -46,6 +54,7 @@ PARKED_PRODUCT_BYTES = 8 * 32 * WARPS  # two registers a thread
 _STAGE_BYTES = 32 * 1024  # of K and V, for the whole block: what the table's `stages` count
 _MAX_TWO_QUERY_TILES = 192  # channels. Past them, a warp has registers for one.
 _MAX_Q_IN_REGISTERS = 448  # channels. The rest waits in shared memory.
+_MAX_Q_BESIDE_SCALES = 320
 _KEY_LANES = (4, 8, 16)  # the bits of a lane's number that are g's
 _HALF_EXPONENT = 14  # of a row's largest channel, once it is in float16
 
@@ -59,8 +68,12 @@ type Work = WorkTile[SplitInfo]
 
 
 def refusal(call: Call, card: Target) -> str | None:
-    if call.cache.is_scaled:
-        return "a pool without scales of its own"
+    if need := kv_tile.refusal(call):
+        return need
+    if any(each.packed for each in call.cache.formats) and not call.cache.latent:
+        return "v_head_dim for DeepSeek's packed pool"
+    if call.meta.topk is not None:
+        return None
     if call.batch_invariant:  # The kernels round differently, so one must serve all.
         return "prefill's rounding for batch_invariant"
     total_q, batch = call.q.shape[0], call.meta.batch
@@ -79,7 +92,8 @@ def refusal(call: Call, card: Target) -> str | None:
 def fuses_append(call: Call, card: Target) -> bool:
     config, new = Config.of(call, card), NewTokens.of(call.new or (), call.params)
     blocks = StreamK.plan(call, config.tiling, config.resident_blocks).blocks
-    return config.tuned.fused_append and new.convertible(call.cache) and blocks <= counter.MANY
+    few = len(call.q) <= _MAX_QUERIES * call.meta.batch  # The blocks would tire of waiting for a prompt's.
+    return config.tuned.fused_append and new.convertible(call.cache) and blocks <= counter.MANY and few
 
 
 def tuning_space(card: Target, head_dim: int) -> list[Mapping[str, int]]:
@@ -138,7 +152,8 @@ def _kernel(
         sequences = Sequences.checked(call.meta, total_q, lane)
     else:
         sequences, any_short, any_long = Sequences.by_length(call.meta, total_q, lane, config.max_queries)
-    append = Append(call.cache, NewTokens.of(call.new, call.params), sequences, index) if call.new else None
+    new = NewTokens.of(call.new or (), call.params)
+    append = Append(call.cache, new, sequences, index, config.card) if call.new else None
     shared = SharedAppend(append, flags, scheduler.blocks) if append and flags is not None else None
     if shared:
         shared.start(block)
@@ -182,11 +197,13 @@ class Config:
     q_warps: int
     k: TileLayout  # of a pipeline's stage
     v: TileLayout
-    latent: bool  # V is read from K's tile.
+    latent: bool  # V is read from K's tile. `v` is then empty, or holds the rotary channels of a packed pool.
     head_dim: int
     channels: int  # of V
     stages: int
     reader: Reader
+    groups: tuple[Groups, ...]  # of K and of V, if the pool has scales
+    selects: bool  # top-k
     prompts: prefill_sm80.Config | None = None
 
     @classmethod
@@ -195,11 +212,16 @@ class Config:
         cache, tuned = call.cache, card.tuning(call.cache.head_dim).decode
         slices = pl.cdiv(call.group, _max_rows(call))
         heads, tokens = pl.cdiv(call.group, slices), pl.cdiv(call.q.shape[0], call.meta.batch)
-        if call.meta.cu_q_lens is not None:  # The columns of one product are there in any case.
+        if selects := call.meta.topk is not None:
+            tokens = 1
+        elif call.meta.cu_q_lens is not None:  # The columns of one product are there in any case.
             rows = _max_rows(call) if call.grouped else MMA_QUERIES
             tokens = min(max(tokens, rows // heads), _max_rows(call) // heads, call.q.shape[0])
         k_bytes, latent = cache.head_dim * cache.dtype.itemsize, cache.latent is not None
         v_bytes = 0 if latent else cache.v_head_dim * cache.dtype.itemsize
+        groups = Groups.of(cache)
+        if groups and groups[0].rotary:
+            k_bytes, v_bytes = groups[0].scaled, 2 * groups[0].rotary
         sizes, reader = (latent, cache.head_dim, cache.v_head_dim), Reader.of(call, card)
         for q_warps in 1, 2, 4:
             row_bytes = TileLayout(1, k_bytes).size + TileLayout(1, v_bytes).size
@@ -207,7 +229,7 @@ class Config:
             keys = 2 * MMA_KEYS if 2 * MMA_KEYS * kv_warps * row_bytes <= _STAGE_BYTES else MMA_KEYS
             stages = max(tuned.stages * _STAGE_BYTES // (keys * kv_warps * row_bytes), 2)
             k, v = TileLayout(keys, k_bytes), TileLayout(keys, v_bytes)
-            config = cls(card, tuned, tokens, heads, q_warps, k, v, *sizes, stages, reader)
+            config = cls(card, tuned, tokens, heads, q_warps, k, v, *sizes, stages, reader, groups, selects)
             if config.stages > 2 and config.shared_bytes > card.shared_bytes:
                 config = dataclasses.replace(config, stages=config.stages - 1)
             has_registers = config.query_tiles * MMA_QUERIES * WARPS <= _max_rows(call)
@@ -218,7 +240,12 @@ class Config:
     def _for_prompts(self, call: Call) -> prefill_sm80.Config | None:
         """In the shared memory that decode's blocks have room for, if its tiles are then much larger."""
         longest = call.q.shape[0] if call.meta.tree is None else call.meta.tree.shape[1]
-        if call.meta.cu_q_lens is None or call.grouped or longest <= _MAX_ROWS_WITHOUT_PROMPTS:
+        if (
+            call.meta.cu_q_lens is None
+            or call.grouped
+            or self.selects
+            or longest <= _MAX_ROWS_WITHOUT_PROMPTS
+        ):
             return None
         room = self.card.room_for_each(max(self.resident_blocks // self.card.num_sms, 1))
         config = prefill_sm80.Config.of(call, self.card, room)
@@ -261,11 +288,31 @@ class Config:
     @property
     def parked_products(self) -> int:
         """Of the products that make up QK, how many have their part of q in shared memory."""
-        return pl.cdiv(max(self.head_dim - _MAX_Q_IN_REGISTERS, 0), MMA_KEYS)
+        kept = _MAX_Q_BESIDE_SCALES if self.groups else _MAX_Q_IN_REGISTERS
+        return pl.cdiv(max(self.head_dim - kept, 0), MMA_KEYS)
+
+    @property
+    def rotary_products(self) -> int:
+        """Of those, how many at the end take bfloat16 keys from a packed pool."""
+        return self.groups[0].rotary // MMA_KEYS if self.groups else 0
+
+    @property
+    def rotary_reader(self) -> Reader:
+        return RotaryReader(jnp.dtype(jnp.bfloat16), self.reader.q_dtype)
+
+    @property
+    def words_offset(self) -> int:
+        return self.kv_warps * self.stages * self.stage_bytes
+
+    @property
+    def words_bytes(self) -> int:
+        """Of a stage's `KeyWords`: K's scales, V's if it has its own, and the positions of selected keys."""
+        scales = sum(each.count for each in self.groups[: 1 if self.latent else 2])
+        return KeyWords.size(self.k.rows, scales + self.selects)
 
     @property
     def parking_offset(self) -> int:
-        return max(self.kv_warps * self.stages * self.stage_bytes, self.row_buffer.size)
+        return max(self.words_offset + self.kv_warps * self.stages * self.words_bytes, self.row_buffer.size)
 
     @property
     def shared_bytes(self) -> int:
@@ -304,7 +351,8 @@ class _Thread:
             token = self._anew()._pass(work.only(state[0]), combine, state[1])
             return token, jnp.bool_(False), token >= 0
 
-        if self.call.hides_within_a_sequence and (self.config.tokens > 1 or self.call.meta.tree is not None):
+        reads_hidden_keys = self.config.tokens > 1 or self.call.meta.tree is not None
+        if self.call.hides_within_a_sequence and reads_hidden_keys and not self.config.selects:
             lax.while_loop(lambda state: state[2], again, (jnp.int32(-1), first, jnp.bool_(True)))
         else:
             self._anew()._pass(work, combine, first)
@@ -320,13 +368,13 @@ class _Thread:
             self.append.rows(jnp.int32(0), WARPS, (work.rows.kv_head, 1))
             ptx.sync_block()
         mainloop = Mainloop(self.config, self._pipeline(work), self.lane)
-        bad_page = mainloop.prologue()
+        bad_page, blocks = mainloop.prologue()
         if combine:
             combine.prepare()  # while the first tiles are on their way
         if isinstance(self.append, SharedAppend):
             pl.when(first)(self.append.leave)
-        q, scores = self._scores(work, q, mainloop)
-        states, bad_page = mainloop.run(q, scores, bad_page)  # QK, mask, softmax and PV, tile by tile
+        q, scores, units = self._scores(work, q, mainloop)
+        states, bad_page = mainloop.run(q, scores, units, bad_page, blocks)  # QK, mask, softmax and PV
         invalid = self._is_invalid(work, bad_page)
         states = [state.spoiled(invalid) for state in states]
         token = jnp.int32(-1) if work.rows.only is None else work.next_token(self.call, states)
@@ -366,6 +414,8 @@ class _Thread:
     def _pipeline(self, work: Work) -> KVPipeline:
         call, config, queries = self.call, self.config, work.readers(self.call)
         (first_key, end_key), rows = queries.key_range(call.mask), config.k.rows // config.q_warps
+        if config.selects:
+            first_key, end_key = jnp.int32(0), jnp.int32(call.meta.selection)
         paged_kv = WarpGather(
             call.meta,
             call.cache,
@@ -378,33 +428,35 @@ class _Thread:
             self.lane,
             gaps(call.meta, call.mask, queries),
         )
-        return KVPipeline(config, call.cache.pools(), paged_kv, work.tiles, self.kv_warp, self.smem)
+        selection = Selection.of(call, queries, paged_kv) if config.selects else None
+        return KVPipeline(
+            config, call.cache.pools(), paged_kv, selection, work.tiles, self.kv_warp, self.smem
+        )
 
     def _scores(
         self, work: Work, q: list[QueryOperand], mainloop: Mainloop
-    ) -> tuple[list[QueryOperand], ByRow[RowScores]]:
+    ) -> tuple[list[QueryOperand], ByRow[RowScores], ByRow[float | Real]]:
+        """With what undoes the scaling of each row's operands, unless that is left to the row's gain."""
         if (negative := negates(self.call, work.rows.kv_head)) is not False:
             q = [each.negated(negative) for each in q]
         if self.config.reader.operand_dtype != self.call.q.dtype:
-            q = [each.bfloat16_to_half() for each in q]
+            q = [each.bfloat16_to_half(self.config) for each in q]
         if self.config.parked_products:  # So wide a head leaves a warp one query operand.
             q = [
                 q[0].park(
                     self.config.parked_products, self.smem + self.config.parking_offset + 8 * self.index
                 )
             ]
-        scores = [
-            RowScores.of(
-                self.call, work.rows, row, q[i // 2].unit_of(rem(row, MMA_QUERIES)) * self.config.reader.unit
-            )
-            for i, row in enumerate(mainloop.rows(self.first_row))
-        ]
-        return q, scores
+        scores, units = [], []
+        for i, row in enumerate(mainloop.rows(self.first_row)):
+            units.append(q[i // 2].unit_of(rem(row, MMA_QUERIES)) * self.config.reader.unit)
+            scores.append(RowScores.of(self.call, work.rows, row, 1.0 if self.config.groups else units[i]))
+        return q, scores, units
 
     def _is_invalid(self, work: Work, bad_page: Predicate) -> Predicate:
         """Also a barrier of the block, after which no warp reads its pipeline."""
         call, queries = self.call, work.queries
-        if call.meta.cu_q_lens is not None:
+        if call.meta.cu_q_lens is not None and not self.config.selects:
             checks = ~work.whole_sequence & (work.split.index == 0)
             bad_page |= lax.cond(checks, lambda: self._others_see_bad_page(queries), lambda: jnp.bool_(False))
         return ptx.any_thread(bad_page | (queries.invalid != 0) | call.cache.lacks_layer())
@@ -420,12 +472,16 @@ class _Thread:
         return sees(earlier, self.lane) | sees(later, self.lane)
 
     def _output(self, work: Work) -> Output:
-        unit = self.config.reader.unit / self.config.reader.weight_gain
+        unit = self.config.reader.unit / (1 if self.config.groups else self.config.reader.weight_gain)
         return Output(self.call.params, self.out_ref, self.lse_ref, work.rows, self.index, unit)
 
 
 type ByRow[T] = list[T]  # two for each query operand
-type _Carry = tuple[ByRow[RowState], PageLookup, Predicate]
+type _Sums = tuple[ByRow[RowState], ByRow[ValueUnit]]  # without units, unless the pool has scales
+type _Carry = tuple[_Sums, Ahead, Predicate]
+type _Products = list[list[list[Real]]]  # `mma`'s results, by 16 keys and by query operand
+# For the 16 keys from the first argument on and V's ith 16 channels: a right operand for each query operand.
+type _Weights = Callable[[int, int], list[list[Packed]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -440,33 +496,59 @@ class Mainloop:
     pipeline: KVPipeline
     lane: Index
 
-    def prologue(self) -> Predicate:
-        """Fills the pipeline, and returns whether this lane met a bad page."""
+    def prologue(self) -> tuple[Predicate, Index | None]:
+        """Fills the pipeline. Returns whether this lane met a bad page, and the last `Ahead.blocks`."""
 
-        def load(step: Index, bad_page: Predicate) -> Predicate:
-            return bad_page | self.pipeline.load(step, self.pipeline.look_up(step))
+        def load(step: Index, carry: tuple[Predicate, Index | None]) -> tuple[Predicate, Index | None]:
+            ahead = self.pipeline.look_up(step, carry[1])
+            return carry[0] | self.pipeline.load(step, ahead), ahead.blocks
 
-        return lax.fori_loop(jnp.int32(0), jnp.int32(self.config.stages), load, jnp.bool_(False))
+        start = jnp.bool_(False), self.pipeline.blocks(jnp.int32(0))
+        return lax.fori_loop(jnp.int32(0), jnp.int32(self.config.stages), load, start)
 
     def run(
-        self, q: list[QueryOperand], scores: ByRow[RowScores], bad_page: Predicate
+        self,
+        q: list[QueryOperand],
+        scores: ByRow[RowScores],
+        q_units: ByRow[float | Real],
+        bad_page: Predicate,
+        blocks: Index | None,
     ) -> tuple[ByRow[RowState], Predicate]:
         pipeline, stages = self.pipeline, self.config.stages
 
+        def add(step: Index, stage: Stage, positions: list[Index] | None, sums: _Sums) -> _Sums:
+            qk = self._scaled_qk(stage, q, q_units) if self.config.groups else self._qk(stage.k, q)
+            if positions is None:
+                masked = self._masked(qk, scores, pipeline.first_key(step))
+            else:
+                masked = [list(map(row.selected, x, positions)) for row, x in zip(scores, qk, strict=True)]
+            if self.config.groups:
+                (states, units), p = self._scaled_softmax(sums, masked, scores, stage)
+            else:
+                (states, p), units = self._softmax(sums[0], masked, scores), []
+            return self._pv(stage.v, p, states), units
+
         def attend(step: Index, carry: _Carry) -> _Carry:
-            states, lookup, bad_page = carry
-            k, v = pipeline.wait(step)
-            qk = self._qk(k, q)
-            masked = self._masked(qk, scores, pipeline.first_key(step))
-            states, p = self._softmax(states, masked, scores)
-            states = self._pv(v, p, states)
+            sums, ahead, bad_page = carry
+            stage = pipeline.wait(step)
+            if self.config.selects:  # A short sequence leaves most of its selection empty.
+                positions = stage.words.column(0, jnp.int32)
+                any_key = ptx.any_lane(functools.reduce(jnp.maximum, positions) >= 0)
+                sums = lax.cond(any_key, functools.partial(add, step, stage, positions), lambda x: x, sums)
+            else:
+                sums = add(step, stage, None, sums)
             pipeline.release()
-            bad_page |= pipeline.load(step + stages, lookup)
-            return states, pipeline.look_up(step + stages + 1), bad_page  # The table is read a step ahead.
+            bad_page |= pipeline.load(step + stages, ahead)
+            return sums, pipeline.look_up(step + stages + 1, ahead.blocks), bad_page  # a step ahead
 
         empty = [RowState.empty(2 * pl.cdiv(self.config.channels, MMA_KEYS)) for _ in scores]
-        carry = empty, pipeline.look_up(jnp.int32(stages)), bad_page
-        states, _, bad_page = lax.fori_loop(jnp.int32(0), pipeline.tiles.count, attend, carry)
+        units = [ValueUnit() for _ in scores if self.config.groups]
+        carry = (empty, units), pipeline.look_up(jnp.int32(stages), blocks), bad_page
+        (states, units), _, bad_page = lax.fori_loop(jnp.int32(0), pipeline.tiles.count, attend, carry)
+        if units:
+            states = [
+                _rescaled(state, state.acc, unit.size) for state, unit in zip(states, units, strict=True)
+            ]
         return [
             state.summed(_KEY_LANES, row.scale, self.config.k.rows // 8)
             for state, row in zip(states, scores, strict=True)
@@ -487,15 +569,53 @@ class Mainloop:
         return [first + (8 * tile + i) for tile in range(self.config.query_tiles) for i in (0, 1)]
 
     def _qk(self, k: TileReader, q: list[QueryOperand]) -> ByRow[list[Real]]:
-        products: ByRow[list[Real]] = [[] for _ in range(2 * len(q))]
         operands = [functools.cache(each.operand) for each in q]  # What is parked is loaded once a tile.
+        reader, blocks = self.config.reader, []
         for key in range(0, self.config.k.rows, MMA_KEYS):
             sums = [[jnp.float32(0)] * 4 for _ in q]
-            for depth, keys in enumerate(self.config.reader.operands(k, key, len(q[0]), transposed=False)):
-                sums = [self._mma(keys, each(depth), c) for each, c in zip(operands, sums, strict=True)]
-            for row, each in enumerate(products):
-                each += sums[row // 2][row % 2 :: 2]
-        return products
+            for depth, keys in enumerate(reader.operands(k, key, len(q[0]), transposed=False)):
+                sums = [
+                    ptx.mma(keys, x(depth), c, reader.operand_dtype)
+                    for x, c in zip(operands, sums, strict=True)
+                ]
+            blocks.append(sums)
+        return _by_row(blocks)
+
+    def _scaled_qk(
+        self, stage: Stage, q: list[QueryOperand], units: ByRow[float | Real]
+    ) -> ByRow[list[Real]]:
+        """Group by group over all the keys, so that what is parked need not stay in registers."""
+        config, groups, firsts = self.config, self.config.groups[0], range(0, self.config.k.rows, MMA_KEYS)
+        depth, zeros = groups.count * groups.products, [[[jnp.float32(0)] * 4 for _ in q] for _ in firsts]
+
+        def operands(reader: Reader, tile: TileReader, count: int) -> Iterator[tuple[list[Packed], ...]]:
+            return zip(*(reader.operands(tile, key, count, transposed=False) for key in firsts), strict=True)
+
+        def added(
+            sums: _Products, k: Iterable[tuple[int, Sequence[list[Packed]]]], reader: Reader
+        ) -> _Products:
+            for at, blocks in k:
+                queries = [each.operand(at) for each in q]
+                sums = [
+                    [ptx.mma(keys, x, c, reader.operand_dtype) for x, c in zip(queries, own, strict=True)]
+                    for keys, own in zip(blocks, sums, strict=True)
+                ]
+            return sums
+
+        k, sums = enumerate(operands(config.reader, stage.k, depth)), [list(map(list, x)) for x in zeros]
+        for group in range(groups.count):
+            own = added(zeros, itertools.islice(k, groups.products), config.reader)
+            scales = stage.k_scales.column(group)
+            for block, tile, i in itertools.product(range(len(firsts)), range(len(q)), range(4)):
+                # A tiny scale may make up for a huge query, so they meet before either meets a product.
+                factor = scales[2 * block + i // 2] * units[2 * tile + i % 2]
+                sums[block][tile][i] = ptx.fma(own[block][tile][i], factor, sums[block][tile][i])
+            if config.parked_products:  # Or else ptxas starts the later groups early, and spills.
+                ptx.sync_warp()
+        if stage.rotary:
+            rotary = operands(config.rotary_reader, stage.rotary, config.rotary_products)
+            sums = added(sums, enumerate(rotary, depth), config.rotary_reader)
+        return _by_row(sums)
 
     def _masked(self, qk: ByRow[list[Real]], scores: ByRow[RowScores], first_key: Index) -> ByRow[list[Real]]:
         keys = [first_key + div(self.lane, 4) + key for key in range(0, self.config.k.rows, 8)]
@@ -514,37 +634,104 @@ class Mainloop:
 
     def _softmax(
         self, states: ByRow[RowState], masked: ByRow[list[Real]], scores: ByRow[RowScores]
-    ) -> tuple[ByRow[RowState], list[list[Packed]]]:
-        """The weights come as right operands: for each query operand, a matrix for every 8 keys."""
+    ) -> tuple[ByRow[RowState], _Weights]:
         updates = [
             state.update(x, _KEY_LANES, row.scale)
             for state, x, row in zip(states, masked, scores, strict=True)
         ]
         gain = self.config.reader.weight_gain
         weights = [row if gain == 1 else [x * gain for x in row] for _, row in updates]
-        p = [
+        p = self._as_operands(weights)
+        return [state for state, _ in updates], lambda key, _: [x[key // 8 : key // 8 + 2] for x in p]
+
+    def _scaled_softmax(
+        self, sums: _Sums, masked: ByRow[list[Real]], scores: ByRow[RowScores], stage: Stage
+    ) -> tuple[_Sums, _Weights]:
+        """V's scales go into the weights, which so differ from group to group."""
+        groups = self.config.groups[1]
+        scales = [stage.v_scales.column(i) for i in range(pl.cdiv(self.config.channels, groups.channels))]
+        magnitudes = [functools.reduce(ptx.maximum, map(jnp.abs, key)) for key in zip(*scales, strict=True)]
+        states, units, weights = [], [], []
+        for state, unit, x, row in zip(*sums, masked, scores, strict=True):
+            # Sums of just 1 come back as the factor by which the softmax rescales them.
+            updated, own = dataclasses.replace(state, acc=[jnp.float32(1)]).update(x, _KEY_LANES, row.scale)
+            unit, alpha = unit.update(updated.acc[0], own, magnitudes, _KEY_LANES)
+            states.append(_rescaled(updated, state.acc, alpha))
+            units.append(unit)
+            weights.append([x * unit.inverse for x in own])
+
+        @functools.cache
+        def of_group(key: int, group: int) -> list[list[Packed]]:
+            # Several groups' scales are read again, because there are no registers to keep them.
+            own = slice(key // 8, key // 8 + 2)
+            pair = scales[0][own] if len(scales) == 1 else stage.v_scales.pair(group, key)
+            return self._as_operands([list(map(operator.mul, row[own], pair)) for row in weights])
+
+        return (states, units), lambda key, i: of_group(key, i // groups.products)
+
+    def _as_operands(self, weights: ByRow[list[Real]]) -> list[list[Packed]]:
+        """For each query operand, a matrix for every 8 keys."""
+        return [
             [
                 ptx.transpose(ptx.pack(x, y, self.config.reader.operand_dtype))
                 for x, y in zip(even, odd, strict=True)
             ]
             for even, odd in zip(weights[::2], weights[1::2], strict=True)
         ]
-        return [state for state, _ in updates], p
 
-    def _pv(self, v: TileReader, p: list[list[Packed]], states: ByRow[RowState]) -> ByRow[RowState]:
-        accs = [list(state.acc) for state in states]
-        for key in range(0, self.config.v.rows, MMA_KEYS):
-            for i, values in enumerate(
-                self.config.reader.operands(v, key, len(accs[0]) // 2, transposed=True)
-            ):
-                for weights, even, odd in zip(p, accs[::2], accs[1::2], strict=True):
+    def _pv(self, v: TileReader, p: _Weights, states: ByRow[RowState]) -> ByRow[RowState]:
+        accs, reader = [list(state.acc) for state in states], self.config.reader
+        for key in range(0, self.config.k.rows, MMA_KEYS):
+            for i, values in enumerate(reader.operands(v, key, len(accs[0]) // 2, transposed=True)):
+                for weights, even, odd in zip(p(key, i), accs[::2], accs[1::2], strict=True):
                     c: Sequence[Real] = even[2 * i], odd[2 * i], even[2 * i + 1], odd[2 * i + 1]
-                    c = self._mma(values, weights[key // 8 : key // 8 + 2], c)
+                    c = ptx.mma(values, weights, c, reader.operand_dtype)
                     even[2 * i], odd[2 * i], even[2 * i + 1], odd[2 * i + 1] = c
         return [dataclasses.replace(state, acc=acc) for state, acc in zip(states, accs, strict=True)]
 
-    def _mma(self, a: list[Packed], b: list[Packed], c: Sequence[Real]) -> list[Real]:
-        return ptx.mma(a, b, c, self.config.reader.operand_dtype)
+
+def _by_row(products: _Products) -> ByRow[list[Real]]:
+    rows = range(2 * len(products[0]))
+    return [[x for block in products for x in block[row // 2][row % 2 :: 2]] for row in rows]
+
+
+def _rescaled(state: RowState, acc: list[Real], factor: Real) -> RowState:
+    return dataclasses.replace(state, acc=[x * factor for x in acc])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ahead:
+    """What a lane has asked for of its key of a later step."""
+
+    page: PageLookup
+    position: Index | None = None  # under top-k
+    blocks: Index | None = None  # and its index of the step after that
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A step's keys in shared memory."""
+
+    config: Config
+    k: TileReader
+    v: TileReader
+    rotary: TileReader | None
+    words: KeyWords
+
+    @property
+    def k_scales(self) -> KeyWords:
+        return _scale_words(self.config, self.words)[0]
+
+    @property
+    def v_scales(self) -> KeyWords:
+        return _scale_words(self.config, self.words)[-1]
+
+
+def _scale_words(config: Config, words: KeyWords) -> list[KeyWords]:
+    """K's, and V's if it has its own."""
+    first = words.after(config.selects)
+    return [first] if config.latent else [first, first.after(config.groups[0].count)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -554,6 +741,7 @@ class KVPipeline:
     config: Config
     pools: tuple[Pool, Pool]
     paged_kv: WarpGather
+    selection: Selection | None  # With one, a "key" here is a place in it.
     tiles: KVTiles
     number: Index  # among the block's pipelines
     smem: SmemAddress  # of the block
@@ -561,35 +749,57 @@ class KVPipeline:
     def first_key(self, step: Index) -> Index:
         return (self.tiles.start + step) * self.config.block_kv + self.number * self.config.k.rows
 
-    def look_up(self, step: Index) -> PageLookup:
-        return self.paged_kv.look_up(self.first_key(step))
+    def blocks(self, step: Index) -> Index | None:
+        return self.selection.blocks(self.first_key(step)) if self.selection else None
 
-    def load(self, step: Index, lookup: PageLookup) -> Predicate:
+    def look_up(self, step: Index, blocks: Index | None) -> Ahead:
+        if self.selection is None or blocks is None:
+            return Ahead(self.paged_kv.look_up(self.first_key(step)))
+        return Ahead(*self.selection.look_up(self.first_key(step), blocks), self.blocks(step + 1))
+
+    def load(self, step: Index, ahead: Ahead) -> Predicate:
         """Starts a step's copies, if there is such a step. Returns whether this lane met a bad page."""
         config, stage, (keys, values) = self.config, self._stage(step), self.pools
-        tiles = [(keys, config.k, stage), (values, config.v, stage + config.k.size)][
-            : 1 if config.latent else 2
+        second = rotary_part(keys) if config.rotary_products else values
+        tiles = [(keys, config.k, stage), (second, config.v, stage + config.k.size)][
+            : 2 if config.v.size else 1
         ]
-        pl.when(step < self.tiles.count)(lambda: self.paged_kv.copy(lookup, *tiles))
-        ptx.commit_copies()  # Even if empty, so that `wait` can count groups.
-        return self.paged_kv.is_bad(lookup)
 
-    def wait(self, step: Index) -> tuple[TileReader, TileReader]:
-        """K's tile and V's."""
+        @pl.when(step < self.tiles.count)
+        def _() -> None:
+            self.paged_kv.copy(ahead.page, *tiles)
+            if ahead.position is not None:
+                self._words(step).put(ahead.position)
+            if config.groups:
+                for i, words in enumerate(_scale_words(config, self._words(step))):
+                    words.copy_scales(ahead.page, self.pools[i], config.groups[i].count)
+
+        ptx.commit_copies()  # Even if empty, so that `wait` can count groups.
+        return self.paged_kv.is_bad(ahead.page)
+
+    def wait(self, step: Index) -> Stage:
         ptx.wait_for_copies(in_flight=self.config.stages - 1)
         self._sync()
         config, stage, lane = self.config, self._stage(step), self.paged_kv.lane
         layout, address = (config.k, stage) if config.latent else (config.v, stage + config.k.size)
         v = layout.reader(address, lane, across_first=not config.reader.converts)  # It is transposed.
-        return config.k.reader(stage, lane), v
+        rotary = config.v.reader(stage + config.k.size, lane) if config.rotary_products else None
+        return Stage(config, config.k.reader(stage, lane), v, rotary, self._words(step))
 
     def release(self) -> None:
         """After it, no lane reads the stage any more."""
         self._sync()
 
     def _stage(self, step: Index) -> SmemAddress:
-        stage = self.number * self.config.stages + rem(step, self.config.stages)
-        return self.smem + stage * self.config.stage_bytes
+        return self.smem + self._stage_number(step) * self.config.stage_bytes
+
+    def _words(self, step: Index) -> KeyWords:
+        """Apart from the tiles, whose swizzle needs their alignment."""
+        offset = self.config.words_offset + self._stage_number(step) * self.config.words_bytes
+        return KeyWords(self.smem + offset, self.config.k.rows, self.paged_kv)
+
+    def _stage_number(self, step: Index) -> Index:
+        return self.number * self.config.stages + rem(step, self.config.stages)
 
     def _sync(self) -> None:
         ptx.sync_warps(self.config.q_warps, self.number)
@@ -610,32 +820,39 @@ class QueryOperand:
         _, q_heads, head_dim = q_ref.shape
         row = Pointer(q_ref).plus(rows.vector_index(first_row + div(lane, 4), q_heads), 2 * head_dim)
         t, firsts = rem(lane, 4), range(0, head_dim, MMA_KEYS)
+        readers = [config.reader] * (len(firsts) - config.rotary_products) + [
+            config.rotary_reader
+        ] * config.rotary_products
         return cls(
-            [config.reader.query_channels(row, t, at, whole=at + MMA_KEYS <= head_dim) for at in firsts]
+            [
+                x.query_channels(row, t, at, whole=at + MMA_KEYS <= head_dim)
+                for x, at in zip(readers, firsts, strict=True)
+            ]
         )
 
     def negated(self, wanted: Predicate | bool) -> QueryOperand:
         signs = jnp.where(wanted, jnp.int32(ptx.SIGNS), jnp.int32(0))
         return QueryOperand([[pair ^ signs for pair in product] for product in self.products])
 
-    def bfloat16_to_half(self) -> QueryOperand:
-        """FP8 keys convert cheaply only to float16, whose range is small. So each row is scaled into it.
+    def bfloat16_to_half(self, config: Config) -> QueryOperand:
+        """8-bit keys convert cheaply only to float16, whose range is small. So each row is scaled into it.
 
         The scale is a power of two, and float16 has more digits, so only channels 2^31 times smaller than the
         row's largest lose any.
         """
-        values = [[ptx.unpack(pair, jnp.bfloat16) for pair in product] for product in self.products]
+        count = len(self) - config.rotary_products
+        values = [[ptx.unpack(pair, jnp.bfloat16) for pair in product] for product in self.products[:count]]
         largest = functools.reduce(
             ptx.maximum, (jnp.abs(x) for product in values for pair in product for x in pair)
         )
         for bit in 1, 2:
             largest = ptx.maximum(largest, ptx.shuffle_xor(largest, bit))
-        exponent = (
-            jnp.clip(ptx.as_bits(largest) >> 23, 64, 254) - _HALF_EXPONENT
-        )  # with float32's bias of 127
+        # With float32's bias of 127. The unit must stay normal, and so must a gain that takes it in.
+        least = _HALF_EXPONENT + 1 if config.groups else 64
+        exponent = jnp.clip(ptx.as_bits(largest) >> 23, least, 254) - _HALF_EXPONENT
         inverse = ptx.as_real((254 - exponent) << 23)
         products = [[ptx.pack(x * inverse, y * inverse, jnp.float16) for x, y in each] for each in values]
-        return QueryOperand(products, ptx.as_real(exponent << 23))
+        return QueryOperand(products + self.products[count:], ptx.as_real(exponent << 23))
 
     def park(self, count: int, own: SmemAddress) -> QueryOperand:
         """Frees the registers of the last `count` products. No other thread uses this memory."""

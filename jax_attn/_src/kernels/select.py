@@ -47,6 +47,7 @@ class Kernel(Protocol):
 
 
 KERNELS: tuple[Kernel, ...] = (mla_sm90, decode_sm80, prefill_sm90, prefill_sm80)
+_WITH_TOPK: tuple[Kernel, ...] = (mla_sm90, decode_sm80)  # So that the reason given is theirs.
 
 
 def kernel_for(call: Call, card: Target) -> Kernel:
@@ -55,7 +56,8 @@ def kernel_for(call: Call, card: Target) -> Kernel:
         call = dataclasses.replace(call, q=jax.ShapeDtypeStruct(call.q.shape, jnp.bfloat16))
     need = _beyond_all(call, card)
     if need is None:
-        for kernel in (prefill_sm90,) if card.interpret else KERNELS:  # The others are inline PTX throughout.
+        kernels = KERNELS if call.meta.topk is None else _WITH_TOPK
+        for kernel in (prefill_sm90,) if card.interpret else kernels:  # The others are inline PTX throughout.
             if (need := kernel.refusal(call, card) or _lacks_room(kernel, call, card)) is None:
                 return kernel
     raise NotImplementedError(f"the Pallas kernels need {need}")
@@ -81,7 +83,7 @@ def _beyond_all(call: Call, card: Target) -> str | None:
     q, head_dim, v_head_dim, softcap = call.q, call.cache.head_dim, call.cache.v_head_dim, call.softcap
     heads = max(q.size, call.cache.arrays[0].size) // head_dim
     limits = {
-        "a call without topk_indices": call.meta.topk is None,
+        "a call without topk_indices to be interpreted": not card.interpret or call.meta.topk is None,
         f"compute capability 8.0 to 12.x, and the {card.name} has {card.compute_capability}": card.is_known,
         f"JAX 0.12.1 or later to be interpreted, and this is {jax.__version__}": (
             not card.interpret or versions.HAS_INTERPRETER

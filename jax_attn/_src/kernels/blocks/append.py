@@ -1,4 +1,7 @@
-"""Writes new tokens into the pool, divided by their scales and cast, with a warp for each token."""
+"""Writes new tokens into the pool, divided by their scales and cast, with a warp for each token.
+
+For a pool with scales of its own, it also works those out.
+"""
 
 import dataclasses
 import functools
@@ -10,16 +13,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import div, rem
-from jax_attn._src.core.kv_format import is_quantised
-from jax_attn._src.core.pool import Cache
+from jax_attn._src.core.kv_format import is_quantised, usable_scale
+from jax_attn._src.core.pool import Cache, Pool
 from jax_attn._src.core.scores import ScoreParams, of_head
-from jax_attn._src.core.softmax import MIN_SCALE
 from jax_attn._src.kernels.blocks import kv_format
 from jax_attn._src.kernels.blocks.paged_kv import vector_pointer
 from jax_attn._src.kernels.blocks.sequences import Sequences
+from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import counter, ptx
-from jax_attn._src.kernels.ops.ptx import VECTOR
+from jax_attn._src.kernels.ops.ptx import VECTOR, Real
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate
 
 WARPS = ptx.THREADS // ptx.LANES
@@ -66,8 +69,58 @@ class NewTokens:
             for wanted, store in stores:
                 pl.when(wanted)(store)
 
+    def write_scaled(
+        self, cache: Cache, row: Index, place: "Place", lane: Index, heads: tuple[Index, int], card: Target
+    ) -> None:
+        """As `write`, into a pool with scales of its own."""
+        pools = cache.pools()[: len(self.tokens)]
+        teams = [_Teams.of(groups, heads[1]) for groups in kv_format.Groups.of(cache)[: len(pools)]]
+
+        def store(i: int, share: _Share, vectors: list[list[Real]]) -> None:
+            pool, head = pools[i], heads[0] + share.head
+            vectors = [self._divided(i, values, head) for values in vectors]
+            scale = kv_format.group_scale([x for each in vectors for x in each], teams[i].lanes, cache.dtype)
+            vector = pool.vector_index(place.page, place.slot, head)
+
+            @pl.when(place.exists & share.exists)
+            def _() -> None:
+                pl.when(share.leads)(
+                    lambda: ptx.store(vector_pointer(pool.scales, vector, share.group, 4), [scale])
+                )
+                for values, (channel, inside) in zip(vectors, share.vectors, strict=True):
+                    target = vector_pointer(pool, vector, channel, 1)
+                    write = kv_format.write_scaled_vector
+                    pl.when(inside)(functools.partial(write, target, values, scale, cache.dtype, card))
+
+        @pl.loop(0, max(each.turns for each in teams))
+        def _(turn: Index) -> None:
+            shares = [each.share(turn, lane) for each in teams]
+            loaded = [  # All loads come first, so that their latencies overlap.
+                [self._load(i, cache, row, heads[0] + share.head, channel) for channel, _ in share.vectors]
+                for i, share in enumerate(shares)
+            ]
+            for i, share in enumerate(shares):
+                store(i, share, loaded[i])
+
+        for i, pool in enumerate(pools):
+            if teams[i].groups.rotary:
+                self._write_rotary(i, pool, row, place, lane, heads)
+
+    def _write_rotary(
+        self, i: int, pool: Pool, row: Index, place: "Place", lane: Index, heads: tuple[Index, int]
+    ) -> None:
+        groups, rotary = kv_format.Groups.of(pool.cache)[i], kv_format.rotary_part(pool)
+        vectors, dtype = groups.rotary // VECTOR, jnp.dtype(jnp.bfloat16)
+
+        @pl.loop(lane, jnp.where(place.exists, jnp.int32(heads[1] * vectors), jnp.int32(0)), step=ptx.LANES)
+        def _(index: Index) -> None:
+            head, channel = heads[0] + div(index, vectors), rem(index, vectors) * VECTOR
+            values = self._divided(i, self._load(i, pool.cache, row, head, groups.scaled + channel), head)
+            vector = pool.vector_index(place.page, place.slot, head)
+            kv_format.write_vector(vector_pointer(rotary, vector, channel, dtype.itemsize), values, dtype)
+
     def _is_stored(self, i: int, cache: Cache) -> bool:
-        return self.tokens[i].dtype == cache.dtype and self.scales[i] is None
+        return self.tokens[i].dtype == cache.dtype and self.scales[i] is None and not cache.is_scaled
 
     def _load(self, i: int, cache: Cache, row: Index, head: Index, channel: Index) -> list[Array]:
         tokens: GmemRef = self.tokens[i]
@@ -81,14 +134,62 @@ class NewTokens:
     def _store(self, i: int, cache: Cache, target: Pointer, values: list[Array], head: Index) -> None:
         if self._is_stored(i, cache):
             ptx.store(target, values)
-            return
-        if self.scales[i] is not None:
-            divisor = of_head(self.scales[i], head)
-            # Unless it was refused on the host, a scale that would lose the tokens must show.
-            usable = (jnp.abs(divisor) >= MIN_SCALE) & (jnp.abs(divisor) < jnp.inf)
-            divisor = jnp.where(usable, divisor, jnp.float32(jnp.nan))
-            values = [ptx.divide(x, divisor) for x in values]
-        kv_format.write_vector(target, values, cache.dtype)
+        else:
+            kv_format.write_vector(target, self._divided(i, values, head), cache.dtype)
+
+    def _divided(self, i: int, values: list[Real], head: Index) -> list[Real]:
+        if self.scales[i] is None:
+            return values
+        # Unless it was refused on the host, a scale that would lose the tokens must show.
+        divisor = usable_scale(of_head(self.scales[i], head))
+        return [ptx.divide(x, divisor) for x in values]
+
+
+class _Share(NamedTuple):
+    """A lane's part of one group of channels. Past the last group or its end, it reads the last again."""
+
+    head: Index
+    group: Index
+    exists: Predicate
+    leads: Predicate
+    vectors: list[tuple[Index, Predicate | bool]]  # the first channel of each, and whether it is this lane's
+
+
+@dataclasses.dataclass(frozen=True)
+class _Teams:
+    """A team of neighbouring lanes takes each group, and a warp as many groups a turn as it has teams."""
+
+    groups: kv_format.Groups
+    heads: int
+    lanes: int
+
+    @classmethod
+    def of(cls, groups: kv_format.Groups, heads: int) -> "_Teams":
+        """Small teams need few shuffles, but no lane should be idle."""
+        vectors = groups.channels // VECTOR
+        spare = min(ptx.LANES // pl.next_power_of_2(heads * groups.count), vectors)
+        lanes = pl.next_power_of_2(max(pl.cdiv(vectors, _CONVERSIONS_AT_ONCE), spare))
+        return cls(groups, heads, min(lanes, ptx.LANES))
+
+    @property
+    def turns(self) -> int:
+        return pl.cdiv(self.heads * self.groups.count * self.lanes, ptx.LANES)
+
+    def share(self, turn: Index, lane: Index) -> _Share:
+        count, width, member = self.groups.count, self.groups.channels, rem(lane, self.lanes)
+        number = div(turn * ptx.LANES + lane, self.lanes)
+        exists, number = number < self.heads * count, jnp.minimum(number, self.heads * count - 1)
+        group, step = rem(number, count), self.lanes * VECTOR
+
+        def vector(first: int) -> tuple[Index, Predicate | bool]:
+            channel = first + member * VECTOR
+            if first + step <= width:
+                return group * width + channel, True
+            return group * width + jnp.minimum(channel, width - VECTOR), channel < width
+
+        return _Share(
+            div(number, count), group, exists, member == 0, list(map(vector, range(0, width, step)))
+        )
 
 
 class Place(NamedTuple):
@@ -107,6 +208,7 @@ class Append:
     new: NewTokens
     sequences: Sequences
     thread: Index
+    card: Target
 
     def rows(self, first: Index, step: int, heads: tuple[Index, int] | None = None) -> None:
         """Warp w appends row `first + w`, and those `step` apart after it."""
@@ -114,8 +216,11 @@ class Append:
 
         @pl.loop(first + div(self.thread, ptx.LANES), jnp.int32(self.sequences.total_q), step=step)
         def _(row: Index) -> None:
-            every_head = jnp.int32(0), self.cache.kv_heads
-            self.new.write(self.cache, row, self._place(row, lane), lane, heads or every_head)
+            place, own = self._place(row, lane), heads or (jnp.int32(0), self.cache.kv_heads)
+            if self.cache.is_scaled:
+                self.new.write_scaled(self.cache, row, place, lane, own, self.card)
+            else:
+                self.new.write(self.cache, row, place, lane, own)
 
     def _place(self, row: Index, lane: Index) -> Place:
         meta, size, owner = self.sequences.meta, self.cache.page_size, self.sequences.owner(row, lane)

@@ -1,6 +1,7 @@
 """How a kernel reads and writes what a pool stores. No other part of a kernel knows the formats."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
@@ -9,13 +10,51 @@ import numpy as np
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import rem
-from jax_attn._src.core.kv_format import is_quantised
+from jax_attn._src.core.kv_format import Format, PackedLatent, is_quantised, largest, usable_scale
+from jax_attn._src.core.pool import Cache, Pool
+from jax_attn._src.core.softmax import MIN_SCALE
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private.primitives import Pointer, asm
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import Packed, Real
 from jax_attn._src.kernels.ops.refs import Index
 from jax_attn._src.kernels.ops.tiles import TileReader
+
+PRODUCT = 16  # channels of one `mma`
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """A scaled pool's channels that share a scale. In DeepSeek's, rotary ones in bfloat16 follow them."""
+
+    count: int
+    channels: int  # of each
+    rotary: int = 0
+
+    @classmethod
+    def of(cls, cache: Cache) -> tuple["Groups", ...]:
+        """K's and V's, or none if the pool has no scales."""
+
+        def one(format: Format, width: int) -> "Groups":
+            assert format.groups is not None
+            scaled = PackedLatent.SCALED if format.packed else width
+            return cls(format.groups, scaled // format.groups, width - scaled)
+
+        widths = cache.head_dim, cache.arrays[-1].shape[-1]
+        return tuple(map(one, cache.formats, widths)) if cache.is_scaled else ()
+
+    @property
+    def scaled(self) -> int:
+        return self.count * self.channels
+
+    @property
+    def products(self) -> int:
+        """Of each."""
+        return -(-self.channels // PRODUCT)
+
+
+def rotary_part(pool: Pool) -> Pool:
+    return dataclasses.replace(pool, columns=slice(PackedLatent.ROTARY_OFFSET, PackedLatent.BYTES))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +103,19 @@ class Reader:
     def output_channels(self, g: Index) -> tuple[Index, int]:
         """Of every 16, the first of the two that lane 4g + t adds up, and how far apart they are."""
         return g, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class RotaryReader(Reader):
+    """Of a packed pool's last channels, which are bfloat16 whatever q is."""
+
+    def operands(self, tile: TileReader, key: int, count: int, *, transposed: bool) -> Iterator[list[Packed]]:
+        def converted(pair: Packed) -> Packed:
+            low, high = ptx.unpack(pair, self.dtype)
+            return ptx.pack(low, high, self.q_dtype)
+
+        operands = super().operands(tile, key, count, transposed=transposed)
+        return operands if self.dtype == self.q_dtype else (list(map(converted, x)) for x in operands)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,10 +179,40 @@ class _ByteReader(Reader):
 def write_vector(target: Pointer, values: Sequence[Real], dtype: np.dtype) -> None:
     """Four channels into a pool."""
     if is_quantised(dtype):
-        a, b, c, d = (_to_fp8(x, dtype) for x in values)
-        ptx.store(target, [a | b << 8 | c << 16 | d << 24])
+        ptx.store(target, [_word([_to_fp8(x, dtype) for x in values])])
     else:
         ptx.store_vectors(target, values, dtype)
+
+
+def group_scale(values: Sequence[Real], lanes: int, dtype: np.dtype) -> Real:
+    """As `core.kv_format.stored`, of a group whose values so many neighbouring lanes hold."""
+    # As integers, magnitudes keep their order, and NaN comes last.
+    magnitude = functools.reduce(jnp.maximum, (ptx.as_bits(x) & 0x7FFFFFFF for x in values))
+    for bit in range(lanes.bit_length() - 1):
+        magnitude = jnp.maximum(magnitude, ptx.shuffle_xor(magnitude, 1 << bit))
+    scale = ptx.divide(ptx.as_real(jnp.minimum(magnitude, _bits(np.inf))), jnp.float32(largest(dtype)))
+    return usable_scale(ptx.maximum(scale, jnp.float32(MIN_SCALE)))
+
+
+def write_scaled_vector(
+    target: Pointer, values: Sequence[Real], scale: Real, dtype: np.dtype, card: Target
+) -> None:
+    """Four channels of a group, under its `group_scale`. So each quotient is finite, and within the range."""
+    values = [ptx.divide(x, scale) for x in values]
+    if dtype == jnp.int8:  # Beside this number, float32's last bit weighs 1, so the sum rounds.
+        word = _word([ptx.as_bits(x + 1.5 * 2**23) & 0xFF for x in values])
+    elif card.converts_fp8:
+        convert = f"cvt.rn.satfinite.{'e5m2' if dtype == jnp.float8_e5m2 else 'e4m3'}x2.f32"
+        text = f"{{ .reg .b16 x, y; {convert} x, $2, $1; {convert} y, $4, $3; mov.b32 $0, {{x, y}}; }}"
+        (word,) = asm(text, *values, results=[jnp.int32], pure=True)
+    else:
+        word = _word([_to_fp8(x, dtype) for x in values])
+    ptx.store(target, [jnp.where(scale < jnp.inf, word, jnp.int32(0))])
+
+
+def _word(codes: Sequence[Packed]) -> Packed:
+    a, b, c, d = codes
+    return a | b << 8 | c << 16 | d << 24
 
 
 def _short_half_to_bfloat16(pair: Packed) -> Packed:

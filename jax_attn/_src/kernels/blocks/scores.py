@@ -81,6 +81,11 @@ class RowScores:
     def masked(self, score: Real, key: Index) -> Real:
         return jnp.where(self.sees(key), score, jnp.float32(-jnp.inf))
 
+    def selected(self, qk: Real, position: Index) -> Real:
+        """The masked score of a key that top-k gathered. Its position is negative if it is not seen."""
+        score = self.score_mod.apply(qk, lambda: (self.query.position - position).astype(jnp.float32))
+        return jnp.where(position >= 0, score, jnp.float32(-jnp.inf))
+
     def sees(self, key: Index) -> Predicate:
         return (
             self.query.sees(self.query.key_position(key)) if self.hides_earlier_keys else key < self.query.end

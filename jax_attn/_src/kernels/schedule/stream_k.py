@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import cdiv, div, rem
+from jax_attn._src.kernels.blocks import topk
 from jax_attn._src.kernels.blocks.mask import with_bounds
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.sequences import Sequences
@@ -21,10 +22,13 @@ from jax_attn._src.kernels.blocks.split_kv import SplitInfo
 from jax_attn._src.kernels.ops.refs import Index
 from jax_attn._src.kernels.schedule.work import Search, Tiling, WorkTile
 from jax_attn._src.scheduler.stream_k import MAX_TILES, Quota
-from jax_attn._src.scheduler.tiles import QueryTile, max_kv_tiles, max_query_tiles
+from jax_attn._src.scheduler.tiles import KVTiles, QueryTile, max_kv_tiles, max_query_tiles
 
 # Blocks that walk the same tokens side by side, a KV head each: their rows are neighbours in memory.
 _SIDE_BY_SIDE = 8
+# Under top-k every token is a query tile. Each block reads all the lengths, so the blocks must not follow the
+# tokens. So many waves of them leave the hardware enough to balance.
+_MAX_WAVES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +53,15 @@ class StreamK:
         # Under a window, a tree's deepest node may be far from its last, and the keys of both are read.
         spread = tiling.tokens if call.meta.tree is None else call.meta.tree.shape[1]
         max_cost = max_kv_tiles(call.mask, spread, call.meta.capacity(call.cache), tiling.block_kv)
+        unsplit, to_split = work_tiles, batch * repeats
+        if call.meta.topk is not None:
+            max_cost = topk.most_tiles(call.meta, tiling.block_kv)
+            unsplit = to_split = min(work_tiles, _MAX_WAVES * resident_blocks // side_by_side)
         splits = min(call.num_splits or pl.cdiv(max_cost, tiling.min_tiles_per_split), max_cost)
-        if splits == 1 or work_tiles * max_cost >= MAX_TILES:
-            return cls(tiling, side_by_side, repeats, work_tiles, max_splits=1)
+        if splits == 1 or call.batch_invariant or work_tiles * max_cost >= MAX_TILES:
+            return cls(tiling, side_by_side, repeats, unsplit, max_splits=1)
         if call.num_splits is not None:
-            ranges = batch * repeats * splits
+            ranges = to_split * splits
             return cls(tiling, side_by_side, repeats, ranges, min(ranges, max_cost), exact=True)
         ranges = min(work_tiles * splits, resident_blocks // side_by_side)
         return cls(tiling, side_by_side, repeats, ranges, min(ranges, splits + 1))
@@ -91,7 +99,7 @@ class StreamK:
             def own_part() -> T:
                 first = jnp.where(split.index == 0, jnp.int32(0), place - start)
                 stop = jnp.where(split.index == splits - 1, jnp.int32(MAX_TILES), end - start)
-                tiles = queries.kv_tiles(call.mask, self.tiling.block_kv).split(first, stop)
+                tiles = self._kv_tiles(call, queries).split(first, stop)
                 head_tile = rem(index, self.repeats) * self.side_by_side + rem(block, self.side_by_side)
                 rows = PackedRows.of(queries, head_tile, call.group, self.tiling.heads)
                 return attend(WorkTile(rows, tiles, split, count == 1), carry)
@@ -107,8 +115,17 @@ class StreamK:
             return jnp.where(more, seq, following), jnp.where(more, index + 1, jnp.int32(0)), start, carry
 
         seq, start = search.locate(place)
-        skipped = jnp.where(sequences.is_padding(seq), place - start, jnp.int32(0))  # Its tiles cost 1 each.
-        return lax.while_loop(lambda state: state[2] < end, step, (seq, skipped, start + skipped, carry))[3]
+        skipped, passed = self._skipped(call, sequences, seq, place - start)
+        return lax.while_loop(lambda state: state[2] < end, step, (seq, skipped, start + passed, carry))[3]
+
+    def _skipped(self, call: Call, sequences: Sequences, seq: Index, distance: Index) -> tuple[Index, Index]:
+        """The work tiles that need no visit on the way so far into a sequence, and their cost."""
+        if call.meta.topk is None:
+            skipped = jnp.where(sequences.is_padding(seq), distance, jnp.int32(0))  # Its tiles cost 1 each.
+            return skipped, skipped
+        each = self._token_cost(call, sequences, jnp.clip(seq, 0, len(sequences) - 1))
+        skipped = lax.div(distance, each)
+        return skipped, skipped * each
 
     def _quota(self, total: Index) -> Quota:
         least = 1 if self.exact or self.max_splits == 1 else self.tiling.min_tiles_per_split
@@ -117,17 +134,28 @@ class StreamK:
 
     def _query_tile(self, call: Call, sequences: Sequences, seq: Index, index: Index) -> QueryTile:
         queries = sequences.query_tile(seq, index, self.tiling.tokens, call.cache, call.mask)
-        return with_bounds(call.meta, call.mask, queries)
+        return with_bounds(call.meta, call.mask, queries) if call.meta.topk is None else queries
+
+    def _kv_tiles(self, call: Call, queries: QueryTile) -> KVTiles:
+        if call.meta.topk is None:
+            return queries.kv_tiles(call.mask, self.tiling.block_kv)
+        return topk.kv_tiles(call.meta, queries, self.tiling.block_kv)
 
     def _cost(self, call: Call, queries: QueryTile) -> Index:
         """Where nothing is split, each work tile gets a block, and the hardware balances them."""
-        return queries.kv_tiles(call.mask, self.tiling.block_kv).cost if self.max_splits > 1 else jnp.int32(1)
+        return self._kv_tiles(call, queries).cost if self.max_splits > 1 else jnp.int32(1)
+
+    def _token_cost(self, call: Call, sequences: Sequences, seq: Index) -> Index:
+        """Under top-k, of any work tile of this sequence."""
+        return self._cost(call, self._query_tile(call, sequences, seq, jnp.int32(0)))
 
     def _sequence_cost(self, call: Call, sequences: Sequences, seq: Index) -> Index:
         def add(index: Index, total: Index) -> Index:
             return total + self._cost(call, self._query_tile(call, sequences, seq, index)) * self.repeats
 
         tiles = sequences.tiles(seq, self.tiling.tokens)
+        if call.meta.topk is not None:
+            return tiles * self.repeats * self._token_cost(call, sequences, seq)
         keyless = jnp.where(sequences.is_padding(seq), tiles, jnp.int32(0))
         return lax.fori_loop(keyless, tiles, add, keyless * self.repeats)
 
