@@ -47,6 +47,7 @@ class Call:
     cache_dtype: str | None = None  # with a scale for each KV head, unless the pool has its own
     scale_groups: int | None = None  # of `Quantized` pools
     packed_latent: bool = False
+    packed: bool = False  # `varlen_attention`, with a key for each query
     topk: int | None = None
     topk_block_size: int = 1
     softcap: float | None = None
@@ -121,6 +122,7 @@ class Call:
             "key_range": array((rows, 2), "int32"),
             "tree_mask": array((rows, 64), "bool"),
             "topk_indices": array((rows, self.kv_heads, self.topk or 0), "int32"),
+            "q_scale": array((self.kv_heads,), "float32"),
             "k_scale": array((self.kv_heads,), "float32"),
             "v_scale": array((self.kv_heads,), "float32"),
             "alibi_slopes": array((self.batch, self.q_heads), "float32"),
@@ -141,6 +143,9 @@ class Call:
 
         def step(q, caches, new, metadata, traced):
             options.update(traced, implementation=implementation)
+            if self.packed:
+                del options["layout"]
+                return jax_attn.varlen_attention(q, *new, metadata[-1], **options)
             if self.append:
                 return jax_attn.append_and_attend(q, *caches, *new, *metadata, **options)
             for layer in range(self.layers):

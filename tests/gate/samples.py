@@ -62,6 +62,17 @@ def _on_hopper():
         yield Call(
             head_dim=head_dim, traced=EVERY_TRACED, softcap=30.0, window_size=(900, 0), return_lse=True
         )
+    yield from (Call(total_q=rows, **each) for each in _UNLIKE_V for rows in (1000, None))
+    yield from (Call(**each) for each in _PREFILL_ONLY)
+    yield Call(traced=("key_range", "tree_mask"), softcap=30.0, page_size=1, max_pages=4096)
+    yield Call(dtype="float8_e4m3fn", traced=("q_scale",), **_E4M3)
+    yield Call(head_dim=512)
+    yield Call(head_dim=512, page_size=1, max_pages=4096, **_E4M3)
+    mla = Call(total_q=None, **_UNLIKE_V[0] | {"q_heads": 128, "append": False})
+    yield mla
+    yield dataclasses.replace(mla, page_size=1, max_pages=4096, **_E4M3)
+    yield dataclasses.replace(mla, total_q=1000, topk=2048, page_size=1, max_pages=4096)
+    yield dataclasses.replace(mla, topk=2048, packed_latent=True)
 
 
 def _on_mma_cards():
@@ -72,22 +83,23 @@ def _on_mma_cards():
     for cards, left_out in zip((large, small), _LEFT_OUT, strict=True):
         yield from (Call(gpu=next(cards), total_q=rows, **each) for each in left_out for rows in (1000, None))
     yield Call(gpu=next(small), head_dim=64, batch_invariant=True)
-    yield Call(total_q=None, **_ON_MMA_EVERYWHERE[0] | {"q_heads": 128}, **_E4M3)
-    yield Call(head_dim=192, v_head_dim=128)  # These three take `prefill_sm80` on `wgmma`.
-    yield Call(traced=("key_range", "tree_mask"), softcap=30.0)
-    yield Call(head_dim=512, **_E4M3)
-    for cards in (large, small, itertools.repeat("H100")):
+    yield Call(gpu=next(large), total_q=None, **_UNLIKE_V[0] | {"q_heads": 128}, **_E4M3)
+    for cards in large, small:
         yield from (
-            Call(gpu=next(cards), total_q=rows, **each)
-            for each in _ON_MMA_EVERYWHERE
-            for rows in (1000, None)
+            Call(gpu=next(cards), total_q=rows, **each) for each in _UNLIKE_V for rows in (1000, None)
         )
+        yield from (Call(gpu=next(cards), **each) for each in _PREFILL_ONLY)
+    yield Call(traced=("tree_mask", "alibi_slopes"))  # `prefill_sm80` on `wgmma`
 
 
 # With 163 KiB of shared memory or more, and with 99. Within a group the kernels' shapes are nearly the same.
 MMA_CARDS = ("A100", "B200"), ("A10", "L40S", "RTX5090")
 _E4M3, _E5M2 = {"cache_dtype": "float8_e4m3fn"}, {"cache_dtype": "float8_e5m2"}
-_ON_MMA_EVERYWHERE = [
+_PREFILL_ONLY = [
+    {"packed": True, "head_dim": 192, "v_head_dim": 128, "return_lse": True},
+    {"cache_dtype": "int8", "scale_groups": 1, "append": True},
+]
+_UNLIKE_V = [
     {"head_dim": 576, "v_head_dim": 512, "latent": True, "q_heads": 16, "kv_heads": 1, "append": True},
     {
         "head_dim": 72,

@@ -15,25 +15,23 @@ pytestmark = needs_linux
 NEWEST_JAX, NEWEST_PTXAS = JAX_VERSIONS[-1], ASSEMBLERS[-1]
 
 
-def versions_with_its_kernel(call):
-    """JAX 0.10 gives some prefill to `prefill_sm80`."""
-    converted = call.head_dim % 64 or call.page_size % 8 or call.cache_dtype
-    return [jax for jax in JAX_VERSIONS if not (call.is_prefill and converted and jax.startswith("0.10."))]
-
-
-def in_turn(index, call):
-    versions = versions_with_its_kernel(call)
-    return versions[-1 - index % len(versions)]
+def in_turn(index):
+    return JAX_VERSIONS[-1 - index % len(JAX_VERSIONS)]
 
 
 def assert_sound_on_hopper(jax, call, assembler):
     kernels = assert_sound(jax, call, assembler)
-    if call.is_prefill:
-        # With any other count, the warpgroups' trade of registers would hang.
-        assert kernels["paged_prefill"].registers == 168
-        assert program.lowering(jax, call).transfers  # or else their phases went unchecked
-    else:
-        assert kernels["paged_decode"].registers <= 255
+    (name,) = kernels.keys() & {"paged_prefill", "paged_mla", "paged_decode"}
+    if name == "paged_decode":
+        assert not call.is_prefill and kernels[name].registers <= 255
+        return kernels
+    assert (
+        kernels[name].registers == 168
+    )  # With any other count, the warpgroups' trade of registers would hang.
+    assert not count(kernels[name].code, ("HMMA", "QMMA"))
+    assert (
+        program.lowering(jax, call).transfers or "cp.async.bulk" not in kernels[name].ptx
+    )  # or went unchecked
     return kernels
 
 
@@ -62,21 +60,12 @@ def test_the_gate_sees_a_lost_overlap():
 
 @pytest.mark.parametrize(
     ("jax", "call"),
-    [
-        sampled(in_turn(index // 2, call), call, quick=index in (1, 11))
-        for index, call in enumerate(ON_HOPPER)
-    ],
+    [sampled(in_turn(index // 2), call, quick=index in (1, 11)) for index, call in enumerate(ON_HOPPER)],
 )
 def test_every_option_and_size(jax, call):
     """Each call meets every assembler. Lowering is the dearest stage, so the versions of JAX take turns."""
     for assembler in ASSEMBLERS:
         assert_sound_on_hopper(jax, call, assembler)
-
-
-@pytest.mark.full
-def test_jax_0_10_gives_converted_prefill_to_the_other_kernel():
-    kernels = assert_sound(JAX_VERSIONS[0], Call(head_dim=80, cache_dtype="float8_e4m3fn"), NEWEST_PTXAS)
-    assert "cp.async.bulk" not in kernels["paged_prefill"].ptx
 
 
 POOLS = [
@@ -95,4 +84,4 @@ def test_every_head_dim_lowers_with_every_class_of_pool(head_dim, total_q):
     for index, pool in enumerate(POOLS, start=head_dim // 16):
         sizes = {"head_dim": head_dim, "max_pages": 8192 // pool.get("page_size", 64), "batch": 2}
         call = Call(total_q=total_q, append=True, **sizes, **pool)
-        assert program.lowering(in_turn(index, call), call).transfers_out_of_phase == [], call
+        assert program.lowering(in_turn(index), call).transfers_out_of_phase == [], call

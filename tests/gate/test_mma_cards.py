@@ -1,4 +1,4 @@
-"""The kernels on `cp.async`, compiled for Ampere, Ada and Blackwell, and for the rest of Hopper's calls."""
+"""The kernels on `cp.async`, compiled for Ampere, Ada and Blackwell, and for Hopper's trees with ALiBi."""
 
 import dataclasses
 
@@ -28,9 +28,9 @@ def assert_sound_with_mma(jax, call, assemblers=ASSEMBLERS):
     for assembler in assemblers:
         for name, kernel in assert_sound(jax, call, assembler).items():
             assert kernel.architecture == ARCHITECTURES[call.card]
-            on_wgmma = call.gpu == "H100" and call.is_prefill and (call.v_head_dim or call.head_dim) % 64 == 0
+            on_wgmma = call.gpu == "H100"
             assert "cp.async.bulk" not in kernel.ptx
-            if name != "paged_append":
+            if name not in ("paged_append", "paged_combine"):
                 product, other = ("HGMMA", "HMMA") if on_wgmma else ("HMMA.16816.F32", "HGMMA")
                 assert not count(kernel.code, (other, "UTMA", "UBLKCP"))
                 for loop in kernel.matmul_loops:  # Every warp both loads and multiplies.
