@@ -10,6 +10,7 @@ from parity._src.cases import options
 from parity._src.cases.case import Case
 
 # The cards of a group differ only in their tables' numbers and in how they convert FP8, so they take turns.
+# But a B200's turn at prefill goes to its own kernel.
 GPUS = {"H100": ("H100",), "A100": ("A100", "B200"), "L40S": ("L40S", "A10", "RTX5090")}
 SIZES = {"head_dim": (64, 128, *options.HEAD_DIMS), "page_size": (16, 64, *options.PAGE_SIZES)}
 OPTIONS = {

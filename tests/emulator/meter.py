@@ -120,15 +120,17 @@ class Meter:
         self.decoded, self.sample = decoded, sample
         self.weights = np.zeros((len(decoded.statement_of), 3), np.int64)
         self.weights[decoded.first_of] = [weights(each.opcode) for each in decoded.entry.statements]
-        self.accesses = np.zeros((len(decoded.statement_of), 4), np.int64)
+        self.accesses = np.zeros((len(decoded.statement_of), 5), np.int64)
         self.rounds = np.zeros(0, ROUND)
 
     def reading(self, executed, lines, blocks_an_sm):
         decoded, statement_of = self.decoded, np.array(self.decoded.statement_of)
-        accesses = np.zeros((len(decoded.first_of), 4), np.int64)
+        accesses = np.zeros((len(decoded.first_of), 5), np.int64)
         np.add.at(accesses, statement_of, self.accesses)
         executed = executed[decoded.first_of, None].astype(np.int64)
-        table = np.hstack([executed, executed * self.weights[decoded.first_of], accesses]).tolist()
+        weighed = executed * self.weights[decoded.first_of]
+        weighed[:, -1] += accesses[:, -1]  # A `tcgen05.mma` has its shape in a register.
+        table = np.hstack([executed, weighed, accesses[:, :-1]]).tolist()
         rounds = self.rounds[np.argsort(self.rounds["block"], kind="stable")]
         rounds["load"] = statement_of[rounds["load"]]
         statements = [

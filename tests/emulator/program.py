@@ -86,7 +86,7 @@ def _after_failing(code, pc):
 
 
 def _watch_wgmma_registers(code):
-    """Marks the instructions that touch a register of some wgmma, or a copy of one."""
+    """Marks the instructions that touch a register of some wgmma or tcgen05.ld, or a copy of one."""
     copies = collections.defaultdict(list)
     for each in code:
         for source in each.inputs if each.fields.get("renames") else ():
@@ -94,6 +94,7 @@ def _watch_wgmma_registers(code):
             copies[each.outputs[0]].append(source)
     products = [each for each in code if each.name == "wgmma"]
     waiting = [row for each in products for row in each.outputs + each.inputs[2:] * (len(each.inputs) == 6)]
+    waiting += [row for each in code if each.name == "tensor_load" for row in each.outputs]
     watched = set()
     while waiting:
         if (row := waiting.pop()) not in watched:

@@ -77,7 +77,7 @@ def _summarise(name, assembly):
     )
     for fault in faults[:4]:
         print(f"  {fault}")
-    for loop in assembly.matmul_loops if "mma" in assembly.ptx else ():
+    for loop in [*assembly.matmul_loops, *assembly.softmax_loops] if "mma" in assembly.ptx else ():
         opcodes = collections.Counter(each.opcode.split(".")[0] for each in loop)
         histogram = " ".join(f"{opcode}:{number}" for opcode, number in opcodes.most_common())
         overlapped = sass.overlapped_exponentials(loop)

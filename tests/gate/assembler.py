@@ -53,9 +53,14 @@ class Assembly:
     def matmul_loops(self):
         return sass.matmul_loops(self.code)
 
+    @property
+    def softmax_loops(self):
+        """Of a `tcgen05` kernel, whose products are in other warps."""
+        return sass.loops_with(self.code, "FFMA2") if "tcgen05" in self.ptx else []
+
     @functools.cached_property
     def operand_faults(self):
-        if "mma" not in self.ptx:
+        if "mma" not in self.ptx.replace("tcgen05.mma", ""):  # That has no operand in registers.
             return []
         return operands.faults(_parsed(self.ptx), self.code) + in_flight.faults(self.code)
 

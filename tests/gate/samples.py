@@ -92,6 +92,12 @@ def _on_mma_cards():
     yield Call(traced=("tree_mask", "alibi_slopes"))  # `prefill_sm80` on `wgmma`
 
 
+def _off_tcgen05(call):
+    """`test_blackwell.py` has the B200's own prefill."""
+    takes_it = call.gpu == "B200" and call.is_prefill and not call.batch_invariant
+    return dataclasses.replace(call, gpu="A100") if takes_it else call
+
+
 # With 163 KiB of shared memory or more, and with 99. Within a group the kernels' shapes are nearly the same.
 MMA_CARDS = ("A100", "B200"), ("A10", "L40S", "RTX5090")
 _E4M3, _E5M2 = {"cache_dtype": "float8_e4m3fn"}, {"cache_dtype": "float8_e5m2"}
@@ -122,4 +128,4 @@ _LEFT_OUT = (
         {"head_dim": 96},
     ],
 )
-ON_HOPPER, ON_MMA_CARDS = list(_on_hopper()), list(_on_mma_cards())
+ON_HOPPER, ON_MMA_CARDS = list(_on_hopper()), list(map(_off_tcgen05, _on_mma_cards()))

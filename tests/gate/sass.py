@@ -123,13 +123,17 @@ def products(code):
 
 
 def matmul_loops(code):
-    """The instructions of each innermost loop that holds a wgmma or an mma, shortest first."""
+    return loops_with(code, (*PRODUCTS, "UTCHMMA"))  # The last is tcgen05's, with no operand in registers.
+
+
+def loops_with(code, opcodes):
+    """The instructions of each innermost loop that holds such an opcode, shortest first."""
     spans = [
         range(target, at + 1)
         for at, instruction in enumerate(code)
         for target in instruction.successors
         # A barrier's retry jumps back from behind the EXIT, and is no loop round what lies between.
-        if target <= at and count(body := code[target : at + 1], PRODUCTS) and not count(body, "EXIT")
+        if target <= at and count(body := code[target : at + 1], opcodes) and not count(body, "EXIT")
     ]
     innermost = [a for a in spans if not any(b != a and b[0] in a and b[-1] in a for b in spans)]
     return sorted((code[span.start : span.stop] for span in innermost), key=len)

@@ -47,6 +47,7 @@ def assert_sound_with_mma(jax, call, assemblers=ASSEMBLERS):
         )
         for j, gpu in enumerate(["B200", "A10", "L40S", "RTX5090", "A100"])
         for k, call in enumerate([Call(), DECODE])
+        if gpu != "B200" or not call.is_prefill
     ],
 )
 def test_each_card_on_every_assembler(jax, call):
@@ -57,9 +58,9 @@ def test_each_card_on_every_assembler(jax, call):
 
 
 @pytest.mark.parametrize("assembler", ASSEMBLERS)
-@pytest.mark.parametrize(("jax", "gpu"), [(JAX_VERSIONS[-1], "A100"), (JAX_VERSIONS[0], "B200")])
-def test_prefills_inner_loop_is_mostly_products(jax, gpu, assembler):
-    inner, edge = assert_sound(jax, Call(gpu=gpu), assembler)["paged_prefill"].matmul_loops
+@pytest.mark.parametrize("jax", [JAX_VERSIONS[-1], sampled(JAX_VERSIONS[0], quick=False)])
+def test_prefills_inner_loop_is_mostly_products(jax, assembler):
+    inner, edge = assert_sound(jax, Call(gpu="A100"), assembler)["paged_prefill"].matmul_loops
     products = count(inner, "HMMA")
     assert products == count(edge, "HMMA") == 2 * 32 * 64 * 128 // (16 * 8 * 16)
     assert count(inner, "LDSM") <= 0.32 * products and len(inner) <= 4 * products

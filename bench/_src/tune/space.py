@@ -11,6 +11,7 @@ type Values = dict[str, int]
 
 WORKLOADS = ("prefill", "decode")
 ENTRIES = {"prefill_sm90": "prefill", "prefill_sm80": "mma_prefill", "decode_sm80": "decode"}  # In a table.
+ENTRIES |= dict.fromkeys(("prefill_sm100", "mla_sm100"), "tcgen05")
 
 
 def entry_of(kernel: str) -> str | None:

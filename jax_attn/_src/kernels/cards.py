@@ -47,6 +47,10 @@ class Target:
         return self.capability == (9, 0)
 
     @property
+    def has_tcgen05(self) -> bool:
+        return self.capability[0] in (10, 11)
+
+    @property
     def converts_fp8(self) -> bool:
         """In one instruction."""
         return self.capability >= (8, 9)

@@ -12,7 +12,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -27,17 +26,16 @@ from jax_attn._src.kernels.blocks.epilogue import Output, store_row
 from jax_attn._src.kernels.blocks.kv_format import Reader
 from jax_attn._src.kernels.blocks.kv_tile import KVTile
 from jax_attn._src.kernels.blocks.mask import gaps
-from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
-from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather, sees_bad_page, warps_share
+from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather
 from jax_attn._src.kernels.blocks.scores import RowScores, negates
 from jax_attn._src.kernels.blocks.segments import Piece, Segments
 from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
 from jax_attn._src.kernels.cards import Target
-from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops import tiles as tile_ops
+from jax_attn._src.kernels.ops.parked import PARKING_BYTES, Parked
 from jax_attn._src.kernels.ops.ptx import THREADS, Real, SmemAddress
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate, SmemRef
 from jax_attn._src.kernels.ops.tiles import CHUNK, LINE, TileLayout
@@ -47,7 +45,6 @@ from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
 
 WARPS = 4
 MMA_ROWS = MMA_DEPTH = 16
-PARKING_BYTES = 256
 # Of a thread's 255 registers, the most for its share of the output, and of one tile's scores.
 _OUTPUT_REGISTERS, _SCORE_REGISTERS = 128, 64
 _ROOMY_OUTPUT_REGISTERS = 96  # With more, the options that need registers take them from the scores.
@@ -111,17 +108,14 @@ class Body:
     @classmethod
     def of(cls, call: Call, config: Config, sequences: int) -> Body:
         """For at most so many sequences that have queries."""
-        tiling, partials = config.tiling, None
+        tiling = config.tiling
         if call.batch_invariant:
             segments = Segments.declare(call, tiling.tokens, tiling.block_kv)
             tiling = dataclasses.replace(tiling, min_tiles_per_split=segments.tiles)
             scheduler = LongestFirst.plan(segments.scheduled(call), tiling, config.resident_blocks, sequences)
             return cls(config, scheduler, segments)
         scheduler = LongestFirst.plan(call, tiling, config.resident_blocks, sequences)
-        if scheduler.partials:
-            rows = min(tiling.tokens, call.q.shape[0]) * tiling.heads
-            partials = Partials.declare(scheduler.partials, scheduler.max_splits, rows, call.cache.v_head_dim)
-        return cls(config, scheduler, partials)
+        return cls(config, scheduler, scheduler.declare_partials(call))
 
     def run(
         self,
@@ -179,8 +173,7 @@ class Config:
 
     @property
     def tiling(self) -> Tiling:
-        heads = pl.cdiv(self.group, pl.cdiv(self.group, self.block_q))
-        return Tiling(self.block_q // heads, heads, self.block_kv, self.tuned.min_tiles_per_split)
+        return Tiling.of(self.block_q, self.group, self.block_kv, self.tuned.min_tiles_per_split)
 
     @property
     def q(self) -> TileLayout:
@@ -256,11 +249,11 @@ class _Thread:
         pl.when(own.split.exists)(lambda: self._attend(own))
 
     def _attend(self, work: Work) -> None:
-        start_q(self.config, self.call.q, work.rows, self.smem, self.index)
+        work.rows.start_copies(self.call.q, self.config.q, self.smem, self.index, THREADS)
         lookup = self._start_k(work)
         if combine := self._combine(work):
             combine.prepare()  # This and the next two steps pass while the copies are on their way.
-        work = self._from_the_start(self._checked(work))
+        work = self._from_the_start(work.checked(self.call, self.config.block_kv, self.index, WARPS))
         keys, parked = self._park(work.only(jnp.int32(-1)) if self.call.hides_within_a_sequence else work)
         pl.when(negates(self.call, work.rows.kv_head))(lambda: negate_q(self.config, self.smem, self.index))
         for columns in self.config.passes:
@@ -344,9 +337,7 @@ class _Thread:
         return [first + (tile * apart + row) for tile in range(warp_rows // MMA_ROWS) for row in (0, 8)]
 
     def _keys(self, work: Work) -> _Keys:
-        readers = work.readers(self.call)
-        first, end = readers.key_range(self.call.mask)
-        end = jnp.minimum(end, work.tiles.stop * self.config.block_kv)
+        first, end = work.key_range(self.call, self.config.block_kv)
         return _Keys(
             work.queries.table_start,
             work.rows.kv_head,
@@ -354,7 +345,7 @@ class _Thread:
             end,
             jnp.int32(0),
             None if self.call.cache.layer is None else (self.call.cache.layer[0],),
-            readers if self.call.meta.has_row_masks else None,
+            work.readers(self.call) if self.call.meta.has_row_masks else None,
         )
 
     def _operands(self, keys: _Keys, columns: slice) -> Operands:
@@ -389,18 +380,6 @@ class _Thread:
     def _anew(self, keys: _Keys) -> _Thread:
         """What follows from its index is worked out here, and not ahead of the mainloop."""
         return dataclasses.replace(self, index=self.index + keys.zero)
-
-    def _checked(self, work: Work) -> Work:
-        """A bad page spoils all of a sequence. If it is one query tile, each split checks its own keys."""
-        call, queries, own = self.call, work.queries, self._keys(work)
-        first = jnp.maximum(own.first_key, work.tiles.start * self.config.block_kv)
-        first = jnp.where(work.whole_sequence, first, queries.first_key)
-        end = jnp.where(work.whole_sequence, own.end_key, queries.end_key)
-        share = warps_share(queries, first, end, self.warp, WARPS)
-        invalid = sees_bad_page(call.meta, call.cache, call.mask, share, self.lane) | (queries.invalid != 0)
-        invalid = ptx.any_thread(invalid | call.cache.lacks_layer())
-        queries = dataclasses.replace(queries, invalid=invalid.astype(jnp.int32))
-        return dataclasses.replace(work, rows=dataclasses.replace(work.rows, queries=queries))
 
     def _mainloop(self, columns: slice, keys: Parked[_Keys], parked: Parked[Work]) -> Mainloop:
         def scores() -> ByRow[RowScores]:
@@ -560,19 +539,6 @@ def _fold_tiles(tiles: Callable[[], KVTiles], attend: Callable[..., _Carry], car
     return lax.while_loop(lambda carry: carry[0] < tiles().stop, inside_and_edge, carry)
 
 
-def start_q(config: Config, q_ref: GmemRef, rows: PackedRows, tile: SmemAddress, thread: Index) -> None:
-    at_once, chunk = THREADS * CHUNK // LINE, rem(thread, 8)
-
-    @pl.loop(0, config.block_q // at_once)
-    def _(turn: Index) -> None:
-        row = turn * at_once + div(thread, 8)
-        source = Pointer(q_ref).plus(chunk, CHUNK)
-        source = source.plus(rows.vector_index(row, q_ref.shape[1]), config.q.row_bytes)
-        config.q.copy_row(tile + config.q.offset(row, chunk), source, thread, jnp.bool_(False))
-
-    ptx.commit_copies()
-
-
 def negate_q(config: Config, tile: SmemAddress, thread: Index) -> None:
     ptx.wait_for_copies(in_flight=0)
     ptx.sync_block()
@@ -600,38 +566,3 @@ class KVBuffer(KVTile):
         if self.on_wgmma:
             ptx.fence_for_wgmma()
         ptx.sync_block()
-
-
-@dataclasses.dataclass(frozen=True)
-class Parked[T]:
-    """Integers that all threads agree on, in shared memory while the mainloop's matrices fill the registers.
-
-    ptxas would work out every address ahead of the loop, and spill them. It cannot move a load past a
-    barrier, and one must lie between `store` and `load`.
-    """
-
-    value: T
-    area: SmemAddress
-    offset: int
-
-    @classmethod
-    def store(cls, value: T, area: SmemAddress, thread: Index, offset: int = 0) -> Parked[T]:
-        parked = cls(value, area, offset)
-        assert parked.end <= PARKING_BYTES
-
-        @pl.when(thread == 0)
-        def _() -> None:
-            for i, field in enumerate(jax.tree.leaves(value)):
-                ptx.store(area, [field.astype(jnp.int32)], offset + 4 * i)
-
-        return parked
-
-    @property
-    def end(self) -> int:
-        return self.offset + 4 * len(jax.tree.leaves(self.value))
-
-    def load(self) -> T:
-        """The assembler joins the loads, and drops those that are not used."""
-        fields, tree = jax.tree.flatten(self.value)
-        words = (ptx.load(self.area, 1, jnp.int32, self.offset + 4 * i)[0] for i in range(len(fields)))
-        return jax.tree.unflatten(tree, (x.astype(like.dtype) for x, like in zip(words, fields, strict=True)))

@@ -11,7 +11,16 @@ from jax import Array
 from jax_attn._src.call import Call
 from jax_attn._src.core.kv_format import FP8
 from jax_attn._src.core.pool import Cache
-from jax_attn._src.kernels import append, cascade, decode_sm80, mla_sm90, prefill_sm80, prefill_sm90
+from jax_attn._src.kernels import (
+    append,
+    cascade,
+    decode_sm80,
+    mla_sm90,
+    mla_sm100,
+    prefill_sm80,
+    prefill_sm90,
+    prefill_sm100,
+)
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.jax_private import versions
 
@@ -46,7 +55,7 @@ class Kernel(Protocol):
     def run(self, call: Call, config: Any) -> Results: ...
 
 
-KERNELS: tuple[Kernel, ...] = (mla_sm90, decode_sm80, prefill_sm90, prefill_sm80)
+KERNELS: tuple[Kernel, ...] = (mla_sm90, mla_sm100, decode_sm80, prefill_sm90, prefill_sm100, prefill_sm80)
 _WITH_TOPK: tuple[Kernel, ...] = (mla_sm90, decode_sm80)  # So that the reason given is theirs.
 
 

@@ -35,6 +35,13 @@ class MmaPrefill:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Tcgen05:
+    min_tiles_per_split: int = 4  # A block gets about as many, or more.
+    polynomial: bool = True  # A quarter of the exponentials are taken off the special function unit.
+    lazy_rescale: bool = True  # The output is rescaled only when a weight would pass 256.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Decode:
     stages: int = 2  # of 32 KiB of K and V each, in a block's shared memory
     blocks_per_sm: int = 2  # at most; fewer if they do not fit
@@ -50,6 +57,7 @@ class Tuning:
     prefill: Prefill = Prefill()
     decode: Decode = Decode()
     mma_prefill: MmaPrefill = MmaPrefill()
+    tcgen05: Tcgen05 = Tcgen05()
 
     def changed(self, entry: str, values: dict[str, Any]) -> "Tuning":
         return dataclasses.replace(self, **{entry: dataclasses.replace(getattr(self, entry), **values)})

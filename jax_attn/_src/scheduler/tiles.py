@@ -35,6 +35,9 @@ class KVTiles:
         """What the tiles weigh in the schedule. Queries without keys still have an output to write."""
         return jnp.maximum(self.count, 1)
 
+    def is_on_an_edge(self, tile: Array) -> Array:
+        return (tile < self.inner_start) | (tile >= self.inner_stop)
+
     def split(self, first: Array, stop: Array) -> "KVTiles":
         """Of these tiles, counted from 0, those from `first` to before `stop`."""
         first, stop = jnp.minimum(first, self.count), jnp.minimum(stop, self.count)

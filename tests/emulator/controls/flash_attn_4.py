@@ -1,7 +1,8 @@
-"""FlashAttention-4's paged forward for sm_90a. Pages of 128 tokens load by TMA, and others by cp.async."""
+"""FlashAttention-4's paged forward. Pages of 128 tokens load by TMA, and others by cp.async."""
 
+import atexit
+import functools
 import importlib.metadata
-import os
 import pathlib
 import site
 
@@ -23,6 +24,9 @@ def attend(case, gpu="H100", *, return_lse=False, **settings):
         **{"seqused_k": inputs.kv_lens, "cu_seqlens_q": inputs.cu_q_lens},
         "learnable_sink": inputs.arrays.get("sinks"),
     }
+    if case.latent:  # It takes the channels that are only K's apart from V's.
+        width, pool = case.v_head_dim, inputs.k_cache
+        tensors |= {"q": q[..., width:], "qv": q[..., :width], "k": pool[..., width:], "v": pool[..., :width]}
     tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     options = {
         **{"max_seqlen_q": max(case.query_counts), "max_seqlen_k": max(case.kv_lens)},
@@ -31,11 +35,12 @@ def attend(case, gpu="H100", *, return_lse=False, **settings):
         "return_lse": return_lse,
     }
     types = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
-    plan = _plan(types, options, CARDS[gpu].num_sms)
+    plan = _plan((CARDS[gpu].capability[0], CARDS[gpu].num_sms), types, options)
     buffers = [
         direct.operand(name, each.contiguous().view(torch.uint8).numpy()) for name, each in tensors.items()
     ]
     buffers += [direct.result(f"result {number}", *size) for number, size in enumerate(plan.results)]
+    settings = {"tensor_fences": False} | settings  # It has none round most of its barriers.
     launches = [direct.run("flash_attn_4", *each, buffers, gpu, **settings) for each in plan.launches]
     out, *lse = (torch.from_numpy(buffers[number].data) for number in plan.returned)
     out = out.view(q.dtype).reshape(len(q), case.q_heads, -1)
@@ -46,17 +51,27 @@ def attend(case, gpu="H100", *, return_lse=False, **settings):
     return Outcome(case, inputs, out, launches, lse)
 
 
-def _plan(*call):
+def _plan(card, *call):
     sources = pathlib.Path(__file__), *cute.SOURCES
-    key = cache.key(*sources, *map(importlib.metadata.version, _PACKAGES), call)
-    # In a worker, because the variables that it sets must be there when the packages are imported.
-    return cache.remembered(
-        "controls", key, lambda: worker.call(environments.JAX_VERSIONS[-1], _record, *call)
+    key = cache.key(*sources, *map(importlib.metadata.version, _PACKAGES), card, call)
+    return cache.remembered("controls", key, lambda: _compiler(*card).call(_record, *call))
+
+
+@functools.cache
+def _compiler(major, sms):
+    """A process for each card, because the packages read these variables once."""
+    own = worker.Worker(
+        environments.JAX_VERSIONS[-1],
+        FLASH_ATTENTION_ARCH=f"sm_{major}0",
+        CUTE_DSL_ARCH=f"sm_{major}0a",
+        FLASH_ATTENTION_NUM_SMS=str(sms),
+        FLASH_ATTENTION_MLA_1CTA="1",  # Products that two blocks share are not emulated.
     )
+    atexit.register(own.close)
+    return own
 
 
-def _record(types, options, sms):
-    os.environ.update(FLASH_ATTENTION_ARCH="sm_90", CUTE_DSL_ARCH="sm_90a", FLASH_ATTENTION_NUM_SMS=str(sms))
+def _record(types, options):
     site.addsitedir(importlib.metadata.distribution("nvidia-cutlass-dsl").locate_file(""))  # It has a .pth.
     with cute.recording(types) as recorder:
         from flash_attn.cute import interface

@@ -8,7 +8,7 @@ from tests import emulator
 from tests.emulator import cases, syntax
 
 _DROPPED = (
-    r"[bus](8|16|32|64)|pred|v[24]|x[124]|[1-5]d|m64n\d+k(16|32)|m8n8",  # types that are not real, and sizes
+    r"[bus](8|16|32|64)|pred|v[248]|x\d+|[1-5]d|m64n\d+k(16|32)|m8n8",  # types that are not real, and sizes
     r"L[12]::\w+|c[ag]",  # cache hints
     r"sync(?=\.aligned)|aligned|tile|uni|row|col",
 )

@@ -163,7 +163,8 @@ class Access {
     if (latest == kMbarrierBytes)
       throw Fault{"mbarrier", "an ordinary access to " + where(place) + ", an mbarrier"};
     Event next = event_;
-    if (next.kind != Event::kRepeat && last.write && place.memory.checks_order) check_last_write(latest, place);
+    if (next.kind != Event::kRepeat && last.write && place.memory.checks_order)
+      check_last_write(latest, place);
     if (next.kind == Event::kWrite) {
       if (place.memory.checks_order)
         for (u32 k = latest; k != last.write; k = events_[k].previous) check_earlier_use(events_[k], place);
@@ -229,8 +230,9 @@ class Access {
     bool wrote = other.kind == Event::kWrite || other.kind == Event::kRepeat;
     std::string text = std::string(event_.kind == Event::kRead ? "the read of " : "the write of ") +
                        where(place) + (wrote ? " follows a write by " : " follows a read by ") +
-                       (load ? "a load to" : "warp " + str(number) + " of") + " block " + str(other.block) +
-                       " (@" + str(other.pc) + ")";
+                       (load ? wrote || !place.memory.shared ? "a load to" : "a product of"
+                             : "warp " + str(number) + " of") +
+                       " block " + str(other.block) + " (@" + str(other.pc) + ")";
     if (knows(other, within_a_proxy))
       throw Fault{"proxy fence", text + " with no fence.proxy.async between them"};
     if (knows(other, kFinished))

@@ -10,6 +10,9 @@ inline void leave(Warp& warp) {
     throw Fault{"wait", "the warp exits before a bulk store is known to have read shared memory"};
   block.cluster.events++, block.cluster.alive--;
   if (--block.alive) return;
+  if (auto& memory = block.tensor_memory; memory && !memory->allocations.empty())
+    throw Fault{"tensor memory",
+                "the block exits without freeing an allocation (@" + str(memory->allocation_pc) + ")"};
   for (auto& [offset, barrier] : block.mbarriers)
     if (barrier.seen < barrier.loaded)
       throw Fault{"wait", "the block exits without a wait for a load (@" + str(barrier.load_pc) + ")"};

@@ -43,7 +43,15 @@ template <class T> static void define_reals(const char* type) {
   define("round.rpi", type, [](T a) { return std::ceil(a); });
 }
 
+static float sum_rounded_down(float a, float b) {
+  float sum = a + b, of_b = sum - a, error = (a - (sum - of_b)) + (b - of_b);
+  if (sum == 0) return -(-a - b);
+  bool overflows = sum == INFINITY && std::isfinite(a) && std::isfinite(b);
+  return canonical(error < 0 || overflows ? std::nextafter(sum, -INFINITY) : sum);
+}
+
 static void define_singles() {
+  define("add.rm", ".f32", [](float a, float b) { return sum_rounded_down(a, b); });
   define("min.NaN", ".f32", [](float a, float b) { return unless_nan(a, b, least(a, b)); });
   define("max.NaN", ".f32", [](float a, float b) { return unless_nan(a, b, greatest(a, b)); });
   // It multiplies by the reciprocal, which it flushes.

@@ -3,6 +3,7 @@
 
 #include "clocks.h"
 #include "registers.h"
+#include "tensor_memory.h"
 
 // Global array n is at (n + 1) << 40, so that no stray offset reaches another. Array 0 is the parameters.
 constexpr int kArrayShift = 40;
@@ -88,6 +89,7 @@ struct WgmmaUse {
   u32 result_of = 0, operand_of = 0;  // groups
   u32 touched = 0;                    // 1 + the fences before its last ordinary access
   int shape = 0;
+  u32 loaded_by = 0;  // a load from tensor memory
 };
 
 struct Path {
@@ -135,6 +137,8 @@ struct Warp {
   std::vector<u32> copy_times;  // at the end of each group
   u32 wgmma_fences = 0, warpgroup_steps = 0;
   std::vector<WgmmaUse> wgmma_uses;
+  TensorAgents tensor;
+  Clock at_tensor_fence;  // the last tcgen05.fence::after_thread_sync
 
   int agent(Agent kind) const { return number * kAgentsPerWarp + kind; }
   void tick() { clock.raise(agent(kThread), ++now); }  // What follows is not part of what was just released.
@@ -156,6 +160,7 @@ struct Block {
   std::map<u32, Mbarrier> mbarriers;
   NamedBarrier barriers[16];
   std::vector<std::vector<u64>> warpgroup_steps;  // what the first warp to get there executed
+  std::unique_ptr<TensorMemory> tensor_memory;
 };
 
 // The end of an asynchronous copy, which an mbarrier hears of at a random time.
@@ -163,6 +168,8 @@ struct Completion {
   Mbarrier* barrier;
   int arrivals, bytes;
   Clock clock;
+  const Warp* committer = nullptr;  // of products. One warp's commits end in their order.
+  u32 commit = 0;
 };
 
 struct Cluster {
@@ -178,6 +185,7 @@ struct Cluster {
 struct Settings {
   s64 grid[3], cluster[3], block[3];
   s64 shared_bytes, registers, resident_blocks, sms, seed, grid_id, instruction_limit, abort_after;
+  s64 tensor_fences;
 };
 
 struct Launch {
@@ -215,7 +223,10 @@ struct MbarrierAt {
 MbarrierAt find_mbarrier(Warp&, const Instruction&, u64 shared_address);
 void complete(Launch&, Cluster&, const Completion&);
 
+// tensor_memory.cc
+void complete_tensor_operations(Warp&, TensorOperation, u32 time);
+
 // warpgroups.cc
 void start_wgmma(Warp&, const Instruction&);
 void watch_registers(Warp&, const Instruction&);
-void keep_step(Warp&, const Instruction&, u64 operand = 0);
+void keep_step(Warp&, const Instruction&, u64 operand = 0, bool or_its_like = false);

@@ -75,26 +75,28 @@ static u32 through_cache(Meter::BlockState& block, const Span* spans, u32 level)
 Meter::Meter(const Program& program, const Weights* weights, Accesses* accesses)
     : program_(program), weights_(weights), accesses_(accesses) {
   std::map<Handler, Kind> kinds;
-  for (auto [name, kind] : std::initializer_list<std::pair<const char*, Kind>>{
-           {"load", kLoad},
-           {"atomic", kLoad},
-           {"store", kStore},
-           {"load_matrices", kMatrices},
-           {"store_matrices", kMatrices},
-           {"copy", kCopy},
-           {"bulk_load", kBulkLoad},
-           {"bulk_store", kBulkStore},
-           {"wgmma", kWgmma},
-           {"commit_copies", kCommitCopies},
-           {"wait_for_copies", kWaitForCopies},
-           {"arrive_after_copies", kArriveAfterCopies},
-           {"mbarrier_init", kMbarrierInit},
-           {"mbarrier_arrive", kMbarrierArrive},
-           {"mbarrier_wait", kMbarrierWait},
-           {"barrier", kBarrier},
-           {"fence", kFence},
-           {"branch", kBranch},
-           {"branch_by_index", kBranch}})
+  for (auto [name, kind] :
+       std::initializer_list<std::pair<const char*, Kind>>{{"load", kLoad},
+                                                           {"atomic", kLoad},
+                                                           {"store", kStore},
+                                                           {"load_matrices", kMatrices},
+                                                           {"store_matrices", kMatrices},
+                                                           {"copy", kCopy},
+                                                           {"bulk_load", kBulkLoad},
+                                                           {"bulk_store", kBulkStore},
+                                                           {"wgmma", kWgmma},
+                                                           {"tensor_product", kTensorProduct},
+                                                           {"tensor_commit", kMbarrierArrive},
+                                                           {"commit_copies", kCommitCopies},
+                                                           {"wait_for_copies", kWaitForCopies},
+                                                           {"arrive_after_copies", kArriveAfterCopies},
+                                                           {"mbarrier_init", kMbarrierInit},
+                                                           {"mbarrier_arrive", kMbarrierArrive},
+                                                           {"mbarrier_wait", kMbarrierWait},
+                                                           {"barrier", kBarrier},
+                                                           {"fence", kFence},
+                                                           {"branch", kBranch},
+                                                           {"branch_by_index", kBranch}})
     kinds[handlers().at(name)] = kind;
   for (const Instruction& ins : program.code) kinds_.push_back(kinds[ins.run]);
 }
@@ -182,6 +184,11 @@ bool Meter::run_with_addresses(BlockState& block, Warp& warp, const Instruction&
   } else if (kind == kWgmma) {  // A warp reads its own rows of A, and the four read B once between them.
     u64 bytes = 2 * ins.out.size() * 32 / 4 + (ins.in.size() == 6 ? 0 : 16 * 32);
     counts.wavefronts = counts.ideal_wavefronts = (bytes + kWavefront - 1) / kWavefront;
+  } else if (kind == kTensorProduct) {
+    ProductShape shape(warp.registers.value(ins.in[3], std::countr_zero(lanes)), ins.count);
+    counts.wavefronts = counts.ideal_wavefronts =
+        (shape.columns + (ins.mode ? 0 : shape.rows)) * 32 / kWavefront;
+    counts.tensor = 2 * shape.rows * shape.columns * 16;
   } else {
     int first = std::countr_zero(lanes);
     FOR_LANES (lane, lanes) {
@@ -197,9 +204,9 @@ bool Meter::run_with_addresses(BlockState& block, Warp& warp, const Instruction&
 
   Accesses& total = accesses_[ins.pc];
   total.wavefronts += counts.wavefronts, total.ideal_wavefronts += counts.ideal_wavefronts;
-  total.sectors += counts.sectors, total.bytes_used += counts.bytes_used;
+  total.sectors += counts.sectors, total.bytes_used += counts.bytes_used, total.tensor += counts.tensor;
   Round& round = round_at(block, level);
-  round.wavefronts += counts.wavefronts;
+  round.wavefronts += counts.wavefronts, round.tensor += counts.tensor;
   if (storing) round.stored += kSector * counts.sectors;
   else if (counts.sectors && (kind != kLoad || ins.scope || through_cache(block, spans, level) > level))
     round.loaded += kSector * counts.sectors, round.load_pc = ins.pc, level++;

@@ -15,7 +15,7 @@ struct Weights {
   u64 issue, special, tensor;
 };
 struct Accesses {
-  u64 wavefronts, ideal_wavefronts, sectors, bytes_used;
+  u64 wavefronts, ideal_wavefronts, sectors, bytes_used, tensor;
 };
 struct Round {
   u64 block, load_pc, loaded, stored, wavefronts, issue, special, tensor, serial;
@@ -32,6 +32,7 @@ class Meter {
     kBulkLoad,
     kBulkStore,
     kWgmma,
+    kTensorProduct,
     kCommitCopies,
     kWaitForCopies,
     kArriveAfterCopies,

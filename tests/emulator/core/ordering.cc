@@ -121,7 +121,7 @@ HANDLER(set_register_budget) {
   if (ins.count < 24 || ins.count > 256 || ins.count % 8 || (ins.mode ? more < 0 : more > 0))
     throw Fault{"registers", "the warp has " + str(warp.register_budget) + " registers a thread"};
   if (more > warp.block.free_registers) return false;
-  keep_step(warp, ins);
+  keep_step(warp, ins, 0, true);  // FlashAttention-4 has a copy of it in each warp's branch.
   warp.block.free_registers -= more, warp.register_budget = ins.count;
   warp.block.cluster.events++;
   return true;

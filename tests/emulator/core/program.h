@@ -53,7 +53,7 @@ struct Instruction {
   // The order of these is FIELDS in ../program.py.
   int guard, negated;
   int collective;
-  int watched;  // touches a register of some wgmma
+  int watched;  // touches a register of some wgmma or tcgen05.ld
   int renames;  // is a move that the assembler removes
   int space, size, is_signed, acquire, release, scope;
   int mode, count, transposed, target;

@@ -66,6 +66,13 @@ class Scheduler {
     return item;
   }
 
+  Completion take_completion(std::vector<Completion>& in_flight) {
+    Completion taken = take_any(in_flight);
+    for (Completion& other : in_flight)
+      if (other.committer == taken.committer && other.commit < taken.commit) std::swap(other, taken);
+    return taken;
+  }
+
   void start_one() {
     int number = take_any(placed_);
     Cluster& cluster = *running_.emplace_back(new Cluster);
@@ -135,7 +142,7 @@ class Scheduler {
         if (u64 draw = (1 + (random_() >> 40)) * warp.priority; draw > best) best = draw, chosen = &warp;
       }
     if (!cluster.in_flight.empty() && (!chosen || int(random_() % 16) < eagerness_))
-      return complete(launch_, cluster, take_any(cluster.in_flight)), true;
+      return complete(launch_, cluster, take_completion(cluster.in_flight)), true;
     if (chosen) run_warp(*chosen, meter_);
     return chosen;
   }

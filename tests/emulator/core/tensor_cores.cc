@@ -2,8 +2,8 @@
 #include "access.h"
 #include "formats.h"
 
-// How to read 16 bits of an operand. FP8 operands lie as 16-bit ones do, with two values along k in each place,
-// so their product is that of the low bytes plus that of the high bytes.
+// How to read 16 bits of an operand. FP8 operands lie as 16-bit ones do, with two values along k in each
+// place, so their product is that of the low bytes plus that of the high bytes.
 enum { kFloat16, kBfloat16, kE4m3, kE5m2, kHighByte };
 
 static void widen(int mode, const u16* __restrict bits, float* __restrict values, int count) {

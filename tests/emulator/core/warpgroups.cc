@@ -5,13 +5,15 @@
 #include "machine.h"
 
 // The four warps of a warpgroup must execute the same instructions of this kind, on the same descriptors.
-void keep_step(Warp& warp, const Instruction& ins, u64 operand) {
+void keep_step(Warp& warp, const Instruction& ins, u64 operand, bool or_its_like) {
   if (size_t(warp.number | 3) >= warp.block.warps.size())
     throw Fault{"divergence", "the warpgroup is not whole"};
   auto& steps = warp.block.warpgroup_steps[warp.number / 4];
   u64 step = operand << 20 ^ (operand >> 44) << 20 ^ ins.pc;
   if (warp.warpgroup_steps == steps.size()) steps.push_back(step);
-  if (u64 first = steps[warp.warpgroup_steps++]; first != step)
+  u64 first = steps[warp.warpgroup_steps++];
+  const Instruction& theirs = warp.launch.program.code[first & 0xFFFFF];
+  if (first != step && !(or_its_like && theirs.run == ins.run && theirs.count == ins.count))
     throw Fault{"divergence", "another warp of the warpgroup executed @" + str(first & 0xFFFFF) +
                                   " here, or had other descriptors"};
 }
@@ -29,6 +31,7 @@ void watch_registers(Warp& warp, const Instruction& ins) {
       if (uses[r].result_of >= moved.result_of)
         moved.result_of = uses[r].result_of, moved.shape = uses[r].shape;
       moved.touched = std::max(moved.touched, uses[r].touched);
+      moved.loaded_by = std::max(moved.loaded_by, uses[r].loaded_by);
     }
     int to = ins.out[0];
     bool same =
@@ -41,6 +44,9 @@ void watch_registers(Warp& warp, const Instruction& ins) {
   for (int r : ins.in) {
     require_complete(warp, uses[r].result_of, "an accumulator is read");
     if (uses[r].result_of) uses[r].touched = warp.wgmma_fences + 1;
+    // The use of a register waits for its load, and FlashAttention-4 has no other wait for one.
+    if (uses[r].loaded_by > warp.tensor.complete[kTensorLoad])
+      complete_tensor_operations(warp, kTensorLoad, uses[r].loaded_by);
   }
   for (int r : ins.out) {
     require_complete(warp, uses[r].result_of, "an accumulator is overwritten");

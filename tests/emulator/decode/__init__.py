@@ -10,10 +10,11 @@ from tests.emulator.decode import (
     memory,
     products,
     synchronisation,
+    tensor_memory,
 )
 from tests.emulator.faults import Fault
 
-_MODULES = (arithmetic, conversions, copies, exchanges, memory, products, synchronisation)
+_MODULES = (arithmetic, conversions, copies, exchanges, memory, products, synchronisation, tensor_memory)
 
 
 @functools.cache

@@ -113,11 +113,26 @@ def _real(e, name, flush, kind, saturate=None, nan=None):
         name, flush = "ex2.ftz", None
     name = f"{'fma' if name == 'mad' else name}{'.NaN' if nan else ''}.{kind}"
     inputs = [e.value(text, bits(kind), real=True) for text in e.operands[1:]]
+    if name.startswith(("min", "max")) and len(inputs) == 3:
+        inputs = [e.apply(name, *inputs[:2]), inputs[2]]
+    _emit_real(e, name, e.target(e.operands[0]), inputs, kind, flush, saturate)
+
+
+def _emit_real(e, name, target, inputs, kind, flush, saturate=None):
     if flush:
         inputs = [e.apply(f"flush.{kind}", each) for each in inputs]
     for step in filter(None, (flush and "flush", saturate and "saturate")):
         name, inputs = f"{step}.{kind}", [e.apply(name, *inputs)]
-    e.emit(name, [e.target(e.operands[0])], inputs)
+    e.emit(name, [target], inputs)
+
+
+@rule("(?P<name>add|sub|mul|fma) (?:.rn)? <flush:ftz>? .f32x2")
+@rule("(?P<name>add.rm) <flush:ftz>? .f32x2")
+def _two_reals(e, name, flush):
+    pairs, halves = [e.value(text, 64) for text in e.operands[1:]], [e.temporary(), e.temporary()]
+    for half, step in zip(halves, ("extend32.u64", "high.b64"), strict=True):
+        _emit_real(e, f"{name}.f32", half, [e.apply(step, pair) for pair in pairs], "f32", flush)
+    e.emit("pack.b64", [e.target(e.operands[0])], halves)
 
 
 @rule("(?P<name>add|sub|mul|fma) (?:.rn)? <kind:b?f16>(?:x2)?")

@@ -8,7 +8,7 @@ rule = Rules()
 SPACE = "<space:global|shared|shared::cta|shared::cluster>?"
 SCOPE = "<scope:cta|cluster|gpu|sys>"
 HINTS = r"(?:.L[12]::(?:evict_\w+|no_allocate))* (?:.L2::cache_hint)? (?:.L2::(?:64|128|256)B)?"
-TYPE = "(?:.v[24])? <kind:[bus](?:8|16|32|64)|f32|f64>"
+TYPE = "(?:.v[24]|.v8(?=.[busf]32))? <kind:[bus](?:8|16|32|64)|f32|f64>"
 ATOMICS = (
     "add",
     "add float",

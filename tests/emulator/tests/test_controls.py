@@ -33,6 +33,13 @@ def jax_matmul(cluster, **settings):
     return launches
 
 
+def jax_blackwell_matmul(**settings):
+    a, b = (normal(seed, (256, 256), BF16) for seed in range(2))
+    out, launches = jax_examples.blackwell_matmul(a, b, **settings)
+    np.testing.assert_allclose(out, a.astype(np.float64) @ b.astype(np.float64), rtol=2**-8, atol=1e-4)
+    return launches
+
+
 def jax_attention(causal, **settings):
     q, k, v = (normal(seed, (1, 256, heads, 128), F16) for seed, heads in enumerate((2, 1, 1)))
     q /= 8
@@ -109,6 +116,8 @@ DECODE = {"kv_lens": (300, 171), "page_size": 16}
 PREFILL = DECODE | {"q_lens": (70, 3)}
 DENSE = {"kv_lens": (256,), "q_lens": (256,), "page_size": 256, "q_heads": 2, "kv_heads": 1}
 OPTIONS = {"dtype": "float16", "softcap": 1.5, "window_size": (200, 0)}
+LATENT = {"q_heads": 64, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True, "scale": 0.05}
+ONE_BLOCK = {"block_q": 128, "block_kv": 128, "collective": False}
 control = functools.partial
 QUICK = {
     "jax-matmul-cluster": control(jax_matmul, True),
@@ -122,6 +131,7 @@ QUICK = {
     "triton-sm89-to-e4m3": control(triton_narrowing, "L40S", F16, E4M3),
     "triton-sm90-to-e4m3": control(triton_narrowing, "H100", np.float32, E4M3),
     "triton-sm90-e4m3": control(triton_fp8_products, E4M3, E4M3),
+    "tokamax-sm100": control(attention, tokamax, "B200", DENSE, config=ONE_BLOCK),
 }
 CONTROLS = QUICK | {
     "jax-matmul": control(jax_matmul, False),
@@ -129,6 +139,11 @@ CONTROLS = QUICK | {
     "flash-attn-4-cp-async": control(
         attention, flash_attn_4, "H100", DECODE | OPTIONS | {"sinks": True}, return_lse=True
     ),
+    "jax-blackwell-matmul": jax_blackwell_matmul,
+    "flash-attn-4-sm100": control(
+        attention, flash_attn_4, "B200", {"kv_lens": (500, 171), "q_lens": (150, 3), "page_size": 128}
+    ),
+    "flash-attn-4-sm100-latent": control(attention, flash_attn_4, "B200", LATENT | {"kv_lens": (300, 171)}),
     "tokamax-sm80": control(attention, tokamax, "A100", DENSE, config={"block_q": 128}),
     "tokamax-sm90": control(attention, tokamax, "H100", DENSE, config={"block_kv": 128}),
     "tokamax-sm90-persistent": control(
@@ -191,6 +206,18 @@ MISREADINGS = {
     "the order of stmatrix's registers": (
         "flash-attn-4-tma",
         r"(stmatrix[^{]*\{[^,]*)(,[^,]*)(,[^,]*)",
+        r"\1\3\2",
+        None,
+    ),
+    "the order of tcgen05.st's registers": (
+        "tokamax-sm100",
+        r"(tcgen05\.st[^{]*\{[^,]*)(,[^,]*)(,[^,]*)",
+        r"\1\3\2",
+        None,
+    ),
+    "the order of a 16x256b load's registers": (
+        "tokamax-sm100",
+        r"(16x256b[^{]*\{[^,]*)(,[^,]*)(,[^,]*)",
         r"\1\3\2",
         None,
     ),

@@ -8,7 +8,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import div, rem
-from jax_attn._src.kernels.ops.refs import Index, Predicate
+from jax_attn._src.kernels.jax_private.primitives import Pointer
+from jax_attn._src.kernels.ops import ptx
+from jax_attn._src.kernels.ops.ptx import SmemAddress
+from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate
+from jax_attn._src.kernels.ops.tiles import CHUNK, LINE, TileLayout
 from jax_attn._src.scheduler.tiles import QueryTile
 
 
@@ -60,6 +64,21 @@ class PackedRows:
     def vector_index(self, row: Index, q_heads: int) -> Index:
         """Among the [total_q, q_heads] of q and of the output."""
         return (self.queries.first_row + self.token(row)) * q_heads + self.head(row)
+
+    def start_copies(
+        self, q_ref: GmemRef, layout: TileLayout, tile: SmemAddress, thread: Index, threads: int
+    ) -> None:
+        """Of the queries into a tile, by so many threads."""
+        at_once, chunk = threads * CHUNK // LINE, rem(thread, 8)
+
+        @pl.loop(0, layout.rows // at_once)
+        def _(turn: Index) -> None:
+            row = turn * at_once + div(thread, 8)
+            source = Pointer(q_ref).plus(chunk, CHUNK)
+            source = source.plus(self.vector_index(row, q_ref.shape[1]), layout.row_bytes)
+            layout.copy_row(tile + layout.offset(row, chunk), source, thread, jnp.bool_(False))
+
+        ptx.commit_copies()
 
 
 @jax.tree_util.register_dataclass

@@ -17,7 +17,7 @@ from jax_attn._src.core.integers import div
 from jax_attn._src.kernels.blocks.mask import with_bounds
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.sequences import Sequences
-from jax_attn._src.kernels.blocks.split_kv import SplitInfo
+from jax_attn._src.kernels.blocks.split_kv import Partials, SplitInfo
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import Real
 from jax_attn._src.kernels.ops.refs import Index
@@ -63,6 +63,12 @@ class LongestFirst:
     @property
     def blocks(self) -> int:
         return min(self.work_tiles + self.partials, self.work_tiles * self.max_splits)
+
+    def declare_partials(self, call: Call) -> Partials | None:
+        if not self.partials:
+            return None
+        rows = min(self.tiling.tokens, call.q.shape[0]) * self.tiling.heads
+        return Partials.declare(self.partials, self.max_splits, rows, call.cache.v_head_dim)
 
     def for_own(
         self,

@@ -11,9 +11,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jax_attn._src.call import Call
+from jax_attn._src.core.integers import div, rem
 from jax_attn._src.core.mask import Mask
 from jax_attn._src.kernels.blocks.mask import narrowed
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
+from jax_attn._src.kernels.blocks.paged_kv import sees_bad_page, warps_share
 from jax_attn._src.kernels.blocks.segments import Piece, Segments
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.ops import ptx
@@ -29,6 +31,11 @@ class Tiling:
     heads: int  # of a work tile: a GQA group, or an equal slice of a large one
     block_kv: int
     min_tiles_per_split: int
+
+    @classmethod
+    def of(cls, rows: int, group: int, block_kv: int, min_tiles_per_split: int) -> "Tiling":
+        heads = pl.cdiv(group, pl.cdiv(group, rows))
+        return cls(rows // heads, heads, block_kv, min_tiles_per_split)
 
 
 @jax.tree_util.register_dataclass
@@ -70,11 +77,37 @@ class WorkTile[Split]:
         only = self.rows.only
         return self.queries if only is None else narrowed(call.meta, call.mask, self.queries, only)
 
+    def key_range(self, call: Call, block_kv: int) -> tuple[Index, Index]:
+        """No key outside it is to be loaded."""
+        first, end = self.readers(call).key_range(call.mask)
+        return first, jnp.minimum(end, self.tiles.stop * block_kv)
+
+    def checked(self, call: Call, block_kv: int, thread: Index, warps: int) -> "WorkTile[Split]":
+        """A bad page spoils all of a sequence. If it is one query tile, each split checks its own keys.
+
+        Also a barrier of the block, which has so many warps.
+        """
+        queries, (first, end) = self.queries, self.key_range(call, block_kv)
+        first = jnp.maximum(first, self.tiles.start * block_kv)
+        first = jnp.where(self.whole_sequence, first, queries.first_key)
+        end = jnp.where(self.whole_sequence, end, queries.end_key)
+        share = warps_share(queries, first, end, div(thread, ptx.LANES), warps)
+        invalid = sees_bad_page(call.meta, call.cache, call.mask, share, rem(thread, ptx.LANES))
+        invalid = ptx.any_thread(invalid | (queries.invalid != 0) | call.cache.lacks_layer())
+        queries = dataclasses.replace(queries, invalid=invalid.astype(jnp.int32))
+        return dataclasses.replace(self, rows=dataclasses.replace(self.rows, queries=queries))
+
     def next_token(self, call: Call, states: Iterable[RowState]) -> Index:
         """For `only`, and negative once the work tile is done. Also a barrier of the block."""
+        return self.token_after(
+            call, functools.reduce(operator.or_, (state.met_a_bad_value for state in states))
+        )
+
+    def token_after(self, call: Call, met_a_bad_value: Predicate) -> Index:
+        """Likewise."""
         only, tokens = self.rows.only, self.queries.tokens
         assert only is not None
-        spoiled = ptx.any_thread(functools.reduce(operator.or_, (state.met_a_bad_value for state in states)))
+        spoiled = ptx.any_thread(met_a_bad_value)
         spoiled = ptx.any_lane(spoiled)  # ptxas then knows that the lanes agree, and need not rejoin them.
         if call.meta.tree is None:  # Or else even one token is blind to some keys in its range.
             spoiled &= tokens > 1

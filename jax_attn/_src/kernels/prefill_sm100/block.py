@@ -1,0 +1,399 @@
+"""A block of the `tcgen05` kernels, which takes one work tile. Each warpgroup has one job.
+
+The first one or two take the softmax, a row for each thread, and store the output. The next gathers keys and
+values into rings in shared memory. One warp of the last starts the products.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_attn._src.call import Call
+from jax_attn._src.core.integers import div, rem
+from jax_attn._src.core.pool import Cache, Pool
+from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.blocks import kv_tile
+from jax_attn._src.kernels.blocks.epilogue import Output, store_row
+from jax_attn._src.kernels.blocks.kv_format import Reader
+from jax_attn._src.kernels.blocks.kv_tile import KVTile
+from jax_attn._src.kernels.blocks.mask import gaps
+from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather
+from jax_attn._src.kernels.blocks.scores import RowScores, negates
+from jax_attn._src.kernels.blocks.sequences import Sequences
+from jax_attn._src.kernels.blocks.softmax import RowState
+from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
+from jax_attn._src.kernels.cards import Target
+from jax_attn._src.kernels.ops import mbarrier, ptx, tensor_memory
+from jax_attn._src.kernels.ops.mbarrier import Barriers
+from jax_attn._src.kernels.ops.parked import PARKING_BYTES, Parked
+from jax_attn._src.kernels.ops.ptx import THREADS, SmemAddress
+from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate, SmemRef
+from jax_attn._src.kernels.ops.tensor_memory import InShared, Product, TmemAddress
+from jax_attn._src.kernels.ops.tiles import TileLayout
+from jax_attn._src.kernels.prefill_sm100.softmax import RowSoftmax
+from jax_attn._src.kernels.schedule.longest_first import LongestFirst
+from jax_attn._src.kernels.schedule.work import Tiling, WorkTile
+
+WARPS = 4  # of a warpgroup
+CONTROL_BYTES = PARKING_BYTES + 512  # the parked work tile, tensor memory's address, and the barriers
+_REGISTERS = {"softmax": 200, "gather": 72, "products": 40}  # with two warpgroups for the softmax
+_STORED_AT_ONCE = 64  # columns
+
+type Work = WorkTile[SplitInfo]
+type Fetch = Callable[[], Work]  # from shared memory, so that it holds no register in between
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Shared memory holds Q, the rings, the mainloop's own bytes, and `CONTROL_BYTES`."""
+
+    card: Target
+    tuned: tuning.Tcgen05
+    reader: Reader
+    group: int
+    q: TileLayout
+    softmax_groups: int
+    rings: tuple[tuple[TileLayout, int], ...]  # a tile and the slots: for K, and for V unless it is in K
+    own_bytes: int = 0
+
+    @property
+    def block_kv(self) -> int:
+        return self.rings[0][0].rows
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling.of(self.q.rows, self.group, self.block_kv, self.tuned.min_tiles_per_split)
+
+    def after(self, rings: int) -> int:
+        """The offset of what follows so many rings."""
+        return self.q.size + sum(layout.size * slots for layout, slots in self.rings[:rings])
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.after(len(self.rings)) + self.own_bytes + CONTROL_BYTES
+
+
+class Mainloop(Protocol):
+    """What a kernel adds. `done` counts the KV tiles of earlier passes, for the barriers' phases."""
+
+    @property
+    def barriers(self) -> Sequence[Barriers]: ...
+
+    def prepare_q(self, tmem: TmemAddress) -> None:
+        """In a softmax thread, whose copies of Q have landed."""
+
+    def multiply(self, tmem: TmemAddress, work: Work, done: Index) -> None:
+        """In the products' warp."""
+
+    def attend(self, tmem: TmemAddress, work: Fetch, done: Index) -> Predicate:
+        """In a softmax thread. It ends with `Thread.store`, and returns what that does."""
+
+
+def run(
+    call: Call, config: Config, mainloop: Callable[[Thread], Mainloop], name: str
+) -> tuple[Array, Array | None, Cache]:
+    tiling = config.tiling
+    scheduler = LongestFirst.plan(call, tiling, config.card.num_sms, call.meta.batch)
+
+    def kernel(
+        block: Index, call: Call, out: GmemRef, lse: GmemRef | None, partials: Partials | None, smem: SmemRef
+    ) -> None:
+        index = ptx.thread()
+        warp = ptx.shuffle(div(index, ptx.LANES), jnp.int32(0))  # ptxas then knows that the lanes agree.
+        thread = Thread(call, config, out, lse, partials, ptx.shared_address(smem), index, warp)
+        sequences = Sequences.checked(call.meta, call.q.shape[0], thread.lane)
+        scheduler.for_own(
+            call, sequences, block, thread.lane, functools.partial(thread.run, mainloop(thread))
+        )
+
+    out, lse, _ = config.card.launch(
+        kernel,
+        name=name,
+        blocks=scheduler.blocks,
+        warpgroups=config.softmax_groups + 2,
+        out_type=(*Output.declare(call), scheduler.declare_partials(call)),
+        scratch=ptx.raw_buffer(config.shared_bytes),
+    )(call)
+    return out, lse, call.cache
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """The block's KV tile number n has slot n % slots."""
+
+    layout: TileLayout
+    address: SmemAddress
+    filled: Barriers
+    read: Barriers
+
+    def slot(self, turn: Index) -> SmemAddress:
+        return self.address + rem(turn, self.filled.count) * self.layout.size
+
+    def operand(self, turn: Index, *, transposed: bool, landed: bool = False) -> InShared:
+        """Waits for it, unless it is known to have `landed`."""
+        if not landed:
+            self.filled.wait(turn)
+            ptx.fence_for_wgmma()  # A `cp.async` arrives without one.
+        return InShared(self.layout, self.slot(turn), transposed)
+
+    def free(self, turn: Index) -> None:
+        """Once the products so far are complete."""
+        tensor_memory.commit(self.read.at(turn))
+
+    def wait_for_products(self, turn: Index) -> None:
+        self.read.wait(turn)
+        tensor_memory.acquire()
+
+
+@dataclasses.dataclass(frozen=True)
+class Thread:
+    call: Call
+    config: Config
+    out_ref: GmemRef
+    lse_ref: GmemRef | None
+    partials: Partials | None
+    smem: SmemAddress
+    index: Index
+    warp: Index
+
+    def run(self, mainloop: Mainloop, work: Work) -> None:
+        config, groups, warp = self.config, self.config.softmax_groups, self.warp
+        multiplies = warp == (groups + 1) * WARPS
+        pl.when(warp < groups * WARPS)(
+            lambda: work.rows.start_copies(self.call.q, config.q, self.smem, self.index, groups * THREADS)
+        )
+        pl.when(multiplies)(lambda: self._prepare(mainloop))
+        if combine := self._combine(work):
+            combine.prepare()
+        work = work.checked(self.call, config.block_kv, self.index, (groups + 2) * WARPS)
+        parked = Parked.store(work, self._control, self.index)
+        self._meet()
+
+        def job(name: str, body: Callable[[], None]) -> Callable[[], None]:
+            def start() -> None:
+                if groups > 1:
+                    plgpu.set_max_registers(
+                        _REGISTERS[name], action="increase" if name == "softmax" else "decrease"
+                    )
+                body()
+
+            return start
+
+        softmax = job("softmax", lambda: self._softmax(mainloop, parked))
+        gather = job("gather", lambda: self._each_pass(parked, lambda work, done: self._gather(work(), done)))
+        products = job("products", lambda: self._products(mainloop, parked, multiplies))
+        lax.cond(
+            warp < groups * WARPS, softmax, lambda: lax.cond(warp < (groups + 1) * WARPS, gather, products)
+        )
+
+    # For the mainloop.
+
+    @property
+    def lane(self) -> Index:
+        return rem(self.index, ptx.LANES)
+
+    @property
+    def own_bytes(self) -> SmemAddress:
+        return self.smem + self.config.after(len(self.config.rings))
+
+    @property
+    def rings(self) -> list[Ring]:
+        rings, first = [], 1
+        for number, (layout, slots) in enumerate(self.config.rings):
+            filled, read = self._barriers(first, slots, THREADS), self._barriers(first + slots, slots, 1)
+            rings.append(Ring(layout, self.smem + self.config.after(number), filled, read))
+            first += 2 * slots
+        return rings
+
+    def barriers(self, first: Index | int, count: int, arrivals: int) -> Barriers:
+        """The mainloop's, from its `first` on."""
+        return self._barriers(first + 1 + 2 * sum(slots for _, slots in self.config.rings), count, arrivals)
+
+    def product(self, rows: int, columns: int, signed_for: Work | None = None) -> Product:
+        """The scores get the gain's sign from their product."""
+        negated = signed_for is not None and negates(self.call, signed_for.rows.kv_head)
+        return Product(rows, columns, self.config.reader.q_dtype, negated)
+
+    def row(self, work: Work, row: Index, output: TmemAddress, columns: int) -> tuple[RowScores, RowSoftmax]:
+        scores = RowScores.of(self.call, work.rows, row, self._unit)
+        return scores, RowSoftmax(
+            scores.scale, self.config.tuned, self.config.reader.q_dtype, output, columns
+        )
+
+    def wait_for_output(self, softmax: RowSoftmax, work: Work, done: Index) -> None:
+        last = done + work.tiles.count - 1
+        lax.cond(last >= done, lambda: self.rings[-1].wait_for_products(last), softmax.clear_output)
+
+    def store(
+        self, work: Work, first_row: Index, state: RowState, output: TmemAddress, channels: int, left: Index
+    ) -> Predicate:
+        """The warp's 32 rows, whose columns from `output` on are so many `channels` from `left` on.
+
+        `state` is `Statistics.state` of this lane's row. Returns whether a row met a bad value.
+        """
+        state = state.spoiled(work.queries.invalid != 0)
+
+        def sixteen(top: Index, at: Index, width: int, spoiled: Predicate) -> Predicate:
+            loaded = tensor_memory.load_rows(output + top * tensor_memory.LANE + at, _STORED_AT_ONCE)
+            for below, acc in zip((0, 8), loaded, strict=True):
+                row = top + div(self.lane, 4) + below
+                row_max, row_sum, undo = (
+                    ptx.shuffle(x, row) for x in (state.row_max, state.row_sum, *state.acc)
+                )
+                own = RowState(row_max, row_sum, [x * undo for x in acc[: width // 4]])
+                store_row(self._output(work), self._combine(work), first_row + row, left + at, own)
+                spoiled |= own.met_a_bad_value
+            return spoiled
+
+        whole, rest = divmod(channels, _STORED_AT_ONCE)
+        spoiled = jnp.bool_(False)
+        for start, count, width in (0, whole, _STORED_AT_ONCE), (whole, int(rest > 0), rest):
+
+            def step(i: Index, spoiled: Predicate, width: int = width) -> Predicate:
+                return sixteen(16 * rem(i, 2), div(i, 2) * _STORED_AT_ONCE, width, spoiled)
+
+            if count:
+                spoiled = lax.fori_loop(jnp.int32(2 * start), jnp.int32(2 * (start + count)), step, spoiled)
+        return spoiled
+
+    # The jobs.
+
+    def _prepare(self, mainloop: Mainloop) -> None:
+        tensor_memory.allocate(self._control + PARKING_BYTES)
+        of_rings = (each for ring in self.rings for each in (ring.filled, ring.read))
+        every = [self._q_is_ready, *of_rings, *mainloop.barriers]
+
+        @pl.when(self.lane == 0)
+        def _() -> None:
+            for barriers in every:
+                barriers.initialise()
+            mbarrier.fence_initialisation()
+
+    def _each_pass(self, parked: Parked[Work], body: Callable[[Fetch, Index], Predicate | None]) -> None:
+        """One for all the tokens, and if that is spoiled one for each. The whole block meets after each."""
+
+        def one_pass(token: Index | None, done: Index) -> tuple[Index, Index]:
+            def fetch() -> Work:
+                return parked.load() if token is None else parked.load().only(token)
+
+            spoiled = body(fetch, done)
+            self._meet()
+            if token is None:
+                return jnp.int32(-1), done
+            following = fetch().token_after(self.call, jnp.bool_(False) if spoiled is None else spoiled)
+            return following, done + fetch().tiles.count
+
+        if not self.call.hides_within_a_sequence:
+            one_pass(None, jnp.int32(0))
+            return
+
+        def again(state: tuple[Predicate, Index, Index]) -> tuple[Predicate, Index, Index]:
+            token, done = one_pass(*state[1:])
+            return token >= 0, token, done
+
+        lax.while_loop(lambda state: state[0], again, (jnp.bool_(True), jnp.int32(-1), jnp.int32(0)))
+
+    def _softmax(self, mainloop: Mainloop, parked: Parked[Work]) -> None:
+        tmem = tensor_memory.of_warp(self._tmem(), self.warp)
+        ptx.wait_for_copies(in_flight=0)
+        mainloop.prepare_q(tmem)
+        ptx.fence_for_wgmma()
+        self._q_is_ready.arrive(jnp.int32(0))
+        self._each_pass(parked, functools.partial(mainloop.attend, tmem))
+        # The other warps have left, or soon will, and so do not count at the combine's barriers.
+        if combine := self._combine(work := parked.load()):
+            output, part = self._output(work), (div(self.warp, WARPS), self.config.softmax_groups)
+            combine.run(functools.partial(output.each_vector, part=part), output.store)
+
+    def _products(self, mainloop: Mainloop, parked: Parked[Work], multiplies: Predicate) -> None:
+        def one_pass(work: Fetch, done: Index) -> None:
+            @pl.when(multiplies)
+            def _() -> None:
+                self._q_is_ready.wait(jnp.int32(0))
+                tensor_memory.acquire()
+                mainloop.multiply(self._tmem(), work(), done)
+
+        self._each_pass(parked, one_pass)
+        pl.when(multiplies)(lambda: tensor_memory.free(self._tmem()))
+
+    def _gather(self, work: Work, done: Index) -> None:
+        """K runs a tile ahead of V, as the products do. An 8-bit tile is widened a step after its start."""
+        call, config, rows, count = self.call, self.config, self.config.block_kv // WARPS, work.tiles.count
+        first_row, converts = rem(self.warp, WARPS) * rows, config.reader.converts
+        keys = work.queries.table_start, work.rows.kv_head, *work.key_range(call, config.block_kv)
+        in_a_gap = gaps(call.meta, call.mask, work.readers(call))
+        gather = WarpGather(call.meta, call.cache, *keys, first_row, rows, self.lane, in_a_gap)
+
+        def advance(ring: Ring, pool: Pool, step: Index, lookup: PageLookup) -> None:
+            def tile(step: Index) -> KVTile:
+                own = dataclasses.replace(gather, lane=ptx.unforeseen(self.lane))
+                return KVTile(own, pool, config.reader, ring.layout, ring.slot(done + step))
+
+            def widen() -> None:
+                ptx.wait_for_copies(in_flight=len(self.rings) - 1)
+                tile(step - 1).widen()
+                ptx.fence_for_wgmma()
+                ring.filled.arrive(done + step - 1)
+
+            def start() -> None:
+                ring.read.wait(done + step, earlier=True)
+                tile(step).start(lookup)
+                if not converts:
+                    ring.filled.arrive_after_copies(done + step)
+
+            if converts:
+                pl.when((step > 0) & (step <= count))(widen)
+            pl.when((step >= 0) & (step < count))(start)
+            if converts:
+                ptx.commit_copies()
+
+        def look_up(step: Index | int) -> PageLookup:
+            return gather.look_up((work.tiles.start + step) * config.block_kv)
+
+        def each_ring(step: Index, lookups: list[PageLookup]) -> list[PageLookup]:
+            following = look_up(step + 1)
+            for lag, (ring, pool) in enumerate(zip(self.rings, call.cache.pools(), strict=False)):
+                advance(ring, pool, step - lag, lookups[lag])
+            return [following, *lookups[:-1]]
+
+        steps = count + (len(self.rings) - 1 + converts)
+        lax.fori_loop(jnp.int32(0), steps, each_ring, [look_up(0)] * len(self.rings))
+
+    def _meet(self) -> None:
+        tensor_memory.release()
+        ptx.sync_block()
+        tensor_memory.acquire()
+
+    @property
+    def _control(self) -> SmemAddress:
+        return self.own_bytes + self.config.own_bytes
+
+    def _tmem(self) -> TmemAddress:
+        return ptx.load(self._control, 1, jnp.int32, PARKING_BYTES)[0]
+
+    def _barriers(self, first: Index | int, count: int, arrivals: int) -> Barriers:
+        return Barriers(self._control + PARKING_BYTES + (first + 1) * mbarrier.BYTES, count, arrivals)
+
+    @property
+    def _q_is_ready(self) -> Barriers:
+        return self._barriers(0, 1, self.config.softmax_groups * THREADS)
+
+    @property
+    def _unit(self) -> float:
+        return kv_tile.unit(self.call, self.config.reader)
+
+    def _output(self, work: Work) -> Output:
+        return Output(
+            self.call.params, self.out_ref, self.lse_ref, work.rows, rem(self.index, THREADS), self._unit
+        )
+
+    def _combine(self, work: Work) -> Combine | None:
+        return Combine(self.partials, work.split, self.index) if self.partials else None

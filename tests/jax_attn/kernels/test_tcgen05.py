@@ -1,0 +1,134 @@
+"""Blackwell's `tcgen05` kernels, compiled and in the emulator."""
+
+import dataclasses
+import functools
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from parity._src.cases import edits, options
+from parity._src.cases.case import Case
+from tests import emulator
+from tests.gate.environments import JAX_VERSIONS, needs_linux
+from tests.jax_attn.kernels.test_decode import arrivals, padded
+
+pytestmark = needs_linux
+full = functools.partial(pytest.param, marks=pytest.mark.full)
+
+
+def check(case, kernel="prefill", **settings):
+    """Gives the launch that attends."""
+    *_, launch = emulator.check(case, "B200", kernel=kernel, **{"num_sms": 16} | settings)
+    assert any(opcode.startswith("tcgen05.mma") for opcode in launch.by_opcode)
+    return launch
+
+
+def seed_prefill(kv_lens, q_lens, **fields):
+    """20/4 heads of 128 and pages of 64. All share a compiled kernel."""
+    fields |= {"q_heads": 20, "kv_heads": 4, "padded_rows": 160 - sum(q_lens)}
+    return padded(kv_lens, 1536, q_lens=q_lens, **fields)
+
+
+def rising(bits):
+    """Makes every row's largest weight grow by about so many bits in every 128 keys."""
+
+    def edit(case, inputs):
+        slope = bits / 128 * np.log(2) / (case.scale or case.head_dim**-0.5)
+        inputs.q.mul_(0.25)[..., -1] = 1
+        for table, length in zip(inputs.page_table, case.kv_lens, strict=True):
+            key = torch.arange(length)
+            ramp = (slope * key[:, None]).to(inputs.k_cache.dtype)
+            inputs.k_cache[table[key // case.page_size].long(), key % case.page_size, :, -1] = ramp
+        return inputs
+
+    return edit
+
+
+RISES = 0.6, 3.9, 7.9, 8.5, 40, -20  # A rise of up to 8 leaves the output as it is.
+
+
+def test_the_seed_prefill_in_every_order():
+    assert not arrivals(check(seed_prefill((155, 0, 3), (155, 0, 3))))
+    assert arrivals(check(seed_prefill((1500, 129, 40), (20, 53, 1)), seed=1, garbage="random"))
+    check(seed_prefill((5, 700, 256), (30, 1, 102)), seed=2)
+    check(seed_prefill((1500, 9, 9), (9, 9, 9), edits=(edits.overwrite("page_table", (0, 20), -1),)), seed=3)
+
+
+def test_a_maximum_that_keeps_rising_stays_within_the_rule():
+    def loads_of_tensor_memory(bits):
+        launch = check(seed_prefill((1100, 0, 0), (20, 0, 0), edits=(rising(bits),)), seed=RISES.index(bits))
+        return sum(count for opcode, count in launch.by_opcode.items() if opcode.startswith("tcgen05.ld"))
+
+    never, seldom, *_, always, falling = map(loads_of_tensor_memory, RISES)
+    assert never == falling <= seldom < always
+
+
+def dropped(pattern):
+    return functools.partial(re.sub, rf"(@\w+ )?{pattern}[^;]*;", "")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kind"),
+    [
+        (r"tcgen05\.dealloc", "tensor memory"),
+        (r"tcgen05\.commit", "deadlock"),
+        full(r"tcgen05\.wait::st", "wait"),
+        full(r"tcgen05\.fence::before", "tcgen05 fence"),
+        full(r"tcgen05\.fence::after", "tcgen05 fence"),
+        full(r"fence\.proxy", "proxy fence"),
+    ],
+)
+def test_a_dropped_instruction_is_a_fault(pattern, kind):
+    with pytest.raises(emulator.Fault, match=f"^{kind}:"):
+        check(seed_prefill((300, 0, 0), (20, 0, 0)), edit=dropped(pattern))
+
+
+BASE = Case(name="", kv_lens=(700, 0, 150), q_lens=(60, 2, 9), q_heads=5, kv_heads=1, edits=options.GARBAGE)
+SCORES = {"softcap": 1.5, "sinks": True, "scale": -0.1, "traced_scale": True}
+E4M3 = {"kv_dtype": "float8_e4m3fn", "kv_scales": "heads"}
+INT8 = {"kv_dtype": "int8", "scale_groups": 2}
+# tests/parity gives the B200 its turn at the other options and sizes.
+PREFILL = {
+    "64-every-row-mask": {"head_dim": 64, "page_size": 1, "tree_columns": 60, "key_range": "scattered"},
+    "256-window": {"head_dim": 256, "page_size": 12, "window_size": (300, 0), "alibi": "batch"} | SCORES,
+    "192-128-packed": {"head_dim": 192, "v_head_dim": 128, "packed": True, "edits": (), "spare_pages": 9},
+    "scaled-chunks": INT8 | {"attention_chunk": 330, "dtype": "float16", "append": True},
+    "72-40-fp8": E4M3 | {"head_dim": 72, "v_head_dim": 40, "causal": False, "q_heads": 127},
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("number", "name"), list(enumerate(PREFILL)))
+def test_prefill_with_each_option(number, name):
+    case = dataclasses.replace(BASE, **PREFILL[name])
+    for seed in range(2):
+        check(case, seed=seed, jax=JAX_VERSIONS[-1 - number % len(JAX_VERSIONS)])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("fields", "tuned"),
+    [({"head_dim": 256}, {}), ({"head_dim": 64}, {"polynomial": False, "lazy_rescale": False})],
+    ids=["one-query-tile", "plain-variants"],
+)
+def test_a_rising_maximum_with_weights_in_float16(fields, tuned):
+    for seed, bits in enumerate(RISES):
+        case = dataclasses.replace(BASE, dtype="float16", edits=(rising(bits),), num_splits=1, **fields)
+        check(case, seed=seed, tuned={"tcgen05": tuned})
+
+
+LATENT = {
+    "128-heads": {"q_lens": None, "q_heads": 128, "append": True},
+    "drafts-from-the-packed-pool": {"q_lens": (3, 0, 2), "q_heads": 48, "packed_latent": True, "sinks": True},
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", LATENT)
+def test_mla(name):
+    case = dataclasses.replace(BASE, **options.MLA | LATENT[name])
+    assert arrivals(check(case, "mla"))
+    for seed, bits in enumerate(RISES[2:5], 1):
+        check(dataclasses.replace(case, edits=(rising(bits), *options.GARBAGE)), "mla", seed=seed)
