@@ -21,7 +21,7 @@ LAYERS = [
     ["kernels.schedule"],
     ["kernels.prefill_sm80", "kernels.prefill_sm90", "kernels.prefill_sm100"],
     ["kernels.append", "kernels.cascade"],
-    ["kernels.decode_sm80"],
+    ["kernels.backward", "kernels.decode_sm80"],
     ["kernels.mla_sm90", "kernels.mla_sm100"],
     ["kernels.select", "self_check"],
     ["launch"],

@@ -50,8 +50,8 @@ class Pallas:
             H100 in the interpreter. JAX's CUDA plugin keeps the first compute capability that it compiles
             for, so a process that lowers for a device with a second one is refused.
         interpret: Run Hopper's prefill kernel on the host, for every call and card, with race detection.
-            It takes about 0.1 s a tile of keys, and needs JAX 0.12.1 or later. Set 64-bit mode through
-            `jax.config`, which its threads see, and not in a `with` block.
+            It takes about 0.1 s a tile of keys, needs JAX 0.12.1 or later, and has no gradient. Set 64-bit
+            mode through `jax.config`, which its threads see, and not in a `with` block.
         num_sms: Plan for this many SMs. None is all of the card's, or 3 in the interpreter.
         check: Also compute each call with XLA, on the same device, and raise if the two differ by more than
             rounding. It needs no torch, returns the kernel's own bits, and works wherever the call does,
@@ -63,7 +63,8 @@ class Pallas:
             exactly 0 and -inf, and rows with invalid metadata NaN. After an append, a checksum of every
             vector in all layers is compared, so a stray write shows too. A row is not judged if it has a
             non-finite query or key, or a non-finite value in its sequence and KV head, or if it appends to
-            the same slot as another. Nor is attention whose output and LSE are both unused.
+            the same slot as another. Nor is attention whose output and LSE are both unused. Under `jax.grad`,
+            each finite vector of dq, dk and dv is judged too, by the pass rule for gradients.
 
             The error is a `jax.errors.JaxRuntimeError` from a host callback, at the latest when a result is
             read. It says "the Pallas kernels and XLA differ", and names the worst row and head, the card
@@ -158,18 +159,41 @@ def _attend(call: Call, *, target: Target | None, check: bool) -> Result:
     def run(call: Call) -> Result:
         return _run(call, _if_proven(call, target, check), check)
 
+    def backward(given: Backward) -> Gradients:
+        with _usual_settings(target):
+            return _backward(given, target=target, check=check)
+
     forward = batching.mappable(run, serves, functools.partial(_usual_settings, target))
-    return gradients.differentiable(forward, functools.partial(_backward, target=target))(call)
+    return gradients.differentiable(forward, backward)(call)
 
 
-@functools.partial(jax.jit, static_argnames="target")
-def _backward(given: Backward, *, target: Target | None) -> Gradients:
-    if target is not None:
-        reason = "the Pallas kernels have no backward pass"
+@functools.partial(jax.jit, static_argnames=("target", "check"))
+def _backward(given: Backward, *, target: Target | None, check: bool) -> Gradients:
+    def by_xla() -> Gradients:
+        return vary_like(xla_backward.gradients(given), given)
+
+    if target is None:
+        return by_xla()
+    try:
+        variant = launch.backward_variant(given, target)
+        if _needs_a_trial(target, check):
+            trial.require_passed(given.call, target, variant)
+    except NotImplementedError as reason:
         if not target.optional:
-            raise NotImplementedError(reason)
-        _warn_once(reason)
-    return xla_backward.gradients(given)
+            raise
+        _warn_once(str(reason))
+        return by_xla()
+
+    def by_kernels() -> Gradients:
+        found = vary_like(launch.gradients(given, target, variant.splits), given)
+        return self_check.checked_gradients(found, given, target) if check else found
+
+    return lax.platform_dependent(cuda=by_kernels, default=by_xla) if target.optional else by_kernels()
+
+
+def _needs_a_trial(target: Target, check: bool) -> bool:
+    """Other kernels are judged on every call, or by the tuner."""
+    return not check and target.candidate is None
 
 
 def _if_proven(call: Call, target: Target | None, check: bool) -> Target | None:
@@ -179,7 +203,7 @@ def _if_proven(call: Call, target: Target | None, check: bool) -> Target | None:
     try:
         if launch.kernel_name(call, target) is None:
             return None
-        if not check and target.candidate is None:  # Those are judged on every call, or by the tuner.
+        if _needs_a_trial(target, check):
             trial.require_passed(call, target)
     except NotImplementedError as reason:
         if not target.optional:

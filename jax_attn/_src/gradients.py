@@ -38,12 +38,13 @@ def differentiable(
             saved, d_out=d_out, d_lse=None if isinstance(d_lse, SymbolicZero) else d_lse
         )
         given = without_gradient(given, _ONLY_ONCE)
-        found = Gradients(None, None)
+        found = Gradients()
         if call.q.size and (given.of_q or given.of_pools):
             found = vary_like(jax.custom_batching.sequential_vmap(backward)(given), call)
         none = jax.tree.map(lambda _: None, call)
         sinks = None if call.params.sinks is None else given.d_sinks()
-        return (_with(none, found.q, found.pools or none.cache.arrays, sinks),)
+        pools = none.cache.arrays if found.k is None or found.v is None else given.as_pools(found.k, found.v)
+        return (_with(none, found.q, pools, sinks),)
 
     attend = jax.custom_vjp(forward)
     attend.defvjp(forward_rule, backward_rule, symbolic_zeros=True)

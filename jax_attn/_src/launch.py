@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_attn._src.call import Call
-from jax_attn._src.kernels import append, decode_sm80, select
+from jax_attn._src.cotangents import Backward, Gradients
+from jax_attn._src.kernels import append, backward, decode_sm80, select
 from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.append import NewTokens
 from jax_attn._src.kernels.cards import Target
@@ -43,6 +45,25 @@ def attend(call: Call, target: Target) -> select.Results:
         return out, out[..., 0], append.appended(call, target).cache
 
     return lowering.with_kernels(kernels, call, interpret=target.interpret)
+
+
+class BackwardVariant(NamedTuple):
+    """What decides the backward kernels' code, beside the call's options."""
+
+    of_q: bool
+    of_pools: bool
+    splits: int
+
+
+def backward_variant(given: Backward, target: Target) -> BackwardVariant:
+    """Of a call that a forward kernel serves. Raises NotImplementedError with the reason if there is none."""
+    if need := backward.refusal(given.call, target):
+        raise NotImplementedError(f"the Pallas kernels need {need}")
+    return BackwardVariant(given.of_q, given.of_pools, backward.splits(given.call, target))
+
+
+def gradients(given: Backward, target: Target, splits: int) -> Gradients:
+    return lowering.with_kernels(lambda own: backward.gradients(own, target, splits), given, interpret=False)
 
 
 @contextlib.contextmanager

@@ -133,7 +133,7 @@ def test_the_allowance_is_the_pass_rule(case, monkeypatch):
     """Never less than the rule's own, so no right kernel fails; and more only by float32's share."""
 
     def allowances(call, _):
-        return *self_check._allowances(call, *attention.attend_and_measure(call)), ()
+        return *self_check.allowances.of_results(call, *attention.attend_and_measure(call)), ()
 
     monkeypatch.setattr(dispatch, "attend", allowances)
     inputs = case.inputs()

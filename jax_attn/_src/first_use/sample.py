@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from jax_attn._src.call import Call
-from jax_attn._src.core.metadata import Entry, Metadata
+from jax_attn._src.core import kv_format
+from jax_attn._src.core.kv_format import Format
+from jax_attn._src.core.metadata import Entry, Metadata, Unpaged
 from jax_attn._src.core.pool import LAYOUTS, Cache
 from jax_attn._src.core.rows import encode_tree
 from jax_attn._src.core.scores import ScoreParams
@@ -41,7 +43,16 @@ def filled(call: Call) -> Call:
     rng, cache = np.random.default_rng(0), call.cache
 
     def normal(x: Any) -> np.ndarray:
-        return np.resize(rng.normal(size=_PERIOD).astype(x.dtype), x.shape)
+        return _normal(rng, x.shape, x.dtype)
+
+    def pool(x: Any) -> Any:
+        if not cache.is_scaled:
+            return normal(x)
+        # Of many magnitudes, so that a neighbour's scale is far off.
+        format, tokens = Format.of(x), _normal(rng, x.shape, np.float32)
+        sizes = rng.uniform(0.25, 2, (*x.shape[:-1], format.groups or 1))
+        tokens *= sizes.astype(np.float32).repeat(x.shape[-1] // sizes.shape[-1], axis=-1)
+        return jax.jit(kv_format.stored, static_argnums=1)(tokens, format)
 
     def uniform(x: Any, low: float, high: float) -> np.ndarray | None:
         return None if x is None else rng.uniform(low, high, x.shape).astype(x.dtype)
@@ -51,11 +62,12 @@ def filled(call: Call) -> Call:
         scale=uniform(given.scale, usual_scale, 2 * usual_scale),
         k_scale=uniform(given.k_scale, 0.5, 2),
         v_scale=uniform(given.v_scale, 0.5, 2),
+        q_scale=uniform(given.q_scale, 0.5, 2),
         slopes=uniform(given.slopes, 0.001, 0.01),
         sinks=uniform(given.sinks, 2, 6),
     )
     layer = None if cache.layer is None else np.array([len(cache.arrays[0]) - 1], np.int32)
-    q, pools, new = jax.tree.map(normal, (call.q, cache.arrays, call.new))
+    (q, new), pools = jax.tree.map(normal, (call.q, call.new)), tuple(map(pool, cache.arrays))
     return dataclasses.replace(
         call,
         q=q,
@@ -67,28 +79,43 @@ def filled(call: Call) -> Call:
     )
 
 
+def cotangents(call: Call) -> tuple[np.ndarray, np.ndarray]:
+    """Of the output and of the LSE."""
+    rng, rows = np.random.default_rng(1), call.q.shape[:2]
+    return _normal(rng, (*rows, call.cache.v_head_dim), call.out_dtype), _normal(rng, rows, np.float32)
+
+
+def _normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return np.resize(rng.normal(size=_PERIOD).astype(dtype), shape)
+
+
 def _resized(call: Call, batch: int, queries: int) -> Call:
     cache, meta, slopes = call.cache, call.meta, call.params.slopes
-    width = _cdiv(_keys(call), cache.page_size)
-    if meta.entries.page_start is None:
+    width, pages = _cdiv(_keys(call), cache.page_size), _cdiv(2 * _keys(call), cache.page_size) + 1
+    table: Any
+    if meta.is_packed:
+        table = Unpaged(pages := min(meta.max_pages, pages))
+    elif meta.entries.page_start is None:
         table = _blank(meta.page_table, batch, min(meta.max_pages, width))
     else:
         table = _blank(meta.page_table, min(meta.max_pages, batch * width))
 
     def pool(x: Any) -> np.ndarray:
         shape, axes = list(x.shape), LAYOUTS[cache.layout]
-        shape[axes.index("pages") - len(axes)] = _cdiv(2 * _keys(call), cache.page_size) + 1
+        shape[axes.index("pages") - len(axes)] = pages
         return _blank(x, *shape) if cache.layer is None else _blank(x, min(len(x), 2), *shape[1:])
 
     def rows[T](tree: T, count: int) -> T:
         return jax.tree.map(lambda x: _blank(x, count, *x.shape[1:]), tree)
 
-    row_masks = rows((meta.key_range, meta.tree), queries)
+    row_masks = rows((meta.key_range, meta.tree, meta.topk), queries)
     return dataclasses.replace(
-        call.with_pools(tuple(map(pool, cache.arrays))),
+        call.with_pools(jax.tree.map(pool, cache.arrays)),
         q=rows(call.q, queries),
         new=rows(call.new, queries),
-        meta=Metadata(table, rows(meta.entries, batch), rows(meta.cu_q_lens, batch + 1), *row_masks),
+        meta=Metadata(
+            table, rows(meta.entries, batch), rows(meta.cu_q_lens, batch + 1), *row_masks, meta.topk_block
+        ),
         params=dataclasses.replace(
             call.params, slopes=slopes if slopes is None or len(slopes) == 1 else rows(slopes, batch)
         ),
@@ -116,11 +143,13 @@ def _metadata(call: Call, rng: np.random.Generator) -> Metadata:
     seq = np.minimum(np.searchsorted(bounds, np.arange(total_q), "right") - 1, meta.batch - 1)
     key_range = kv_lens[seq, None] * rng.uniform([-0.1, 0.8], [0.2, 1.1], (total_q, 2))
     made = Metadata(
-        page_table,
+        meta.page_table if meta.is_packed else page_table,
         Entry(kv_lens, starts, None if meta.entries.q_offset is None else kv_lens - q_lens - 1),
         None if meta.cu_q_lens is None else bounds,
         None if meta.key_range is None else key_range,
         None if meta.tree is None else _tree(np.arange(total_q) - bounds[seq], meta.tree.shape[1]),
+        None if meta.topk is None else _selection(_cdiv(kv_lens[seq], meta.topk_block), meta.topk.shape, rng),
+        meta.topk_block,
     )
     return jax.tree.map(lambda x: np.asarray(x, np.int32), made)
 
@@ -141,6 +170,11 @@ def _table(cache: Cache, kv_lens: np.ndarray, rng: np.random.Generator) -> tuple
     table = np.full((len(kv_lens), counts.max()), -1)
     table[np.arange(counts.max()) < counts[:, None]] = rng.permutation(cache.num_pages)[: ends[-1]]
     return table, np.minimum(kv_lens, counts * cache.page_size)
+
+
+def _selection(blocks: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """Of so many blocks for each query, with repeats, and with some entries that select nothing."""
+    return np.floor(rng.uniform(-0.1, 1.1, shape) * blocks[:, None, None])
 
 
 def _tree(nodes: np.ndarray, columns: int) -> Any:

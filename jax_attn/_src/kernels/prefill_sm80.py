@@ -32,6 +32,7 @@ from jax_attn._src.kernels.blocks.segments import Piece, Segments
 from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
+from jax_attn._src.kernels.blocks.tile_loop import fold_tiles
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops import tiles as tile_ops
@@ -443,7 +444,7 @@ class Mainloop:
             return tile + 1, lookup, self._pv(own, weights, states)
 
         empty = [RowState.empty(self.channels // 4, self.scale.floor) for _ in self.scores]
-        _, _, states = _fold_tiles(self.tiles, attend, (self.tiles().start, lookup, empty))
+        _, _, states = fold_tiles(self.tiles, attend, (self.tiles().start, lookup, empty))
         ptx.wait_for_copies(in_flight=0)
         return [state.summed(_KEY_LANES, self.scale, self.config.block_kv // 4) for state in states]
 
@@ -518,25 +519,6 @@ class Mainloop:
             for a, upper, lower in zip(lefts, sums[::2], sums[1::2], strict=True):
                 result = ptx.mma(a, b, upper[at] + lower[at], self.config.reader.q_dtype)
                 upper[at], lower[at] = result[:2], result[2:]
-
-
-def _fold_tiles(tiles: Callable[[], KVTiles], attend: Callable[..., _Carry], carry: _Carry) -> _Carry:
-    """In the order of the keys, with one copy of the code for both edges."""
-
-    def until(stop: Index, carry: _Carry, *, on_edge: bool) -> _Carry:
-        return lax.while_loop(
-            lambda carry: carry[0] < stop, functools.partial(attend, on_edge=on_edge), carry
-        )
-
-    def inside_and_edge(carry: _Carry) -> _Carry:
-        own = tiles()
-        inner_stop = jnp.where(carry[0] < own.inner_start, carry[0], jnp.minimum(own.inner_stop, own.stop))
-        carry = until(inner_stop, carry, on_edge=False)
-        own = tiles()
-        edge_stop = jnp.where(carry[0] < own.inner_start, jnp.minimum(own.inner_start, own.stop), own.stop)
-        return until(edge_stop, carry, on_edge=True)
-
-    return lax.while_loop(lambda carry: carry[0] < tiles().stop, inside_and_edge, carry)
 
 
 def negate_q(config: Config, tile: SmemAddress, thread: Index) -> None:

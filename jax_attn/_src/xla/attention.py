@@ -34,10 +34,14 @@ def attend(call: Call) -> tuple[Array, Array]:
     return _attend(call, measure=False)[:2]
 
 
-def attend_and_measure(call: Call) -> tuple[Array, Array, Magnitudes]:
+def widened(call: Call) -> Call:
     """In float32, with every product at its full precision."""
-    wide = dataclasses.replace(call, q=call.q.astype(jnp.float32), out_dtype=jnp.dtype(jnp.float32))
-    out, lse, sizes = _attend(wide, measure=True)
+    return dataclasses.replace(call, q=call.q.astype(jnp.float32), out_dtype=jnp.dtype(jnp.float32))
+
+
+def attend_and_measure(call: Call) -> tuple[Array, Array, Magnitudes]:
+    """The `widened` call."""
+    out, lse, sizes = _attend(widened(call), measure=True)
     assert sizes is not None
     return out, lse, sizes
 

@@ -97,12 +97,12 @@ def times_transposed(left: Tile, right: Tile, dtype: DTypeLike) -> list[list[Rea
     count, tiles, code = b.rows // 2, a.rows // 64, []
     for byte in range(0, a.row_bytes, 32):
         across = byte // LINE * a.line_stride + byte % LINE
-        code.append(_descriptor("b", 2 * tiles * count + 1, b, across))
+        code.append(descriptor("b", 2 * tiles * count + 1, b, across))
         for tile in range(tiles):
-            code.append(_descriptor("a", 2 * tiles * count, a, 64 * tile * a.lines * LINE + across))
-            code.append(_wgmma(tile * count, b.rows, dtype, "a, b, yes, 1, 1, 0, 0"))
+            code.append(descriptor("a", 2 * tiles * count, a, 64 * tile * a.lines * LINE + across))
+            code.append(wgmma(tile * count, b.rows, dtype, "a, b, yes, 1, 1, 0, 0"))
     zeros = [jnp.float32(0)] * (tiles * count)
-    return _by_row(_products(code, zeros, _encoded(a_address), _encoded(b_address)), tiles)
+    return _by_row(_products(code, zeros, encoded(a_address), encoded(b_address)), tiles)
 
 
 def add_product(
@@ -115,12 +115,12 @@ def add_product(
     flat = [sums[2 * tile + i // 2 % 2][i // 4 * 2 + i % 2] for tile in range(tiles) for i in range(count)]
     code = []
     for step in range(len(left)):
-        code.append(_descriptor("b", 2 * len(flat), b, 16 * step * b.lines * LINE))
+        code.append(descriptor("b", 2 * len(flat), b, 16 * step * b.lines * LINE))
         for tile in range(tiles):
             first = 2 * len(flat) + 1 + 4 * (step * tiles + tile)
-            code.append(_wgmma(tile * count, 2 * count, dtype, f"{ptx.names(first, 4)}, b, yes, 1, 1, 1"))
+            code.append(wgmma(tile * count, 2 * count, dtype, f"{ptx.names(first, 4)}, b, yes, 1, 1, 1"))
     operands = (word for step in left for operand in step for word in operand)
-    return [row[:own] for row in _by_row(_products(code, flat, _encoded(b_address), *operands), tiles)]
+    return [row[:own] for row in _by_row(_products(code, flat, encoded(b_address), *operands), tiles)]
 
 
 def transpose_bytes(source: Tile, target: Tile, thread: Index) -> None:
@@ -151,12 +151,12 @@ def transpose_bytes(source: Tile, target: Tile, thread: Index) -> None:
                 ptx.store_matrices(to, moved, 2 * chunk * b.lines * b.line_stride)
 
 
-def _encoded(address: SmemAddress) -> Index:
+def encoded(address: SmemAddress) -> Index:
     return address >> 4 & 0x3FFF
 
 
-def _descriptor(name: str, address: int, layout: TileLayout, offset: int) -> str:
-    """Of a tile whose `_encoded` address is that operand: two strides and the swizzle."""
+def descriptor(name: str, address: int, layout: TileLayout, offset: int) -> str:
+    """Of a tile whose `encoded` address is that operand: two strides and the swizzle."""
     low, high = (
         offset // 16 + (layout.line_stride // 16 << 16),
         layout.lines * layout.line_stride // 16 | 1 << 30,
@@ -164,7 +164,7 @@ def _descriptor(name: str, address: int, layout: TileLayout, offset: int) -> str
     return f"add.u32 low, ${address}, {low}; mov.b64 {name}, {{low, {high}}};"
 
 
-def _wgmma(first: int, columns: int, dtype: DTypeLike, operands: str) -> str:
+def wgmma(first: int, columns: int, dtype: DTypeLike, operands: str) -> str:
     kind = ptx.NAMES[np.dtype(dtype)]
     name = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind}"
     return f"{name} {ptx.names(first, columns // 2)}, {operands};"

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,14 @@ from jax import Array, lax
 from jax_attn._src import append
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import owner
+from jax_attn._src.core.kv_format import PackedLatent, real
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.core.transforms import vary_like
+from jax_attn._src.cotangents import Backward, Gradients
 from jax_attn._src.kernels.cards import Target
-from jax_attn._src.xla import attention
-from jax_attn._src.xla.magnitudes import Magnitudes, norm
+from jax_attn._src.self_check import allowances
+from jax_attn._src.xla import attention, backward
+from jax_attn._src.xla.magnitudes import norm
 
 type Results = tuple[Array, Array | None, Cache]
 
@@ -40,23 +43,62 @@ class _WrongVectors(NamedTuple):
     first: tuple[Array, ...]  # its index in the pool
 
 
+class _WorstVector(NamedTuple):
+    """Likewise the worst of a gradient's vectors."""
+
+    share: Array
+    place: tuple[Array, ...]
+    error: Array
+    allowance: Array
+
+
 class Findings(NamedTuple):
     rows: dict[str, _Worst]
     pools: list[_WrongVectors]
+    gradients: dict[str, _WorstVector]
 
 
 def checked(kernel: Callable[[Call], Results], call: Call, target: Target) -> Results:
     """The kernel's results, unchanged. The program raises instead if they are wrong."""
     (out, lse, cache), findings = judged(kernel, call)
-    report = functools.partial(_report, setting=_setting(call, target))
-    passed = jax.pure_callback(report, jax.ShapeDtypeStruct((), bool), findings)
-    # A callback runs only if something depends on it.
+    passed = _passed(findings, call, target)
+
+    def touched(pool: Array) -> Array:
+        first = (0,) * pool.ndim
+        return pool.at[first].set(jnp.where(passed, pool[first], 0))
+
     if not out.size:
-        first = (0,) * cache.arrays[0].ndim
-        pools = tuple(x.at[first].set(jnp.where(passed, x[first], jnp.nan)) for x in cache.arrays)
-        cache = dataclasses.replace(cache, arrays=pools)
+        cache = dataclasses.replace(cache, arrays=jax.tree.map(touched, cache.arrays))
     out, lse = jax.tree.map(lambda x: jnp.where(passed, x, jnp.nan), (out, lse))
     return out, lse, cache
+
+
+def checked_gradients(found: Gradients, given: Backward, target: Target) -> Gradients:
+    passed = _passed(
+        judged_gradients(lambda *_: found, given.call, given.d_out, given.d_lse), given.call, target
+    )
+    return jax.tree.map(lambda x: jnp.where(passed, x, jnp.nan), found)
+
+
+def judged_gradients(
+    kernels: Callable[[Array, Array], Gradients], call: Call, d_out: Array, d_lse: Array | None
+) -> Findings:
+    """`kernels` gets XLA's output and LSE."""
+    out, lse, sizes = attention.attend_and_measure(call)
+    found = kernels(out.astype(call.out_dtype), lse)
+    exact = Backward(
+        attention.widened(call), out, lse, d_out, d_lse, found.q is not None, found.k is not None
+    )
+    want = backward.gradients(exact)
+
+    def worst(got: Array, want: Array, allowance: Array) -> _WorstVector:
+        error = norm(_error(got, want))
+        undefined = ~jnp.isfinite(norm(want)) | ~jnp.isfinite(allowance)
+        share, place = _largest_share(error, allowance, undefined)
+        return _WorstVector(share, place, error[place], allowance[place])
+
+    each = zip(found._fields, found, want, allowances.of_gradients(call, exact, sizes, want), strict=True)
+    return Findings({}, [], {f"d{name}": worst(*arrays) for name, *arrays in each if arrays[0] is not None})
 
 
 def judged(kernel: Callable[[Call], Results], call: Call) -> tuple[Results, Findings]:
@@ -71,12 +113,14 @@ def judged(kernel: Callable[[Call], Results], call: Call) -> tuple[Results, Find
         pools, contested = _judge_append(call, before, _fingerprints(cache))
     out, lse = out.astype(call.out_dtype), lse if call.with_lse else None
     appended = vary_like(dataclasses.replace(call, cache=cache, new=None), call)
-    return (out, lse, cache), Findings(_judge_rows(appended, out, lse, contested) if out.size else {}, pools)
+    return (out, lse, cache), Findings(
+        _judge_rows(appended, out, lse, contested) if out.size else {}, pools, {}
+    )
 
 
 def faults(findings: Findings) -> str:
     """In words. Empty if there is none."""
-    rows, pools = jax.tree.map(lambda x: np.asarray(x).item(), findings)
+    rows, pools, gradients = jax.tree.map(lambda x: np.asarray(x).item(), findings)
     in_pools = [
         f"after the append, {name} is wrong in {pool.number} vector(s), the first at {list(pool.first)}"
         for name, pool in zip(("k_cache", "v_cache"), pools, strict=False)
@@ -88,12 +132,18 @@ def faults(findings: Findings) -> str:
         for name, worst in rows.items()
         if worst.share > 1
     ]
-    return "; ".join(in_pools + in_rows)
+    in_gradients = [
+        f"{name} is worst at {'row, head' if name == 'dq' else 'page, slot, head'} {list(worst.place)}, "
+        f"with an error of {worst.error:.3g} where rounding allows {worst.allowance:.3g}"
+        for name, worst in gradients.items()
+        if worst.share > 1
+    ]
+    return "; ".join(in_pools + in_rows + in_gradients)
 
 
 def _judge_rows(call: Call, out: Array, lse: Array | None, contested: Array) -> dict[str, _Worst]:
     want_out, want_lse, sizes = attention.attend_and_measure(call)
-    out_allowance, lse_allowance = _allowances(call, want_out, want_lse, sizes)
+    out_allowance, lse_allowance = allowances.of_results(call, want_out, want_lse, sizes)
     row = jnp.arange(len(out), dtype=jnp.int32)
     seq = owner(call.meta.row_bounds(len(out))[0], row)
 
@@ -101,25 +151,17 @@ def _judge_rows(call: Call, out: Array, lse: Array | None, contested: Array) -> 
     undefined = spoiled | ((sizes.count > 0) & ~jnp.isfinite(norm(call.q) * sizes.max_k)) | contested[:, None]
 
     def worst(error: Array, allowance: Array) -> _Worst:
-        share = jnp.where(undefined | (error == 0), 0, error / allowance)
-        share = jnp.where(jnp.isnan(share), jnp.inf, share)
-        row, head = jnp.unravel_index(jnp.argmax(share), share.shape)
-        return _Worst(share[row, head], row, head, seq[row], error[row, head], allowance[row, head])
+        share, (row, head) = _largest_share(error, allowance, undefined)
+        return _Worst(share, row, head, seq[row], error[row, head], allowance[row, head])
 
     verdicts = {"output": worst(norm(_error(out, want_out)), out_allowance)}
     return verdicts if lse is None else verdicts | {"LSE": worst(_error(lse, want_lse), lse_allowance)}
 
 
-def _allowances(call: Call, out: Array, lse: Array, sizes: Magnitudes) -> tuple[Array, Array]:
-    """The pass rule of docs/parity.md, with float32's share counted twice, as XLA has it too."""
-    dtypes = call.q.dtype, call.out_dtype
-    eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
-    tiny = 2.0**-24 if jnp.float16 in dtypes else 2.0**-126
-    eta = 2 * (2.0**-24 * sizes.count + 2.0**-20 * (1 + jnp.abs(lse) + norm(call.q) * sizes.max_k))
-    size = jnp.maximum(jnp.hypot(norm(out), sizes.norm_pv), sizes.sum_pv / 64)
-    allowance = (eps + eta) * size + tiny * (out.shape[-1] ** 0.5 + sizes.max_p * sizes.sum_v)
-    # A query without keys must give exactly 0 and -inf, and one with invalid metadata NaN.
-    return jnp.where(jnp.isfinite(lse), allowance, 0), jnp.where(jnp.isfinite(lse), eps / 2 + eta, 0)
+def _largest_share(error: Array, allowance: Array, undefined: Array) -> tuple[Array, tuple[Array, ...]]:
+    share = jnp.where(undefined | (error == 0), 0, error / allowance)
+    share = jnp.where(jnp.isnan(share), jnp.inf, share)
+    return share.max(), jnp.unravel_index(jnp.argmax(share), share.shape)
 
 
 def _error(got: Array, want: Array) -> Array:
@@ -133,19 +175,18 @@ def _judge_append(call: Call, before: Cache, after: Cache) -> tuple[list[_WrongV
     """Also returns which rows append to the same slot as another. Either token may then stay there."""
     pages, slots = append.destinations(call.meta, before, len(call.q))
     contested = _repeated(pages, slots) & before.holds(pages)
+    pairs = zip(after.pools(), call.new_as_stored(), strict=False)  # A latent pool takes K alone.
+    either = functools.partial(jnp.where, contested[:, None, None])
     written = tuple(
-        jnp.where(contested[:, None, None], pool.read(pages, slots), _fingerprint(new))
-        for pool, new in zip(
-            after.pools(), call.new_as_stored(), strict=False
-        )  # A latent pool takes K alone.
+        jax.tree.map(either, pool.read(pages, slots), _fingerprint_of(new)) for pool, new in pairs
     )
     expected = before.write(pages, slots, written)
 
-    def wrong(differs: Array) -> _WrongVectors:
+    def wrong(got: Any, want: Any) -> _WrongVectors:
+        differs = jnp.concatenate(jax.tree.leaves(jax.tree.map(jnp.not_equal, got, want)), -1).any(axis=-1)
         return _WrongVectors(differs.sum(), jnp.unravel_index(jnp.argmax(differs), differs.shape))
 
-    pairs = zip(after.arrays, expected.arrays, strict=True)
-    return [wrong(got[..., 0] != want[..., 0]) for got, want in pairs], contested
+    return list(map(wrong, after.arrays, expected.arrays)), contested
 
 
 def _repeated(pages: Array, slots: Array) -> Array:
@@ -156,7 +197,12 @@ def _repeated(pages: Array, slots: Array) -> Array:
 
 def _fingerprints(cache: Cache) -> Cache:
     """A cache of head_dim 1, which takes an append as the real one does."""
-    return dataclasses.replace(cache, arrays=tuple(map(_fingerprint, cache.arrays)))
+    return dataclasses.replace(cache, arrays=tuple(map(_fingerprint_of, cache.arrays)))
+
+
+def _fingerprint_of(tokens: Any) -> Any:
+    """Of their values and of their scales. In bytes, two NaNs might differ."""
+    return jax.tree.map(_fingerprint, real(tokens) if isinstance(tokens, PackedLatent) else tokens)
 
 
 def _fingerprint(x: Array) -> Array:
@@ -165,6 +211,12 @@ def _fingerprint(x: Array) -> Array:
     odd = 2 * lax.broadcasted_iota(jnp.uint32, x.shape, x.ndim - 1) + 1
     mixed = jnp.where(jnp.isnan(x), np.uint32(2**32 - 1), bits) * odd * np.uint32(0x9E3779B1)
     return (mixed ^ (mixed >> 15)).sum(axis=-1, keepdims=True, dtype=jnp.uint32)
+
+
+def _passed(findings: Findings, call: Call, target: Target) -> Array:
+    """True, or the program raises. A callback runs only if something depends on it."""
+    report = functools.partial(_report, setting=_setting(call, target))
+    return jax.pure_callback(report, jax.ShapeDtypeStruct((), bool), findings)
 
 
 def _setting(call: Call, target: Target) -> str:
