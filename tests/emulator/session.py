@@ -44,6 +44,7 @@ class Settings:
     # at a time, from all over the grid. What the others would have written is garbage that counts as defined,
     # and a flag that they would have raised is found raised. So no race in global memory is looked for.
     sample: int = 0
+    tensor_fences: bool = True  # Ask for a `tcgen05.fence` on each side of a barrier, as the ISA does.
     edit: Callable[[str], str] | None = None  # of the PTX, to plant a fault
 
 
@@ -101,6 +102,7 @@ class Session:
             grid_id=next(_GRID_IDS) if settings.grid_id is None else settings.grid_id,
             instruction_limit=settings.instruction_limit,
             abort_after=settings.abort_after,
+            tensor_fences=settings.tensor_fences,
         )
 
     def _operand(self, number, array, writable):

@@ -33,8 +33,8 @@ def test_the_prefill_loops(assembler):
     kernel = assert_sound_on_tcgen05(NEWEST_JAX, on_b200(), assembler)
     (products,), (softmax,) = kernel.matmul_loops, kernel.softmax_loops
     assert count(products, "UTCHMMA") == 2 * (8 + 8)
-    assert count(softmax, "MUFU.EX2") == 96 + 1  # The polynomial takes 32. One is for a rescale.
-    assert len(softmax) <= 880  # with the mask and the rescale, which most tiles jump over
+    assert count(softmax, "MUFU.EX2") == 112 + 1  # The polynomial takes 16. One is for a rescale.
+    assert len(softmax) <= 800  # with the mask and the rescale, which most tiles jump over
 
 
 @pytest.mark.full

@@ -65,11 +65,10 @@ class Modelled:
     @functools.cached_property
     def outside(self):
         """The fastest outside kernel's name and time, if one takes the case."""
-        constants = timing.Constants.fitted()
+        case, card, constants = self.case, self.card, timing.Constants.fitted(self.card)
         times = (
-            (kernel, timing.of_outside_call(self.case, outside.launches(kernel, self.case), constants))
-            for kernel in outside.kernels_for(self.case)
-            if self.card == timing.H100
+            (kernel, timing.of_outside_call(case, outside.launches(kernel, case, card=card), constants, card))
+            for kernel in outside.kernels_for(case, card)
         )
         return min(times, key=lambda pair: pair[1].us, default=None)
 

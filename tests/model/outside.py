@@ -22,16 +22,19 @@ class _Prepared(Case):
         return self.prepared
 
 
-def kernels_for(shape):
+def kernels_for(shape, card=H100):
     """On Hopper, FlashAttention-4 has no FP8 and does not split keys. Both are given only plain masks."""
     masked = shape.topk or shape.tree or shape.range_block
     if masked or shape.quantized or shape.backward or shape.dtype in FP8 or shape.head_dim > 256:
         return []
+    if card != H100:  # Its decode would split the keys, which the controls do not run.
+        return [FA4] * (not shape.fp8 and not shape.decode)
     return [FA4] * (not shape.fp8) + [TRITON] * (shape.fp8 or (shape.decode and shape.batch < 16))
 
 
-def launches(kernel, shape, sample=calls.SAMPLE):
-    if shape.packed:  # Its pages of a whole tile load by TMA, as packed keys do.
+def launches(kernel, shape, sample=calls.SAMPLE, card=H100):
+    # Its pages of a whole tile load by TMA, as packed keys do. On a B200, smaller ones need local memory.
+    if shape.packed or card != H100:
         shape = dataclasses.replace(shape, page_size=128)
     *lists, pages = calls.metadata(dataclasses.replace(shape, append=False, empty_rows=0))
     table, kv_lens, cu_q_lens = map(torch.from_numpy, lists)
@@ -45,4 +48,4 @@ def launches(kernel, shape, sample=calls.SAMPLE):
         softcap=shape.softcap,
         prepared=Inputs(q, *pools, table, kv_lens, None if shape.decode else cu_q_lens, None, None),
     )
-    return _CONTROLS[kernel].attend(case, H100.name, sample=sample).launches
+    return _CONTROLS[kernel].attend(case, card.name, sample=sample).launches

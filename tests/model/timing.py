@@ -93,12 +93,12 @@ def of_call(shape, launches, constants, card=H100):
     return CallTime([of_launch(each, dram_bytes(shape, card), constants, card) for each in launches])
 
 
-def of_outside_call(shape, launches, constants):
+def of_outside_call(shape, launches, constants, card=H100):
     """The outside kernels do not append, so a launch that only copies the new tokens stands in for that."""
     moved = 2 * sum(shape.q_lens) * shape.token_bytes
     parts = {"launch": constants.launch_us, "trips": constants.trip_us}
     append = Time("append", parts | {"DRAM": moved / constants.dram_gb_per_s / 1e3})
-    return CallTime([append] * shape.append + of_call(shape, launches, constants).launches)
+    return CallTime([append] * shape.append + of_call(shape, launches, constants, card).launches)
 
 
 def dram_bytes(shape, card=H100):

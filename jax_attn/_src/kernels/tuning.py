@@ -37,7 +37,7 @@ class MmaPrefill:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tcgen05:
     min_tiles_per_split: int = 4  # A block gets about as many, or more.
-    polynomial: bool = True  # A quarter of the exponentials are taken off the special function unit.
+    polynomial: bool = True  # An eighth of the exponentials are taken off the special function unit.
     lazy_rescale: bool = True  # The output is rescaled only when a weight would pass 256.
 
 

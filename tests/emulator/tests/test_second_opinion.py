@@ -17,6 +17,7 @@ from tests import emulator
 from tests.gate.environments import needs_linux
 
 TILE = 128, 128
+A_ROW_A_THREAD = plgpu.Layout.TCGEN05_TMEM_NATIVE
 
 
 def one_tile(inputs, interpret=None):
@@ -26,7 +27,7 @@ def one_tile(inputs, interpret=None):
         plgpu.barrier_wait(landed)
         plgpu.tcgen05_mma(scores, q, k.transpose((1, 0)), done, accumulate=False)
         plgpu.barrier_wait(done)
-        powers = jnp.exp(plgpu.async_load_tmem(scores, layout=plgpu.Layout.TCGEN05) * TILE[1] ** -0.5)
+        powers = jnp.exp(plgpu.async_load_tmem(scores, layout=A_ROW_A_THREAD) * TILE[1] ** -0.5)
         powers /= jax.lax.broadcast_in_dim(powers.sum(axis=1), TILE, (0,))
         plgpu.async_store_tmem(weights, powers.astype(jnp.bfloat16))
         plgpu.commit_tmem()
@@ -64,6 +65,7 @@ def test_the_interpreter_agrees_on_a_tile_of_attention():
     assert interpreted.std() > 0.1
     # A weight may round the other way in the same program. Ours rounds them before it divides.
     for program, tolerance in (one_tile, 5e-4), (ours, 5e-3):
-        emulated, (launch,) = emulator.call(program, inputs, gpu="B200")
+        # Pallas's `commit_tmem` has no fence round its barrier.
+        emulated, (launch,) = emulator.call(program, inputs, gpu="B200", tensor_fences=program is ours)
         assert any(opcode.startswith("tcgen05.mma") for opcode in launch.by_opcode)
         np.testing.assert_allclose(emulated, interpreted, rtol=0, atol=tolerance)

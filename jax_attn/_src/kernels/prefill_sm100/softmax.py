@@ -140,7 +140,7 @@ class RowSoftmax:
             for i, pair in enumerate(_in_pairs(scores[at : at + WORD])):
                 exponents = pairs.fma(pair, [slope] * 2, [shift] * 2)
                 # The special function unit alone would take as long as the products.
-                by_polynomial = self.tuned.polynomial and i % 4 == 3
+                by_polynomial = self.tuned.polynomial and i % 8 == 7
                 weights = pairs.exp2(exponents) if by_polynomial else list(map(ptx.exp2, exponents))
                 sums[i % 2] = pairs.add(sums[i % 2], weights)
                 packed.append(ptx.pack(weights[0], weights[1], self.dtype))
