@@ -73,6 +73,7 @@ def _on_hopper():
     yield dataclasses.replace(mla, page_size=1, max_pages=4096, **_E4M3)
     yield dataclasses.replace(mla, total_q=1000, topk=2048, page_size=1, max_pages=4096)
     yield dataclasses.replace(mla, topk=2048, packed_latent=True)
+    yield dataclasses.replace(mla, topk=2048, packed_latent=True, q_heads=16, append=True)  # decode's
 
 
 def _on_mma_cards():
@@ -90,6 +91,11 @@ def _on_mma_cards():
         )
         yield from (Call(gpu=next(cards), **each) for each in _PREFILL_ONLY)
     yield Call(traced=("tree_mask", "alibi_slopes"))  # `prefill_sm80` on `wgmma`
+    sparse = _UNLIKE_V[0] | {"q_heads": 128, "packed_latent": True, "topk": 2048, "append": False}
+    yield Call(gpu="A100", **sparse)
+    yield Call(gpu="L40S", total_q=None, **sparse)
+    yield Call(gpu="A100", total_q=None, head_dim=256, scale_groups=4, append=True, **_E4M3)
+    yield Call(gpu="A10", q_heads=64, cache_dtype="int8", scale_groups=1, topk=16, topk_block_size=128)
 
 
 def _off_tcgen05(call):

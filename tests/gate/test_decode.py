@@ -32,7 +32,8 @@ def assert_launches(jax, call, launches):
     executable = program.executable(jax, call)
     assert executable.launches == launches
     pool_bytes = call.pages * call.page_size * call.kv_heads * call.head_dim * (1 if call.cache_dtype else 2)
-    assert executable.aliased_bytes == 2 * pool_bytes
+    scale_bytes = call.pages * call.page_size * call.kv_heads * 4 * (call.scale_groups or 0)
+    assert executable.aliased_bytes == 2 * (pool_bytes + scale_bytes)
     # The partials, which follow the SMs. A launch that can take prompts has those of prefill too.
     assert executable.temporary_bytes < 2**25 * (1 + ((call.total_q or 0) > 64))
 
@@ -55,6 +56,8 @@ def test_a_step_is_one_launch_and_copies_no_pool(jax, call):
         sampled(NEWEST_JAX, dataclasses.replace(DECODE, batch=64, total_q=64), quick=False),
         sampled(NEWEST_JAX, dataclasses.replace(FP8, total_q=4 * 64), quick=False),
         sampled(JAX_VERSIONS[0], dataclasses.replace(DECODE, batch=256, total_q=256), quick=False),
+        sampled(JAX_VERSIONS[0], dataclasses.replace(FP8, total_q=256, scale_groups=1), quick=False),
+        sampled(JAX_VERSIONS[1], dataclasses.replace(DECODE, batch=64, total_q=64, topk=512), quick=False),
         sampled(JAX_VERSIONS[1], dataclasses.replace(DECODE, batch=256, total_q=4 * 256), quick=False),
         sampled(
             NEWEST_JAX,
@@ -92,6 +95,22 @@ def test_the_loop(pool, keys, limit):
         assert len(loop) <= limit, assembler
         assert count(loop, "HMMA.16816.F32") == keys and count(loop, "LDGSTS.E.BYPASS.128") == 16
         assert not count(loop, ("BAR", "STS"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("plain", "change", "limit"),
+    [({"cache_dtype": "float8_e4m3fn"}, {"scale_groups": 1}, 1.25), ({}, {"topk": 512}, 1.15)],
+    ids=["scales", "top-k"],
+)
+def test_what_the_loop_gains(plain, change, limit):
+    call = Call(total_q=None, q_heads=4, kv_heads=1, **plain)
+    for assembler in ASSEMBLERS:
+        (before,), (after,) = (
+            assert_sound(NEWEST_JAX, each, assembler)["paged_decode"].matmul_loops
+            for each in (call, dataclasses.replace(call, **change))
+        )
+        assert count(after, "HMMA") == count(before, "HMMA") and len(after) <= limit * len(before), assembler
 
 
 def test_nothing_touches_global_memory_before_the_previous_kernel_has_ended():

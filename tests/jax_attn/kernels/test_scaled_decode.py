@@ -48,7 +48,7 @@ DRAFTS = {"q_lens": (3, 0, 4), "padded_rows": 2}
         full("A100", PACKED | DRAFTS | {"append": True, "q_heads": 8, "dtype": "float16"}),
         full("L40S", scaled(INT8, 6, **LATENT)),
     ],
-    ids=str,
+    ids=lambda x: x if isinstance(x, str) else x.get("kv_dtype", "packed"),
 )
 def test_against_float64_with_nan_in_every_unused_scale(gpu, fields):
     fields = {"kv_lens": (700, 0, 37), "q_heads": 6, "kv_heads": 2, "edits": GARBAGE} | fields
@@ -80,12 +80,15 @@ def hard_tokens(rng, rows, heads, width):
 
 
 def appended(gpu, dtype, groups, rows, heads, width, attend, options):
-    """The bytes of the pools, from the kernel and from XLA. The last row has no page."""
+    """The bytes of the pools, from the kernel and from XLA. The last row has no page.
+
+    `groups` may be a pair, K's and V's.
+    """
     rng = np.random.default_rng(rows)
     shape = {"NHD": (rows, 4, heads), "HND": (rows, heads, 4), "NH2D": (rows, 4, heads, 2)}[options["layout"]]
     new = [hard_tokens(rng, rows, heads, width) for _ in range(2)]
     values = rng.integers(0, 100, (*shape, width), np.uint8).view(dtype)
-    pools = [jax_attn.Quantized(values, np.full((*shape, groups), 7, np.float32))] * 2
+    pools = [jax_attn.Quantized(values, np.full((*shape, n), 7, np.float32)) for n in np.resize(groups, 2)]
     if width == PackedLatent.CHANNELS and groups == PackedLatent.GROUPS:
         pools = [PackedLatent(rng.integers(0, 100, (*shape, PackedLatent.BYTES), np.uint8))] * 2
         new[0][1, -1, -1] = 1  # The bits of a converted NaN are not fixed.
@@ -109,12 +112,12 @@ def appended(gpu, dtype, groups, rows, heads, width, attend, options):
     ("gpu", "dtype", "groups", "rows", "heads", "width", "attend", "options"),
     [
         ("H100", E4M3, 1, 9, 3, 72, False, {"layout": "NH2D"}),
-        ("A100", INT8, 3, 9, 5, 144, False, {"layout": "HND", "k_scale": np.float32(3)}),
+        ("A100", INT8, (3, 1), 9, 5, 144, False, {"layout": "HND", "k_scale": np.float32(3)}),
         full("A100", E5M2, 8, 5, 2, 128, False, {}),
         full("H100", E5M2, 1, 4, 2, 64, True, {}),  # So few rows that each block writes its own head.
         full("A100", E4M3, 1, 6, 2, 576, False, {"v_head_dim": 512}),
         full("H100", E4M3, 4, 6, 3, 576, False, {"v_head_dim": 512}),
-        full("L40S", INT8, 2, 9, 2, 32, True, {}),
+        full("L40S", INT8, (1, 2), 9, 2, 32, True, {}),
     ],
     ids=str,
 )
@@ -138,11 +141,15 @@ def attend_with_scales_far_apart(gpu, dtype):
     k[..., 0, 0], q[:, :, 0] = -exponents * np.log(2), (1, 1.25)
     k[3], q[3] = k[3] * 2.0**-100, q[3] * 2.0**100
     k[2], q[2] = k[2] * 2.0**118, q[2] * 2.0**-118
-    pools = [kv_format.stored(x, kv_format.Format(dtype, 1)) for x in (k, v)]
+    v[..., 16:] *= 2.0**-10
+    pools = [kv_format.stored(x, kv_format.Format(dtype, groups)) for x, groups in ((k, 1), (v, 2))]
     options = {"scale": 1.0, "out_dtype": jnp.float32, "implementation": jax_attn.Pallas(gpu=gpu)}
     attend = jax.jit(functools.partial(jax_attn.paged_attention, **options))
     out = attend(q.astype(jnp.bfloat16), *pools, np.arange(4)[:, None], np.full(4, keys))
-    k, v = (np.float64(x.values)[:, :, 0] * np.float64(x.scales)[:, :, 0] for x in pools)
+    k, v = (
+        (np.float64(x.values) * x.scales.repeat(32 // x.scales.shape[-1], -1))[:, :, 0]
+        for x in jax.device_get(pools)
+    )
     weights = np.exp(np.einsum("bhd,bkd->bhk", np.float64(q), k))
     weights /= weights.sum(-1, keepdims=True)
     return np.asarray(out), weights @ v, weights @ np.abs(v)

@@ -12,7 +12,7 @@ from parity._src.cases.case import Case
 from tests import emulator
 from tests.gate.environments import needs_linux
 from tests.jax_attn.kernels.test_decode import FP8, GARBAGE
-from tests.jax_attn.kernels.test_scaled_decode import LATENT, PACKED, full
+from tests.jax_attn.kernels.test_scaled_decode import INT8, LATENT, PACKED, full, scaled
 
 pytestmark = needs_linux
 MIXED = {"kv_lens": (700, 0, 90, 33), "q_lens": (3, 0, 40, 1), "padded_rows": 3}
@@ -22,56 +22,25 @@ def case(**fields):
     return Case(name="", **{"q_heads": 6, "kv_heads": 2, "page_size": 16, "edits": GARBAGE} | fields)
 
 
-@pytest.mark.parametrize(
-    ("gpu", "fields"),
-    [
-        (
-            "A100",
-            MIXED
-            | {
-                "topk": 50,
-                "topk_block_size": 3,
-                "topk_heads": True,
-                "alibi": "batch",
-                "head_dim": 64,
-                "window_size": (400, 0),
-            },
-        ),
-        full("H100", {"kv_lens": (2000, 0, 5, 300, 64), "topk": 700, "append": True, "sinks": True, **FP8}),
-        full(
-            "L40S",
-            MIXED
-            | {
-                "topk": 70,
-                "tree_columns": 40,
-                "key_range": "blocks",
-                "alibi": "heads",
-                "softcap": 20.0,
-                "head_dim": 32,
-            },
-        ),
-        full(
-            "H100",
-            MIXED
-            | {
-                "topk": 200,
-                "kv_dtype": "int8",
-                "scale_groups": 2,
-                "append": True,
-                "layout": "HND",
-                "num_splits": 2,
-                "head_dim": 64,
-            },
-        ),
-        full(
-            "H100",
-            {"kv_lens": (900, 40), "q_lens": (2, 2), "topk": 300, "append": True, **PACKED, "q_heads": 64},
-        ),
-        full("A100", {"kv_lens": (300, 40), "topk": 90, "flat_table": True, "page_size": 1, **LATENT}),
-    ],
-    ids=str,
-)
-def test_against_float64_with_nan_in_all_that_is_not_selected(gpu, fields):
+BLOCKS = {"topk_block_size": 3, "topk_heads": True}
+ROW_MASKS = {"tree_columns": 40, "key_range": "blocks", "alibi": "heads", "softcap": 20.0}
+PROMPT = {"kv_lens": (300, 40), "q_lens": (18, 2), "append": True}
+CASES = {
+    "A100-blocks": dict(MIXED, topk=50, **BLOCKS, alibi="batch", head_dim=64, window_size=(400, 0)),
+    "H100-fp8": dict(kv_lens=(2000, 0, 5, 300, 64), topk=700, append=True, sinks=True, **FP8),
+    "L40S-row-masks": dict(MIXED, topk=70, **ROW_MASKS, head_dim=32),
+    "H100-int8": dict(
+        MIXED, topk=200, **scaled(INT8, 2), append=True, layout="HND", num_splits=2, head_dim=64
+    ),
+    "H100-packed": dict(PACKED, kv_lens=(900, 40), q_lens=(2, 2), topk=300, append=True),
+    "A100-packed": dict(PACKED, **PROMPT, q_heads=40, topk=9, topk_block_size=8, attention_chunk=250),
+    "A100-latent": dict(LATENT, kv_lens=(300, 40), topk=90, flat_table=True, page_size=1),
+}
+
+
+@pytest.mark.parametrize("name", [name if name == "A100-blocks" else full(name) for name in CASES])
+def test_against_float64_with_nan_in_all_that_is_not_selected(name):
+    gpu, fields = name.partition("-")[0], CASES[name]
     for seed in range(2):
         emulator.check(case(seed=seed, **fields), gpu, kernel="decode", num_sms=3, seed=seed)
 

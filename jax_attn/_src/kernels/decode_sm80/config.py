@@ -22,7 +22,8 @@ PARKED_PRODUCT_BYTES = 8 * 32 * WARPS  # two registers a thread
 _STAGE_BYTES = 32 * 1024  # of K and V, for the whole block: what the table's `stages` count
 _MAX_TWO_QUERY_TILES = 192  # channels. Past them, a warp has registers for one.
 _MAX_Q_IN_REGISTERS = 448  # channels. The rest waits in shared memory.
-_MAX_Q_BESIDE_SCALES = 320
+# Channels of sums in a warp. Past them, scales leave no registers for q or for a second 16 keys.
+_MAX_SUMS_BESIDE_SCALES = 256
 MAX_QUERIES = 8  # of a sequence, in the mean
 MAX_ROWS_WITHOUT_PROMPTS = 64  # So short a prompt is not worth compiling a second body for.
 
@@ -66,14 +67,18 @@ class Config:
         sizes, reader = (latent, cache.head_dim, cache.v_head_dim), Reader.of(call, card)
         for q_warps in 1, 2, 4:
             row_bytes = TileLayout(1, k_bytes).size + TileLayout(1, v_bytes).size
-            kv_warps = WARPS // q_warps
-            keys = 2 * MMA_KEYS if 2 * MMA_KEYS * kv_warps * row_bytes <= _STAGE_BYTES else MMA_KEYS
+            kv_warps, query_tiles = WARPS // q_warps, pl.cdiv(tokens * heads, q_warps * MMA_QUERIES)
+            crowded = groups and query_tiles * cache.v_head_dim > _MAX_SUMS_BESIDE_SCALES
+            doubles = 2 * MMA_KEYS * kv_warps * row_bytes <= _STAGE_BYTES and not crowded
+            keys = 2 * MMA_KEYS if doubles else MMA_KEYS
             stages = max(tuned.stages * _STAGE_BYTES // (keys * kv_warps * row_bytes), 2)
             k, v = TileLayout(keys, k_bytes), TileLayout(keys, v_bytes)
             config = cls(card, tuned, tokens, heads, q_warps, k, v, *sizes, stages, reader, groups, selects)
-            if config.stages > 2 and config.shared_bytes > card.shared_bytes:
+            # A parked q takes the place of stages, and not that of another block.
+            blocks, fewest = (tuned.blocks_per_sm, 2) if config.parks_all else (1, max(stages - 1, 2))
+            while config.stages > fewest and config.shared_bytes > card.room_for_each(blocks):
                 config = dataclasses.replace(config, stages=config.stages - 1)
-            has_registers = config.query_tiles * MMA_QUERIES * WARPS <= max_rows(call)
+            has_registers = query_tiles * MMA_QUERIES * WARPS <= max_rows(call)
             if has_registers and config.shared_bytes <= card.shared_bytes:
                 break
         return dataclasses.replace(config, prompts=config._for_prompts(call))
@@ -118,13 +123,17 @@ class Config:
 
     @property
     def row_buffer(self) -> RowBuffer:
-        """It takes the pipelines' memory once they are drained."""
+        """It takes the memory of the pipelines and of q once the keys are done."""
         return RowBuffer(self.kv_warps, self.q_warps * self.query_tiles * MMA_QUERIES, self.channels)
+
+    @property
+    def parks_all(self) -> bool:
+        return bool(self.groups) and max(self.head_dim, self.channels) > _MAX_SUMS_BESIDE_SCALES
 
     @property
     def parked_products(self) -> int:
         """Of the products that make up QK, how many have their part of q in shared memory."""
-        kept = _MAX_Q_BESIDE_SCALES if self.groups else _MAX_Q_IN_REGISTERS
+        kept = 0 if self.parks_all else _MAX_Q_IN_REGISTERS
         return pl.cdiv(max(self.head_dim - kept, 0), MMA_KEYS)
 
     @property
@@ -148,12 +157,12 @@ class Config:
 
     @property
     def parking_offset(self) -> int:
-        return max(self.words_offset + self.kv_warps * self.stages * self.words_bytes, self.row_buffer.size)
+        return self.words_offset + self.kv_warps * self.stages * self.words_bytes
 
     @property
     def shared_bytes(self) -> int:
         own = self.parking_offset + self.parked_products * PARKED_PRODUCT_BYTES
-        return max(own, self.prompts.shared_bytes if self.prompts else 0)
+        return max(own, self.row_buffer.size, self.prompts.shared_bytes if self.prompts else 0)
 
     @property
     def resident_blocks(self) -> int:

@@ -70,6 +70,12 @@ class KVPipeline:
     number: Index  # among the block's pipelines
     smem: SmemAddress  # of the block
 
+    def anew(self) -> KVPipeline:
+        """The same, but it works out its addresses here, so that they take no registers until then."""
+        gather = dataclasses.replace(self.paged_kv, lane=ptx.unforeseen(self.paged_kv.lane))
+        selection = self.selection and dataclasses.replace(self.selection, gather=gather)
+        return dataclasses.replace(self, paged_kv=gather, selection=selection)
+
     def first_key(self, step: Index) -> Index:
         return (self.tiles.start + step) * self.config.block_kv + self.number * self.config.k.rows
 

@@ -92,8 +92,9 @@ class Mainloop:
             else:
                 sums = add(step, stage, None, sums)
             pipeline.release()
-            bad_page |= pipeline.load(step + stages, ahead)
-            return sums, pipeline.look_up(step + stages + 1, ahead.blocks), bad_page  # a step ahead
+            loader = pipeline.anew() if self.config.parks_all else pipeline
+            bad_page |= loader.load(step + stages, ahead)
+            return sums, loader.look_up(step + stages + 1, ahead.blocks), bad_page  # a step ahead
 
         empty = [RowState.empty(2 * pl.cdiv(self.config.channels, MMA_KEYS)) for _ in scores]
         units = [ValueUnit() for _ in scores if self.config.groups]
@@ -164,8 +165,6 @@ class Mainloop:
                 # A tiny scale may make up for a huge query, so they meet before either meets a product.
                 factor = scales[2 * block + i // 2] * units[2 * tile + i % 2]
                 sums[block][tile][i] = ptx.fma(own[block][tile][i], factor, sums[block][tile][i])
-            if config.parked_products:  # Or else ptxas starts the later groups early, and spills.
-                ptx.sync_warp()
         if stage.rotary:
             rotary = operands(config.rotary_reader, stage.rotary, config.rotary_products)
             sums = added(sums, enumerate(rotary, depth), config.rotary_reader)
