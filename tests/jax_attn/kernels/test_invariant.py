@@ -1,4 +1,4 @@
-"""`batch_invariant` over several segments of keys: the same bits however the compiled kernels share the work."""
+"""`batch_invariant` over several segments of keys: the same bits however the kernels share the work."""
 
 import functools
 
@@ -18,8 +18,8 @@ LENGTH, PAGE, CHUNK = 3300, 16, 40
 
 def in_every_way(gpu, widths, options):
     """The last queries' bits: packed in one block, in a paged chunk on many, and each decoded alone."""
-    rng, (width, v_width) = np.random.default_rng(0), widths
-    q = rng.standard_normal((CHUNK, 3, width)).astype(jnp.bfloat16)
+    rng = np.random.default_rng(0)
+    q = rng.standard_normal((CHUNK, 3, widths[0])).astype(jnp.bfloat16)
     k, v = (rng.standard_normal((LENGTH + 12, 1, size)).astype(jnp.bfloat16) for size in widths)
     v[LENGTH - 3, 0, 1] = np.nan  # Only the last three see it, so a chunk is done again token by token.
     pools = [x.reshape(-1, PAGE, 1, x.shape[-1])[::-1] for x in (k, v)]
