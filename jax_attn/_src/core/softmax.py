@@ -14,7 +14,6 @@ LOG2_E = math.log2(math.e)
 # A finite floor under the row_max: a row that has seen no key then gets weights of 0, not -inf - -inf.
 MAX_FLOOR = float(np.finfo(np.float32).min)
 MIN_SCALE = 2.0**-126  # A masked score is -inf, and 0 times that is NaN.
-_HUGE = 2.0**26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Scale:
     rounded_product: Callable[[Array, Array], Array]  # which the compiler cannot fuse into an FMA
     exact_product: Callable[[Array, Array], Array] = operator.mul  # which it does
     lift: int = 0  # The weights are 2 ** lift times too large, so that few underflow in a narrow dtype.
+    huge: float = 2.0**26  # Below it, the rounding error makes a weight at most 4 times too large.
 
     @property
     def usual_slope(self) -> float | Array:
@@ -41,7 +41,7 @@ class Scale:
     def slope(self, row_max: Array) -> Array:
         usual = self.usual_slope
         huge = jnp.abs(row_max) >= (
-            _HUGE / usual if isinstance(usual, Array) else min(_HUGE / usual, -MAX_FLOOR)
+            self.huge / usual if isinstance(usual, Array) else min(self.huge / usual, -MAX_FLOOR)
         )
         return jnp.where(huge, jnp.float32(self.power_of_two), jnp.float32(usual))
 

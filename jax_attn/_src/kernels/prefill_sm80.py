@@ -246,7 +246,9 @@ class _Thread:
         if not isinstance(self.partials, Segments):
             self._attend(work)
             return
-        own = work.in_segments(self.partials, self.call.mask, self.config.block_kv, work.split.count > 1)
+        # All of a sequence's query tiles get its splits. The first split alone takes one that has no keys.
+        is_split = (work.split.count > 1) & ((work.split.index > 0) | (work.tiles.count > 0))
+        own = work.in_segments(self.partials, self.call.mask, self.config.block_kv, is_split)
         pl.when(own.split.exists)(lambda: self._attend(own))
 
     def _attend(self, work: Work) -> None:

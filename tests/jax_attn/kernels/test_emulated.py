@@ -54,6 +54,10 @@ CASES = {
     "no-ping-pong": full(MIXED, varied("prefill", ping_pong=False)),
     "no-narrow-tiles": full(MIXED, varied("prefill", narrow=False)),
     "other-prefill-tiles": full(MIXED, varied("prefill", block_kv=64, stages=3, min_tiles_per_split=2)),
+    "one-stage": full(MIXED, varied("prefill", stages=1)),
+    "fp8-rows-of-half-a-chunk": full(
+        dataclasses.replace(MIXED, kv_dtype="float8_e4m3fn", head_dim=72, layout="NH2D"), {"num_sms": 3}
+    ),
     "odd-tiles-of-fp8": full(
         dataclasses.replace(MIXED, kv_dtype="float8_e5m2"), varied("prefill", block_kv=48)
     ),

@@ -75,3 +75,18 @@ def test_one_long_sequence_uses_the_whole_card(gpu, sms):
     segment = 2 * 1024 * 32 * 2  # bytes of K and V
     shares = [round(block["loaded"].sum() / segment) for block in launch.meter.blocks]
     assert sum(shares) == 256 and max(shares) <= -(-256 // sms), sorted(shares)
+
+
+def with_one_range_empty(gpu):
+    pool, ranges = np.ones((33, 64, 1, 32), jnp.bfloat16), np.int32([[0, 0], [5, 2100]])
+    options = {"key_range": ranges, "batch_invariant": True, "implementation": jax_attn.Pallas(gpu=gpu)}
+    attend = jax.jit(functools.partial(jax_attn.paged_attention, **options))
+    table = np.tile(np.arange(33, dtype=np.int32), (2, 1))
+    return np.asarray(attend(pool[:2, 0], pool, pool, table, np.int32([2100, 2100])), np.float32)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", ["A100", "H100"])
+def test_a_query_of_a_split_sequence_that_sees_no_key_gives_0(gpu):
+    out, _ = emulator.call(with_one_range_empty, gpu, gpu=gpu)
+    np.testing.assert_array_equal(out[:, 0], [[0] * 32, [1] * 32])

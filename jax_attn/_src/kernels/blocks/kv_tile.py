@@ -128,7 +128,8 @@ class KVTile:
 
     def _start_row(self, top: int, vector: Index, unseen: Predicate) -> None:
         pool, piece = self.pool, self._piece
-        source, size = vector_pointer(pool, vector, piece, _PIECE), math.gcd(pool.vector_stride, CHUNK)
+        source = vector_pointer(pool, vector, piece, _PIECE)
+        size = math.gcd(pool.vector_stride, pool.byte_offset, pool.width, CHUNK)
         for line in range(self.layout.lines):
             offset, channel = self._offset(top, line), self._channel(line)
             if self._is_narrow(line):

@@ -162,6 +162,8 @@ class TileOptions:
         score_mod = ScoreMod(_positive_gain(self.call, self.kv_head), self.call.softcap, slopes, self._tanh)
         scale = _scale(score_mod.factor, wg.rounded_product, interpret=self.card.interpret)
         scale = dataclasses.replace(scale, lift=lift)
+        if self.call.q.dtype.itemsize == 1:  # Lifted weights must stay under e4m3's 448.
+            scale = dataclasses.replace(scale, huge=2.0**23)
         return QueryRows(
             q, positions, self.queries.end_key, self.call.mask, score_mod, scale, self.card.interpret
         )

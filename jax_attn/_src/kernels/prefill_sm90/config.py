@@ -72,9 +72,10 @@ class Config:
                 call, card, dataclasses.replace(tuned, block_kv=max(min(most, tuned.block_kv) // 16, 1) * 16)
             )
             return
+        tuned = dataclasses.replace(tuned, stages=max(tuned.stages, 2))  # K runs a tile ahead of V.
         if call.batch_invariant or Route.of(call, card) != Route.TMA:  # The route must not change the bits.
             keys = min(1 << tuned.block_kv.bit_length() - 1, _MAX_GATHERED)
-            tuned = dataclasses.replace(tuned, block_kv=max(keys, 64), stages=max(tuned.stages, 2))
+            tuned = dataclasses.replace(tuned, block_kv=max(keys, 64))
         yield cls._with(call, card, tuned)
         yield cls._with(call, card, tuned, stages_q=False)
         for block_kv in tuned.block_kv, 64:

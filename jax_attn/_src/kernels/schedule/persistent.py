@@ -345,7 +345,10 @@ class Planner:
                 seq = block - 1
                 queries = sequences.query_tile(seq, jnp.int32(0), 1, cache, mask)
                 warp, warps = div(team.thread, ptx.LANES), THREADS // ptx.LANES
-                share = warps_share(queries, queries.first_key, queries.end_key, warp, warps)
+                end = jnp.where(
+                    sequences.bad_bounds, queries.first_key, queries.end_key
+                )  # It has no rows then.
+                share = warps_share(queries, queries.first_key, end, warp, warps)
                 bad = sees_bad_page(meta, cache, mask, share, team.lane)
                 flag = ptx.any_thread(bad).astype(jnp.int32)
                 pl.when(team.thread == 0)(lambda: ptx.store(Pointer(bad_pages).plus(seq, 4), [flag]))
