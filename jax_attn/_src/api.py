@@ -139,12 +139,13 @@ def paged_attention(
         num_splits: Into how many parts the kernels cut a query's keys, on average. Prefill cuts a whole
             call into at most about 1,024, which bounds its scratch memory. None balances the SMs.
             XLA ignores it.
-        batch_invariant: A sequence's bits depend on neither the rest of the batch, the table's width nor
-            its pages' places. Keys are then never split, whatever `num_splits` says.
+        batch_invariant: A token's bits depend on neither the rest of the batch, the table's width nor its
+            pages' places. They are the same in decode, in prefill, in any chunk of it and in
+            `varlen_attention`. Keys are split at fixed positions, whatever `num_splits` says.
         share_prefixes: In decode, neighbouring sequences whose table rows begin with the same 64 tokens or
             more read those pages once. Under a window they must start at the same key. It changes only
-            speed and rounding. It is ignored by XLA, by the interpreter, and with `key_range` or
-            `batch_invariant`.
+            speed and rounding. It is ignored by XLA, by the interpreter, and with `key_range`,
+            `topk_indices` or `batch_invariant`.
         implementation: "xla", "pallas", "interpret" or a `Pallas`. None takes the kernels where they can
             serve the call, and XLA elsewhere. On a GPU it then warns once, with the reason.
 

@@ -107,10 +107,8 @@ def _off_tcgen05(call):
 # With 163 KiB of shared memory or more, and with 99. Within a group the kernels' shapes are nearly the same.
 MMA_CARDS = ("A100", "B200"), ("A10", "L40S", "RTX5090")
 _E4M3, _E5M2 = {"cache_dtype": "float8_e4m3fn"}, {"cache_dtype": "float8_e5m2"}
-_PREFILL_ONLY = [
-    {"packed": True, "head_dim": 192, "v_head_dim": 128, "return_lse": True},
-    {"cache_dtype": "int8", "scale_groups": 1, "append": True},
-]
+PACKED_192_128 = {"packed": True, "head_dim": 192, "v_head_dim": 128, "return_lse": True}
+_PREFILL_ONLY = [PACKED_192_128, {"cache_dtype": "int8", "scale_groups": 1, "append": True}]
 _UNLIKE_V = [
     {"head_dim": 576, "v_head_dim": 512, "latent": True, "q_heads": 16, "kv_heads": 1, "append": True},
     {

@@ -21,6 +21,10 @@ NEEDS = {
         *each("cache_dtype", "float8_e4m3fn", "float8_e5m2"),
         *({"head_dim": size, "fp8": True} for size in (192, 256)),
     ],
+    "FP8 queries, `q_scale`": [{"dtype": "float8_e4m3fn", "q_scale": True}],
+    "`topk_indices`, `topk_block_size`": each("topk_indices", True),
+    "`Quantized` pool, with a scale for each head or each multiple of 16 channels": each("scaled", True),
+    "Packed K and V": each("packed", True),
     "head_dim 32, 64, 80, 96, 128, 192 or 256": each("head_dim", 32, 64, 80, 96, 128, 192, 256),
     "Any other multiple of 8 up to 512": each("head_dim", 72),
     "V of another width than K, such as 192/128": each("own_v_width", True),
@@ -56,6 +60,7 @@ def features(call):
         "odd_pages": call.page_size % 8 != 0,
         "fp8": call.cache_dtype is not None,
         "own_v_width": call.v_head_dim is not None and not call.latent,
+        "scaled": call.scale_groups is not None,
         "chunked": call.attention_chunk is not None,
         "traced_window": "window_size" in call.traced,
         "capped": call.softcap is not None,
@@ -76,7 +81,12 @@ def test_every_row_has_samples(cards, kernel):
         for call in ON_HOPPER + ON_MMA_CARDS
         if call.gpu in cards and (kernel == "prefill") == call.is_prefill
     ]
-    needs = [need for row in SERVED for need in NEEDS[row]]
+    applies = {
+        "FP8 queries, `q_scale`": (cards, kernel) == (("H100",), "prefill"),  # The rest get them widened.
+        "`topk_indices`, `topk_block_size`": kernel == "decode",
+        "Packed K and V": kernel == "prefill",
+    }
+    needs = [need for row in SERVED if applies.get(row, True) for need in NEEDS[row]]
     needs += [{"batch_invariant": True}] * (kernel == "prefill")
     missing = [need for need in needs if not any(need.items() <= sample for sample in samples)]
     assert not missing, str(missing)

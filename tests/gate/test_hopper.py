@@ -7,7 +7,7 @@ import pytest
 from tests.gate import program
 from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
-from tests.gate.samples import ON_HOPPER
+from tests.gate.samples import ON_HOPPER, PACKED_192_128
 from tests.gate.sass import count, overlapped_exponentials
 from tests.gate.soundness import assemblies, assert_sound, sampled
 
@@ -50,6 +50,24 @@ def test_the_prefill_loop(jax, assembler):
     for loop in unmasked, masked:
         assert count(loop, "HGMMA.64x128x16") == 16
         assert overlapped_exponentials(loop) >= 64
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("call", "limits"),
+    [
+        (Call(packed=True), (473, 568)),
+        (Call(**PACKED_192_128), (507, 586)),
+        (
+            Call(head_dim=256),
+            (407, 458),
+        ),  # As counted. The target is 1.05 times their 376 and 415 for 64 keys.
+    ],
+    ids=["packed", "192-128", "256"],
+)
+def test_other_loops_against_flash_attention_4s(call, limits):
+    loops = assert_sound_on_hopper(NEWEST_JAX, call, NEWEST_PTXAS)["paged_prefill"].matmul_loops
+    assert all(len(loop) <= limit for loop, limit in zip(loops, limits, strict=True)), list(map(len, loops))
 
 
 @pytest.mark.full
