@@ -9,7 +9,7 @@ from jax_attn._tools import DEFAULT_MODEL, DTYPES, cli, tuning
 ABOUT = """Judges attention against a float64 PyTorch reference.
 
 Exit status: 0 all agree, 1 a mismatch, 2 bad input or a bad flag, 3 a fault in this tool or the library."""
-SUITES = ("steps", "grid", "prefill", "field", "options")
+SUITES = ("steps", "grid", "prefill", "field", "options", "topk", "scaled", "training")
 IMPLEMENTATIONS = ("xla", "pallas", "interpret")
 MAX_SEED = 2**31 - 1
 # What `check` takes in place of a file's own options.
@@ -23,6 +23,8 @@ OPTIONS = {
     "sinks": "A number for each query head, with commas.",
     "k_scale": "A number, or one for each KV head.",
     "v_scale": "A number, or one for each KV head.",
+    "q_scale": "A number, or one for each KV head.",
+    "topk_block_size": "The keys that one of topk_indices stands for.",
     "layer": "An index into the caches' first axis.",
     "layout": "NHD, HND, HPND or NH2D.",
     "q_offsets": "An integer for each sequence, with commas.",
@@ -82,7 +84,7 @@ def run() -> NoReturn:
     tool = cli.Tool("attn-parity", ABOUT)
 
     runner = tool.add("run", _run)
-    about = "By default all; without a GPU, options is sampled and field is not interpreted."
+    about = "By default all. Without a GPU, the last four are sampled, and only some are interpreted."
     runner.add_argument("--suite", choices=SUITES, action="append", default=[], help=about)
     runner.add_argument("--seed", type=int, default=0, help="Seeds the values and the order of pages.")
     subject = runner.add_mutually_exclusive_group()

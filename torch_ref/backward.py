@@ -71,8 +71,8 @@ def gradients(call: Call, cotangents: Cotangents) -> Gradients:
     return total
 
 
-def blocks(call: Call) -> Iterator[Block]:
-    return reference.blocks(call, torch.float64, max_scores=MAX_SCORES)
+def blocks(call: Call, only: Tensor | None = None) -> Iterator[Block]:
+    return reference.blocks(call, torch.float64, only, MAX_SCORES)
 
 
 def zeros(call: Call, width: int | None = None) -> Gradients:
@@ -90,9 +90,8 @@ def of_block(block: Block, cotangents: Cotangents) -> Gradients:
     """With respect to the block's own q, k, v and sinks."""
     d_out, d_lse = cotangents.of(block.rows)
     names = ["q", "k", "v"] + ["sinks"] * (block.sinks is not None)
-    # A hidden score's gradient is 0, and 0 times NaN is NaN.
-    leaves = {name: getattr(block, name).detach().double() for name in names}
-    leaves |= {name: leaves[name].nan_to_num(0, 0, 0) for name in "qkv"}
+    clean = block.without_garbage()
+    leaves = {name: getattr(clean, name).detach().double() for name in names}
     with torch.enable_grad():
         _, out, lse = dataclasses.replace(
             block, **{n: x.requires_grad_() for n, x in leaves.items()}

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -296,6 +296,12 @@ class Block:
     @property
     def finite_v(self) -> Tensor:
         return self.v.nan_to_num(0, 0, 0)
+
+    def without_garbage(self) -> Self:
+        """With 0 for all that is not finite. A hidden key's weight is 0, and 0 times NaN is NaN."""
+        return dataclasses.replace(
+            self, q=self.q.nan_to_num(0, 0, 0), k=self.k.nan_to_num(0, 0, 0), v=self.finite_v
+        )
 
     def products(self) -> Tensor:
         """The scaled products of q and k: [kv_heads, queries, group, keys]."""

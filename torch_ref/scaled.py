@@ -44,6 +44,16 @@ def split(cache: Pool) -> tuple[Tensor, Tensor | None]:
     )
 
 
+def joined(values: Tensor, scales: Tensor | None) -> Pool:
+    """The inverse of `split`."""
+    if scales is None or values.itemsize == 1:
+        return values if scales is None else Quantized(values, scales)
+    latent, rotary = values.split([PACKED_CHANNELS, ROTARY_CHANNELS], -1)
+    return _bytes(
+        latent.to(torch.float8_e4m3fn), scales[..., :-1].unflatten(-1, (PACKED_GROUPS, -1))[..., 0], rotary
+    )
+
+
 def per_channel(scales: Tensor, channels: int) -> Tensor:
     return scales.repeat_interleave(channels // scales.shape[-1], -1)
 
@@ -63,5 +73,8 @@ def quantized(tokens: Tensor, dtype: torch.dtype, groups: int) -> Quantized:
 def packed(tokens: Tensor) -> Tensor:
     """[..., 576] -> uint8 [..., 656]"""
     latent, rotary = tokens.split([PACKED_CHANNELS, ROTARY_CHANNELS], -1)
-    parts = *quantized(latent, torch.float8_e4m3fn, PACKED_GROUPS), rotary.bfloat16()
+    return _bytes(*quantized(latent, torch.float8_e4m3fn, PACKED_GROUPS), rotary.bfloat16())
+
+
+def _bytes(*parts: Tensor) -> Tensor:
     return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)

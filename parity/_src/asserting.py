@@ -21,7 +21,8 @@ def assert_matches(
     """Asserts that `out` is the attention of these arguments, to within rounding. It judges every row.
 
     The arguments after `out` are `jax_attn.paged_attention`'s, as JAX, torch or NumPy arrays. With no table
-    and no lengths, `k_cache` and `v_cache` are dense keys and values.
+    and no lengths, `k_cache` and `v_cache` are dense keys and values, packed if `cu_q_lens` is given.
+    With `d_out`, and `d_lse` if the LSE has a cotangent, it also judges any of `dq`, `dk`, `dv` and `dsinks`.
 
     Raises:
         AssertionError: With where the output is wrong and, if a usual mistake reproduces it, why.
@@ -37,7 +38,9 @@ def assert_matches(
         "cu_q_lens": cu_q_lens,
     }
     try:
-        known, unknown = values.typed(options)
+        known, unknown = values.typed(options | {"out": out})
+        if lone := list(filter(values.is_of_a_backward, unknown)):
+            raise TypeError(f"assert_matches got {lone[0]}; {values.GRADIENTS_NEED}")
         if unknown or out is None:
             raise TypeError(
                 f"assert_matches got an unexpected keyword {next(iter(unknown))!r}"

@@ -4,11 +4,14 @@ A canonical call has NHD pools of one layer, and a row of the table for each seq
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ref import scaled
+from torch_ref.backward import Gradients
 from torch_ref.reference import Call
 
 # A call's arguments by name. Each name has a type of its own.
@@ -41,21 +44,34 @@ def keywords(call: Call) -> Arguments:
     }
 
 
+def arguments(call: Call) -> Arguments:
+    """Its `keywords` as `paged_attention` takes them, with a pool's values and scales in one."""
+    named = keywords(call)
+    for name in (name for name in ("k_cache", "v_cache") if named[name] is not None):
+        named[name] = scaled.joined(named[name], named.pop(f"{name}_scales", None))
+    return named
+
+
 def pools(call: Call) -> tuple[Tensor, Tensor]:
     views = call.pools
     assert views is not None
     return views
 
 
-def _with_pools(call: Call, k: Tensor, v: Tensor, **changes: Any) -> Call:
-    """They are NHD, and of one layer. A latent pool stays one."""
-    v_cache = None if call.v_head_dim else v
-    return dataclasses.replace(call, k_cache=k, v_cache=v_cache, layout="NHD", layer=None, **changes)
+def _with_pools(call: Call, change: Callable[[Tensor], Tensor], **changes: Any) -> Call:
+    """`change` gets the values and the scales in NHD, and of one layer. A latent pool stays one."""
+    for suffix, (k, v) in {"": pools(call), "_scales": call.group_scales or (None, None)}.items():
+        if k is not None and v is not None:
+            changes |= {
+                f"k_cache{suffix}": change(k),
+                f"v_cache{suffix}": None if call.v_head_dim else change(v),
+            }
+    return dataclasses.replace(call, layout="NHD", layer=None, **changes)
 
 
 def of_rows(call: Call, rows: Tensor) -> Call:
     """Leaves `cu_q_lens` to the caller."""
-    arrays = {name: getattr(call, name) for name in ("q", "key_range", "tree_mask")}
+    arrays = {name: getattr(call, name) for name in ("q", "key_range", "tree_mask", "topk_indices")}
     return dataclasses.replace(call, **{name: x[rows] for name, x in arrays.items() if x is not None})
 
 
@@ -93,11 +109,23 @@ def key_ranges(call: Call) -> KeyRanges:
     return KeyRanges(sequence, token, position, start, stop, end)
 
 
+def spans(call: Call) -> tuple[Tensor, Tensor]:
+    """The starts and ends of the keys that each entry of a top-k shows: [total_q, 1 or kv_heads, k or 1]."""
+    ranges = key_ranges(call)
+    start, end = (x[:, None, None] for x in (ranges.start, ranges.end_index))
+    if call.topk_indices is None:
+        return start, end
+    first = (
+        call.topk_indices.long().reshape(len(start), -1, call.topk_indices.shape[-1]) * call.topk_block_size
+    )
+    return first.clamp(start, end), (first + call.topk_block_size).clamp(start, end)
+
+
 def canonical(call: Call) -> Call:
     """It copies no pool."""
-    (k, v), table = pools(call), call.page_table
+    table = call.page_table
     kv_lens = call.kv_lens * (cu_q_lens(call).diff() > 0)  # A sequence with no queries may have any length.
-    call = _with_pools(call, k, v, kv_lens=kv_lens, window_size=tuple(map(int, call.window_size)))
+    call = _with_pools(call, lambda x: x, kv_lens=kv_lens, window_size=tuple(map(int, call.window_size)))
     if call.page_starts is not None:
         index = call.page_starts[:, None] + torch.arange(int(page_counts(call).max()) + 1)
         table = torch.cat([table, table.new_full((1,), -1)])[index.clamp(-1, len(table))]
@@ -110,11 +138,12 @@ def of_heads(call: Call, q_heads: Tensor | slice, kv_heads: slice) -> Call:
     def some[T](option: T | Tensor, heads: Tensor | slice) -> T | Tensor:
         return option[..., heads] if isinstance(option, Tensor) and option.ndim else option
 
-    k, v = pools(call)
+    topk = call.topk_indices
     return _with_pools(
         call,
-        k[:, :, kv_heads],
-        v[:, :, kv_heads],
+        lambda x: x[:, :, kv_heads],
+        topk_indices=topk[:, kv_heads] if topk is not None and topk.ndim == 3 else topk,
+        q_scale=some(call.q_scale, kv_heads),
         q=call.q[:, q_heads],
         alibi_slopes=some(call.alibi_slopes, q_heads),
         sinks=some(call.sinks, q_heads),
@@ -125,8 +154,23 @@ def of_heads(call: Call, q_heads: Tensor | slice, kv_heads: slice) -> Call:
 
 def compacted(call: Call) -> Call:
     """One layer in NHD, with only the pages that the table names. Entries outside the pool become -1."""
-    (k, v), table = pools(call), call.page_table.long()
+    (k, _), table = pools(call), call.page_table.long()
     inside = (table >= 0) & (table < len(k))
     kept = table[inside].unique() if inside.any() else table.new_zeros(1)
     table = torch.where(inside, torch.searchsorted(kept, table.contiguous()), -1).int()
-    return _with_pools(call, k[kept], v[kept], page_table=table)
+    return _with_pools(call, lambda x: x[kept], page_table=table)
+
+
+def holding(call: Call, gradients: Gradients) -> Call:
+    """The call with its gradients in place of q, the pools and the sinks, where it has them."""
+    given = zip(("q", "k_cache", "v_cache", "sinks"), gradients, strict=True)
+    arrays: Arguments = {name: x for name, x in given if x is not None}
+    return dataclasses.replace(call, **arrays)
+
+
+def rearranged(gradients: Gradients, call: Call, change: Callable[[Call], Call]) -> Gradients:
+    """A call's gradients, as those of `change(call)`."""
+    changed, (dq, dk, dv, dsinks) = change(holding(call, gradients)), gradients
+    has = dq, dk, dk if call.v_cache is None else dv, dsinks  # K's array may have held V too.
+    arrays = changed.q, changed.k_cache, changed.v_cache, changed.sinks
+    return Gradients(*(None if given is None else x for given, x in zip(has, arrays, strict=True)))

@@ -8,8 +8,9 @@ docs/parity.md states the rule.
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,10 +55,11 @@ class Expectation:
 
 
 def worst_of(share: Tensor) -> Worst:
-    return Worst(float(share.max()), tuple(map(int, torch.unravel_index(share.argmax(), share.shape))))
+    return Worst(float(share.max()), tuple(map(int, np.unravel_index(int(share.argmax()), share.shape))))
 
 
-def expect(call: Call, cotangents: Cotangents) -> Expectation:
+def expect(call: Call, cotangents: Cotangents, blocks: Iterable[Block] | None = None) -> Expectation:
+    """With `blocks`, only their rows add to the gradients."""
     total, variances = backward.zeros(call), backward.zeros(call, width=2)
     (eps, tiny), eta = rule.precision(call), 0.0
     # The variances are those of the real values. `add` multiplies by a fixed scale, and they need its square.
@@ -65,10 +67,10 @@ def expect(call: Call, cotangents: Cotangents) -> Expectation:
         name: x**2 for name in ("q_scale", "k_scale", "v_scale") if (x := getattr(call, name)) is not None
     }
     squared = dataclasses.replace(call, **fixed)
-    for block in backward.blocks(call):
+    for block in backward.blocks(call) if blocks is None else blocks:
         backward.add(total, call, block, backward.of_block(block, cotangents))
-        terms = _Terms.of(call, block, cotangents)
-        backward.add(variances, squared, block, terms.variances(block, tiny))
+        terms = _Terms.of(call, clean := block.without_garbage(), cotangents)
+        backward.add(variances, squared, block, terms.variances(clean, tiny))
         eta = max(eta, float(terms.eta.max()))
 
     def allowance(name: str, gradient: Tensor | None, sums: Tensor | None) -> Tensor | None:
@@ -81,6 +83,13 @@ def expect(call: Call, cotangents: Cotangents) -> Expectation:
         return (own.square() + variance).sqrt() + lost + underflow
 
     return Expectation(total, Gradients(*map(allowance, total._fields, total, variances)))
+
+
+def _slope(block: Block) -> Tensor:
+    """The softcap's derivative at each score."""
+    with torch.enable_grad():
+        products = block.products().detach().requires_grad_()
+        return torch.autograd.grad(block.capped(products).sum(), products)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +110,6 @@ class _Terms:
         def grouped(x: Tensor) -> Tensor:
             return reference.by_kv_head(x if x.ndim == 3 else x[..., None], len(block.k))
 
-        block = dataclasses.replace(block, **{x: getattr(block, x).nan_to_num(0, 0, 0) for x in "qkv"})
         p, out, lse = block.attend()
         eta = grouped(torch.where(lse.isfinite(), rule.float32_error(block, lse), 0))
         out, d_out, d_lse = map(grouped, (out, *cotangents.of(block.rows)))
@@ -115,7 +123,7 @@ class _Terms:
         rounded = (eps + eta) * (d_out * out).norm(dim=-1, keepdim=True)
         row_error = 2 * torch.hypot(rounded, (relative * p * dp).norm(dim=-1, keepdim=True))
 
-        slope = 1 - torch.tanh(block.products() / block.softcap).square() if block.softcap else 1.0
+        slope = _slope(block) if block.softcap else 1.0
         size = p * ((dp - row_sum).square() + dp_terms).sqrt()
         logit = -math.inf if block.sinks is None else block.sinks
         sink = grouped(torch.where(lse.isfinite(), (logit - lse).exp(), 0))
@@ -127,7 +135,7 @@ class _Terms:
 
     def variances(self, block: Block, tiny: float) -> Gradients:
         """For each vector, the sum of its terms' squared errors, and the size of the terms that underflow."""
-        q, k = reference.by_kv_head(block.q, len(block.k)).nan_to_num(0, 0, 0), block.k.nan_to_num(0, 0, 0)
+        q, k = reference.by_kv_head(block.q, len(block.k)), block.k
         seen, scale = (block.times > 0)[:, :, None], abs(block.scale)
         tiny_ds = tiny * max(1.0, scale)  # A kernel may round ds with or without the scale.
 

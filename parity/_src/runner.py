@@ -137,8 +137,10 @@ def differentiated(
         out, lse = attend(q, *(caches if fixed else (k, v)), **({} if sinks is None else {"sinks": sinks}))
         return (out, None if d_lse is None else lse), lse
 
-    (out, _), pull_back, lse = jax.vjp(function, q, *((None, None) if fixed else caches), sinks, has_aux=True)
-    return out, lse, Gradients(*pull_back((d_out, d_lse)))
+    (out, used), pull_back, lse = jax.vjp(
+        function, q, *((None, None) if fixed else caches), sinks, has_aux=True
+    )
+    return out, lse, Gradients(*pull_back((d_out.astype(out.dtype), None if used is None else d_lse)))
 
 
 def _arguments(case: Case, inputs: Inputs, step: int) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from parity._src.diagnosis import gradient_mistakes
 from parity._src.diagnosis.mistakes import MISTAKES
 from parity._src.dumps import values
 
@@ -39,7 +40,8 @@ def test_the_code_runs_and_the_commands_print_what_the_page_shows(command, tmp_p
 
 def test_the_causes_are_listed_in_their_order_of_precedence():
     listed = re.findall(r"(?m)^- `(\w+)`", section("Causes"))
-    assert listed == ["unknown_name", *MISTAKES, "unseen_garbage", "constant", "precision"]
+    inferred = "unseen_garbage", "constant", "precision"
+    assert listed == ["unknown_name", *MISTAKES, *inferred, *gradient_mistakes.MISTAKES]
 
 
 def test_every_name_that_is_listed_is_known():

@@ -12,6 +12,7 @@ from torch import Tensor
 from parity._src.calls import Arguments
 from parity._src.cases import row_masks, storage
 from torch_ref.backward import Cotangents
+from torch_ref.reference import Call
 from torch_ref.scaled import Pool, Quantized
 
 APPEND_OPTIONS = ("k_scale", "v_scale", "layer", "layout", "v_head_dim", "page_starts")
@@ -183,7 +184,7 @@ class Case:
             inputs = edit(self, inputs)
         return self._as_stored(_end_to_end(self, inputs) if self.packed else inputs)
 
-    def cotangents(self, inputs: Inputs, step: int = 0) -> Cotangents:
+    def cotangents(self, inputs: Inputs | Call, step: int = 0) -> Cotangents:
         """The LSE's is as large as the products of the output's with V, so that neither hides the other."""
         device, width = inputs.q.device, self.v_head_dim or self.head_dim
         generator = torch.Generator(device).manual_seed(self.seed + 3 + step)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from parity._src.cases import field, options, workloads
+from parity._src.cases import features, field, options, workloads
 from parity._src.cases.case import Case
 from parity._src.cases.workloads import Size
 
@@ -40,6 +40,9 @@ SUITES: dict[str, Callable[[Size], tuple[Case, ...]]] = {
     "prefill": _prefill,
     "field": field.cases,
     "options": options.cases,
+    "topk": features.topk,
+    "scaled": features.scaled,
+    "training": features.training,
 }
 
 

@@ -76,16 +76,16 @@ def _check_implementations(path: Path, dump: Dump, implementations: Sequence[str
     if not len(dump.call.q):
         raise cli.BadInput("it has no out and q has no rows, so there is nothing to judge")
     findings, skipped, kernels = {}, {}, {}
-    for name, run in check_backends.available(dump.call, implementations):
+    for name, run in check_backends.available(dump, implementations):
         cli.progress(f"{path}: running {name}")
         try:
-            out, lse, kernel = run()
+            result, kernel = run()
         except NotImplementedError as refusal:
             skipped[name] = str(refusal)
         else:
             if kernel:
                 kernels[name] = kernel
-            result = dataclasses.replace(dump, out=out, lse=lse, unknown={})
+            result = dataclasses.replace(result, unknown={})
             findings[name] = finding.examine(result, sample=sample, progress=_progress(f"{path} on {name}"))
     if not findings:
         raise cli.BadInput(f"it has no out, and nothing here can run it: {next(iter(skipped.values()))}")

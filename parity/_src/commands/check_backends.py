@@ -1,5 +1,6 @@
 """Runs our implementations and the peers on a saved call that has no output."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,57 +12,80 @@ from torch import Tensor
 import jax_attn
 from jax_attn._tools import kernel_name, tuning, untried
 from parity._src import bridge, calls, runner
+from parity._src.calls import Arguments
+from parity._src.dumps.dump import Dump
 from parity._src.user_kernel import POSITIONAL
+from torch_ref.backward import Cotangents, Gradients
 from torch_ref.peers import PEERS, Peer, Problem
-from torch_ref.reference import Call
 
 MAX_INTERPRETED_SCORES = 2**20  # Unless it is asked for by name.
 MAX_CPU_PEER_MASK = 2**26  # SDPA holds a sequence's whole mask.
 PEER_OPTIONS = {*POSITIONAL, "scale", "causal", "window_size", "softcap", "attention_chunk", "out_dtype"}
 
-# Gives the output, the LSE and our kernel's name. Raises NotImplementedError for a call that it cannot take.
-Run = Callable[[], tuple[Tensor, Tensor | None, str | None]]
+# Gives the dump with its results, and our kernel's name. Raises NotImplementedError for a refused call.
+Run = Callable[[], tuple[Dump, str | None]]
 
 
-def available(call: Call, implementations: Sequence[str]) -> Iterator[tuple[str, Run]]:
-    device = bridge.default_device()
+def available(dump: Dump, implementations: Sequence[str]) -> Iterator[tuple[str, Run]]:
+    """A dump that has cotangents gets gradients too."""
+    device, call = bridge.default_device(), dump.call
     small = int(calls.key_ranges(call).keys.sum()) * call.q.shape[1] <= MAX_INTERPRETED_SCORES
     default = ("pallas", "xla") if device == "cuda" else ("xla", "interpret")[: 1 + small]
     for implementation in implementations or default:
-        yield implementation, functools.partial(_ours, call, implementation)
+        yield implementation, functools.partial(_ours, dump, implementation)
     for peer in () if implementations else PEERS:
         if peer.obstacle(torch.device(device)) is None:
-            yield f"{peer.name} {peer.setting}".strip(), functools.partial(_peer, call, peer, device)
+            yield f"{peer.name} {peer.setting}".strip(), functools.partial(_peer, dump, peer, device)
 
 
-def _ours(call: Call, implementation: Any) -> tuple[Tensor, Tensor, str]:
-    if call.q.dtype == torch.float64:
+def _ours(dump: Dump, implementation: Any) -> tuple[Dump, str]:
+    if (call := dump.call).q.dtype == torch.float64:
         raise NotImplementedError("q is float64")
-    device, arguments = runner.device_for(implementation), calls.keywords(call)
-    implementation = untried(implementation, call.q.shape[-1])
-    arrays = {name: bridge.to_jax(x.to(device)) for name, x in arguments.items() if isinstance(x, Tensor)}
+    device, arguments = runner.device_for(implementation), calls.arguments(call)
+
+    def to_jax(x: Tensor) -> jax.Array:
+        return bridge.to_jax(x.to(device))
+
+    q, *caches = (bridge.pool_to_jax(arguments.pop(name), to_jax) for name in POSITIONAL[:3])
+    metadata = jax.tree.map(to_jax, [arguments.pop(name, None) for name in POSITIONAL[3:]])
+    arrays = {name: to_jax(x) for name, x in arguments.items() if isinstance(x, Tensor)}
     static = {name: x for name, x in arguments.items() if name not in arrays}
+    static["implementation"] = untried(implementation, call.q.shape[-1])
     if call.out_dtype:
         static["out_dtype"] = str(call.out_dtype).removeprefix("torch.")
-    attend = jax.jit(
-        functools.partial(jax_attn.paged_attention, **static, return_lse=True, implementation=implementation)
+
+    @jax.jit
+    def run(q: Any, caches: Any, metadata: Any, arrays: Any, cotangents: Any) -> tuple[Any, ...]:
+        def attend(*own: Any, **changes: Any) -> Any:
+            return jax_attn.paged_attention(*own, *metadata, **static | arrays | changes, return_lse=True)
+
+        if cotangents is None:
+            return *attend(q, *caches), None
+        return runner.differentiated(attend, q, caches, arrays.get("sinks"), cotangents)
+
+    cotangents = dump.cotangents and Cotangents(
+        *map(_like, dump.cotangents, (call.out_dtype or call.dtype, torch.float32))
     )
+    inputs = q, tuple(caches), metadata, arrays, jax.tree.map(to_jax, cotangents)
     try:
-        attend.trace(**arrays)
+        run.trace(*inputs)
     except tuning.BadTable:
         raise
     except (TypeError, ValueError) as refusal:  # Such as a pool of another dtype than q's.
         raise NotImplementedError(str(refusal).splitlines()[0]) from refusal
-    out, lse = attend(**arrays)
-    q, k_cache, v_cache, *metadata = (arrays.pop(name, static.pop(name, None)) for name in POSITIONAL)
-    kernel = kernel_name(
-        (q, (k_cache, v_cache), (), metadata), arrays, **static, implementation=implementation
-    )
-    return bridge.to_torch(out).cpu(), bridge.to_torch(lse).cpu(), kernel
+    out, lse, gradients = jax.tree.map(lambda x: bridge.to_torch(x).cpu(), run(*inputs))
+    kernel = kernel_name((q, tuple(caches), (), metadata), arrays, **static)
+    return dataclasses.replace(dump, out=out, lse=lse, cotangents=cotangents, gradients=gradients), kernel
 
 
-def _peer(call: Call, peer: Peer, device: str) -> tuple[Tensor, None, None]:
-    call = calls.canonical(call)
+def _like(cotangent: Any, dtype: torch.dtype) -> Any:
+    return None if cotangent is None else cotangent.to(dtype)
+
+
+def _peer(dump: Dump, peer: Peer, device: str) -> tuple[Dump, None]:
+    call = calls.canonical(dump.call)
+    if dump.cotangents and dump.cotangents.d_lse is not None:
+        raise NotImplementedError("its adapter does not pass d_lse")
     q_lens, (k, v) = calls.cu_q_lens(call).diff(), calls.pools(call)
     if extra := sorted(calls.keywords(call).keys() - PEER_OPTIONS):
         raise NotImplementedError(f"its adapter does not pass {', '.join(extra)}")
@@ -85,7 +109,22 @@ def _peer(call: Call, peer: Peer, device: str) -> tuple[Tensor, None, None]:
         )
     except ValueError as refusal:
         raise NotImplementedError(str(refusal)) from refusal
+    if dump.cotangents is None:
+        return dataclasses.replace(dump, out=_result(peer, problem).cpu()), None
+
+    packed, d_out = dataclasses.replace(problem, packed=True), dump.cotangents.d_out.to(call.q.dtype)
+    dq, *of_tokens = (x.cpu() for x in _result(peer, dataclasses.replace(packed, d_out=d_out.to(device))))
+    slots = tuple(x.cpu() for x in problem.last_slots(problem.kv_lens))
+    dk, dv = (
+        torch.zeros(pool.shape).index_put_(slots, tokens.float(), accumulate=True)
+        for pool, tokens in zip((k, v), of_tokens, strict=True)
+    )
+    results: Arguments = {"cotangents": Cotangents(d_out), "gradients": Gradients(dq, dk, dv)}
+    return dataclasses.replace(dump, call=call, out=_result(peer, packed).cpu(), **results), None
+
+
+def _result(peer: Peer, problem: Problem) -> Any:
     prepared = peer.prepare(problem)
     if prepared.plan:
         prepared.plan()
-    return prepared.output(prepared.call()).cpu(), None, None
+    return prepared.output(prepared.call())

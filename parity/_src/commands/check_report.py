@@ -34,7 +34,7 @@ def render(results: list[Checked]) -> str:
         passed=all(finding.passed for _, finding in outputs),
         summary=check_result.summary(results),
         by_step=_by_step(results) if len(results) > 1 else None,
-        shown=[(title, finding, _heat_map(finding)) for title, finding in shown],
+        shown=[(title, finding, _heat_maps(finding)) for title, finding in shown],
         outputs=outputs,
         percent=percent,
     )
@@ -60,16 +60,29 @@ def _by_step(results: Sequence[Checked]) -> str:
     return _png(figure)
 
 
-def _heat_map(finding: Finding) -> str:
-    span = -(-len(finding.rows) // COLUMNS)
-    shares = torch.stack([part.amax(0) for part in finding.shares.clamp(LOW, HIGH).split(span)])
-    rows = finding.rows[::span].tolist()
+def _heat_maps(finding: Finding) -> list[str]:
+    """The output's, and those of the gradients that fail."""
+    of_q = "row of q" + finding.sampled * " (sampled)"
+    maps = [_heat_map(finding.shares, finding.rows, of_q, "head", "output" * bool(finding.gradients))]
+    for name, gradient in finding.gradients.items():
+        if gradient.share > 1 and name == "dq":
+            maps.append(_heat_map(gradient.shares, finding.rows, of_q, "head", name))
+        elif gradient.share > 1 and name != "dsinks":
+            slots = torch.arange(len(gradient.shares))
+            maps.append(_heat_map(gradient.shares, slots, "slot of the pool, or row of K", "KV head", name))
+    return maps
+
+
+def _heat_map(shares: torch.Tensor, numbers: torch.Tensor, across: str, down: str, title: str) -> str:
+    span = -(-len(numbers) // COLUMNS)
+    shares = torch.stack([part.amax(0) for part in shares.clamp(LOW, HIGH).split(span)])
+    rows = numbers[::span].tolist()
     figure = Figure((9, 2.6), layout="constrained")
     axes = figure.subplots()
     image = axes.imshow(
         shares.T.numpy(), aspect="auto", interpolation="nearest", cmap=COLOURS, norm=LogNorm(LOW, HIGH)
     )
-    axes.set(xlabel="row of q" + finding.sampled * " (sampled)", ylabel="head")
+    axes.set(xlabel=across, ylabel=down, title=title)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.xaxis.set_major_formatter(lambda x, _: str(rows[int(x)]) if 0 <= x < len(rows) else "")

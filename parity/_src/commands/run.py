@@ -16,6 +16,7 @@ from parity._src.commands import run_json, run_table
 from parity._src.result import Result
 
 SAMPLED_OPTIONS = {"cpu": 6, "interpreter": 2}  # The suite ends with its combinations.
+FEATURES, SAMPLED_FEATURES = ("topk", "scaled", "training"), 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +61,12 @@ def plan(suites: Sequence[str], implementations: Sequence[str]) -> Iterator[Grou
             size, where = "full", f"{implementation}, on {jax.devices()[0].device_kind}"
         else:
             size, where = "cpu", f"{implementation}, on the CPU"
-        for suite in suites or [name for name in SUITES if (name, size) != ("field", "interpreter")]:
+        left_out = ("field", *FEATURES) if size == "interpreter" else ()
+        for suite in suites or [name for name in SUITES if name not in left_out]:
             cases = SUITES[suite](size)
-            if suite == "options" and not suites and size != "full":
-                sample = cases[-SAMPLED_OPTIONS[size] :]
+            if suite in ("options", *FEATURES) and not suites and size != "full":
+                spread = cases[:: -(-len(cases) // SAMPLED_FEATURES)]
+                sample = spread if suite in FEATURES else cases[-SAMPLED_OPTIONS[size] :]
                 yield Group(f"{suite} ({len(sample)} of {len(cases)}): {where}", implementation, sample)
             else:
                 yield Group(f"{suite}: {where}", implementation, cases)

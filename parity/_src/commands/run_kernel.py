@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jax_attn._tools import cli
-from parity._src.calls import Arguments
 from parity._src.cases.case import Case
 from parity._src.cases.suites import SUITES
 from parity._src.commands import run_json
@@ -62,15 +61,16 @@ def run(kernel: Kernel, suites: Sequence[str], seed: int, as_json: bool, folder:
     return cli.Exit.SUCCESS if run_json.passed(records) else cli.Exit.MISMATCH
 
 
-def _hints(case: Case) -> Arguments:
-    return {name: value for name in ("num_splits", "batch_invariant") if (value := getattr(case, name))}
+def _run(kernel: Kernel, case: Case, call: Call) -> Dump:
+    hints = {name: value for name in ("num_splits", "batch_invariant") if (value := getattr(case, name))}
+    return kernel(call, case.cotangents(call) if case.gradients else None, **hints)
 
 
 def _decisive(kernel: Kernel, case: Case) -> tuple[Dump, Finding]:
     """The first step that fails, or else the closest."""
     results = []
     for call in calls_of(case):
-        dump = kernel(call, **_hints(case))
+        dump = _run(kernel, case, call)
         try:
             results.append((dump, examine(dump)))
         except cli.BadInput as error:  # The case appends an infinity on purpose.
@@ -83,7 +83,7 @@ def _decisive(kernel: Kernel, case: Case) -> tuple[Dump, Finding]:
 def _attempt(kernel: Kernel, case: Case, call: Call) -> tuple[Dump, Finding] | None:
     try:
         validity.check(call)  # A cut can bring a sequence's garbage into view.
-        dump = kernel(call, **_hints(case))
+        dump = _run(kernel, case, call)
         return dump, examine(dump)
     except (NotImplementedError, Crash, cli.BadInput):
         return None

@@ -23,7 +23,8 @@ COLUMNS: tuple[tuple[str, JustifyMethod, int | None], ...] = (
 LEGEND = """\
 output, LSE: the largest share of the allowed error that any (query, head) used; over 100% fails.
 ratio: maximum error over that of plain PyTorch in the same dtype, which flash-attn's tests keep under 2.
-cache: both caches after the append, compared bit for bit."""
+cache: both caches after the append, compared bit for bit.
+dq, dk, dv, dsinks: likewise the largest share that any one vector of that gradient used."""
 
 
 def header() -> str:
@@ -49,7 +50,11 @@ def row(result: Result) -> str:
         f"{sequence} row {worst.row} head {worst.head}" if worst.share else "exact",
         result.case.scaled,
     )
-    return line if len(result.steps) == 1 else f"{line}\n{_steps(result)}"
+    gradients = ", ".join(
+        f"{name} {x.share:.1%}" + f" at {list(x.index)}" * (x.share > 1) for name, x in step.gradients.items()
+    )
+    lines = line, gradients and f"  {gradients}", len(result.steps) > 1 and _steps(result)
+    return "\n".join(filter(None, lines))
 
 
 def summary(results: Sequence[Result]) -> str:
@@ -70,7 +75,7 @@ def _line(*cells: str) -> str:
 
 def _steps(result: Result) -> str:
     """The worst share in each eighth of a run of steps."""
-    shares = [step.verdict.share for step in result.steps]
+    shares = [step.share for step in result.steps]
     span = -(-len(shares) // 8)
     worst = " ".join(f"{max(shares[start : start + span]):.0%}" for start in range(0, len(shares), span))
     agreeing = sum(step.passed for step in result.steps)

@@ -118,6 +118,7 @@ def _garbage_leaks(claim: Claim, shares: Shares) -> bool:
     for sequence in calls.key_ranges(call).sequence[shares.rows[rows]].unique().tolist():
         pages = call.page_table[sequence, : counts[sequence]]
         pages = pages[(pages >= 0) & (pages < len(call.k_cache))]
-        if sequence < 0 or all(cache[pages].float().isfinite().all() for cache in calls.pools(call)):
+        arrays = *calls.pools(call), *(call.group_scales or ())
+        if sequence < 0 or all(array[pages].float().isfinite().all() for array in arrays):
             return False
     return True

@@ -7,24 +7,12 @@ import torch
 from torch import Tensor
 
 from parity._src import calls
-from parity._src.diagnosis import causes, judging, pattern
+from parity._src.diagnosis import causes, gradient_finding, judging, pattern
 from parity._src.diagnosis.causes import Cause
+from parity._src.diagnosis.gradient_finding import Gradient
 from parity._src.diagnosis.judging import Claim, Progress
+from parity._src.diagnosis.place import Place
 from parity._src.dumps.dump import Dump
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    sequence: int | None  # None, like the next two, for a row past cu_q_lens[-1].
-    token: int | None
-    position: int | None
-    row: int
-    head: int
-
-    def __str__(self) -> str:
-        if self.sequence is None:
-            return f"padding row {self.row}, head {self.head}"
-        return f"sequence {self.sequence}, token {self.token} (position {self.position}), head {self.head}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +29,15 @@ class Finding:
     causes: list[Cause]
     notes: tuple[str, ...]
     ignored: tuple[str, ...] = ()  # The names that were not understood.
+    gradients: dict[str, Gradient] = dataclasses.field(default_factory=dict)
+
+    @property
+    def forward_share(self) -> float:
+        return max(self.out_share, self.lse_share or 0)
 
     @property
     def share(self) -> float:
-        return max(self.out_share, self.lse_share or 0)
+        return max([self.forward_share, *(gradient.share for gradient in self.gradients.values())])
 
     @property
     def passed(self) -> bool:
@@ -66,7 +59,9 @@ class Finding:
             doubt = f", which an unknown name could explain ({', '.join(self.ignored)})"
         sample = f" on a sample of {len(self.rows):,} of {self.total_rows:,} rows" if self.sampled else ""
         lse = "" if self.lse_share is None else f" and the LSE {percent(self.lse_share)}"
-        return f"{verdict}{sample}{doubt}; the output uses {percent(self.out_share)} of its allowance{lse}"
+        uses = f"the output uses {percent(self.out_share)} of its allowance{lse}"
+        gradients = ", ".join(f"{name} {percent(x.share)}" for name, x in self.gradients.items())
+        return f"{verdict}{sample}{doubt}; {uses}" + f"; {gradients}" * bool(gradients)
 
     @property
     def details(self) -> list[tuple[str, str]]:
@@ -76,19 +71,29 @@ class Finding:
         why = [f"{cause.name}: {cause.explanation}" for cause in self.causes]
         ratio = "" if self.max_error_ratio is None else f", {self.max_error_ratio:.3g} times plain PyTorch's"
         failing = f"{int((self.shares > 1).sum()):,} of {self.shares.numel():,} (query, head) pairs fail"
-        return [
-            ("cause", why[0] if why else "unknown: none of the usual mistakes reproduces this output"),
-            *(("also", other) for other in why[1:]),
+        forward = [
             ("where", f"{failing}: {'; '.join(self.pattern)}"),
             ("worst", str(self.worst)),
             ("error", f"at most {self.max_error:.3g}{ratio}"),
+        ] * (self.forward_share > 1)
+        what = "this output" if forward else "these gradients"
+        return [
+            ("cause", why[0] if why else f"unknown: none of the usual mistakes reproduces {what}"),
+            *(("also", other) for other in why[1:]),
+            *forward,
+            *(
+                (name, f"{int((x.shares > 1).sum()):,} of {x.shares.numel():,} fail, the worst at {x.worst}")
+                for name, x in self.gradients.items()
+                if x.share > 1
+            ),
             *notes,
         ]
 
     def __str__(self) -> str:
-        return "\n".join([self.headline, *(f"  {label + ':':<7}{text}" for label, text in self.details)])
+        return "\n".join([self.headline, *(f"  {label + ':':<6} {text}" for label, text in self.details)])
 
     def record(self) -> dict[str, object]:
+        gradients = {name: gradient.record() for name, gradient in self.gradients.items()}
         return {
             "passed": self.passed,
             "cause": self.cause,
@@ -105,6 +110,7 @@ class Finding:
             "rows": self.total_rows,
             "notes": list(self.notes),
             "ignored": list(self.ignored),
+            **({"gradients": gradients} if gradients else {}),
         }
 
 
@@ -122,11 +128,18 @@ def examine(dump: Dump, *, sample: bool = True, progress: Progress | None = None
     if not len(claim.out):
         return Finding(torch.arange(0), torch.zeros(0, 1), 0, 0.0, None, 0.0, None, None, [], [], dump.notes)
     rows = judging.rows_to_judge(claim) if sample else torch.arange(len(claim.out))
+    if dump.gradients:
+        rows = gradient_finding.rows_to_judge(dump, rows)
     whole = len(rows) == len(claim.out)  # flash-attn's ratio pools all rows.
     shares = judging.judge(claim, rows, progress, plain=whole)
     judging.require_defined(claim.call, shares)
     index, head = divmod(int(shares.either.argmax()), shares.out.shape[1])
     max_error, plain_error = float(shares.max_error.max()), float(shares.plain_max_error.max())
+    gradients: dict[str, Gradient] = {}
+    found = [] if shares.passed else causes.find(claim, shares, dump.unknown, progress)
+    if dump.gradients:
+        gradients, more = gradient_finding.examine(dump, rows, progress, explain=shares.passed)
+        found += more
     return Finding(
         rows=rows,
         shares=shares.either.float(),
@@ -137,11 +150,12 @@ def examine(dump: Dump, *, sample: bool = True, progress: Progress | None = None
         max_error_ratio=max_error / plain_error
         if whole and plain_error and max_error + plain_error < torch.inf
         else None,
-        worst=_place(claim, int(rows[index]), head),
+        worst=Place.of(claim.call, int(rows[index]), head),
         pattern=pattern.describe(claim, shares),
-        causes=[] if shares.passed else causes.find(claim, shares, dump.unknown, progress),
+        causes=found,
         notes=dump.notes if shares.passed else (*dump.notes, *_widened(claim)),
         ignored=tuple(dump.unknown),
+        gradients=gradients,
     )
 
 
@@ -166,13 +180,6 @@ def _fails_a_few_rows(dump: Dump) -> bool:
     claim = claim_of(dump)
     rows = judging.some_of(torch.arange(len(claim.out)), 32).sort().values
     return not judging.judge(claim, rows, give_up=True).passed
-
-
-def _place(claim: Claim, row: int, head: int) -> Place:
-    ranges = calls.key_ranges(claim.call)
-    if ranges.sequence[row] < 0:
-        return Place(None, None, None, row, head)
-    return Place(int(ranges.sequence[row]), int(ranges.token[row]), int(ranges.position[row]), row, head)
 
 
 def _widened(claim: Claim) -> list[str]:

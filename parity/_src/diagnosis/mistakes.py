@@ -12,6 +12,7 @@ from torch import Tensor
 from parity._src import calls
 from parity._src.diagnosis import scale_fit
 from parity._src.diagnosis.judging import Claim
+from torch_ref import scaled
 from torch_ref.reference import Call
 
 # A phrase that follows "attention with", and what would be true if that were the mistake.
@@ -155,10 +156,10 @@ def _sinks(claim: Claim, _: Tensor) -> Guesses:
 
 
 def _kv_scale(claim: Claim, _: Tensor) -> Guesses:
-    given = [name for name in ("k_scale", "v_scale") if getattr(claim.call, name) is not None]
-    for names in [*([name] for name in given), *([given] if len(given) == 2 else [])]:
+    given = [name for name in ("k_scale", "v_scale", "q_scale") if getattr(claim.call, name) is not None]
+    for names in (names for n in (1, 2, 3) for names in itertools.combinations(given, n)):
         yield f"{' and '.join(names)} left out", _with(claim, **dict.fromkeys(names))
-    if len(given) == 2:
+    if given[:2] == ["k_scale", "v_scale"]:
         yield (
             "k_scale and v_scale swapped",
             _with(claim, k_scale=claim.call.v_scale, v_scale=claim.call.k_scale),
@@ -202,7 +203,92 @@ def _tree_position(claim: Claim, _: Tensor) -> Guesses:
 def _latent(claim: Claim, _: Tensor) -> Guesses:
     if width := claim.call.v_head_dim:
         last = {"v_cache": claim.call.k_cache[..., -width:], "v_scale": claim.call.pool_scales[1]}
+        if (scales := claim.call.k_cache_scales) is not None:
+            last["v_cache_scales"] = scaled.per_channel(scales, claim.call.k_cache.shape[-1])[..., -width:]
         yield "V taken from K's last channels, in place of its first", _with(claim, v_head_dim=None, **last)
+
+
+def _topk_ignored(claim: Claim, _: Tensor) -> Guesses:
+    if claim.call.topk_indices is not None:
+        table = claim.call.page_table % len(claim.call.k_cache)
+        yield "the indices ignored: no top-k", _with(claim, topk_indices=None, page_table=table)
+
+
+def _topk_slots(claim: Claim, _: Tensor) -> Guesses:
+    if (call := claim.call).topk_indices is not None:
+        (pages, page_size), batch = call.k_cache.shape[:2], len(call.kv_lens)
+        phrase = "physical slots taken for positions: the indices go to the pool without the page table"
+        in_order = (torch.arange(max(pages, call.page_table.shape[1])) % pages).expand(batch, -1)
+        yield phrase, _with(claim, page_table=in_order)
+        unmasked = {
+            "kv_lens": torch.full((batch,), pages * page_size),
+            "causal": False,
+            "window_size": (-1, -1),
+        }
+        yield f"{phrase} or a mask, as in FlashMLA", _with(claim, page_table=in_order, **unmasked)
+
+
+def _topk_entries(claim: Claim, _: Tensor) -> Guesses:
+    if (listed := (call := claim.call).topk_indices) is None:
+        return
+    ordered, table = listed.sort().values, call.page_table % len(call.k_cache)
+    repeated = torch.nn.functional.pad(ordered.diff() == 0, (1, 0))
+    last = (call.kv_lens[calls.key_ranges(call).sequence] - 1) // call.topk_block_size
+    last = last.reshape(-1, *[1] * (listed.ndim - 1))
+    wrong = {
+        "a repeated index counted once": ordered.masked_fill(repeated, -1),
+        "a negative index read as 0": listed.clamp(min=0),
+        "an index of -1 read as the last": torch.where(listed == -1, last, listed),
+        "an index past the length read as the last": listed.minimum(last),
+        "the indices clamped into the sequence": listed.minimum(last).clamp(min=0),
+        "each list cut at its first negative index": listed.masked_fill((listed < 0).cumsum(-1) > 0, -1),
+    }
+    if listed.ndim == 3:
+        wrong["the first KV head's indices used for all"] = listed[:, 0]
+    for phrase, indices in wrong.items():
+        yield phrase, _with(claim, topk_indices=indices, page_table=table)
+    if call.topk_block_size > 1:
+        yield "the indices read as keys, not blocks", _with(claim, topk_block_size=1, page_table=table)
+
+
+def _scales_ignored(claim: Claim, _: Tensor) -> Guesses:
+    for whose, guess in _with_scales(claim, torch.ones_like):
+        yield f"{whose} scales ignored", guess
+
+
+def _scales_misplaced(claim: Claim, _: Tensor) -> Guesses:
+    if (call := claim.call).k_cache_scales is None:
+        return
+    wrong: dict[str, Callable[[Tensor], Tensor]] = {
+        "another head: the first": lambda x: x[:, :, :1].expand_as(x),
+        "another head: the next": lambda x: x.roll(-1, 2),
+        "another head: the one before": lambda x: x.roll(1, 2),
+        "another token: the next in the pool": lambda x: x.flatten(0, 1).roll(-1, 0).view_as(x),
+        "another token: the one before in the pool": lambda x: x.flatten(0, 1).roll(1, 0).view_as(x),
+        "another token: the first of its page": lambda x: x[:, :1].expand_as(x),
+        "another token and head: those two axes are swapped": _heads_and_tokens_swapped,
+        "another group of channels: the first": lambda x: x[..., :1],
+    }
+    for phrase, change in wrong.items():
+        for whose, guess in _with_scales(claim, change):
+            yield f"{whose} scale taken from {phrase}", guess
+    if call.v_cache_scales is not None and call.v_cache_scales.shape == call.k_cache_scales.shape:
+        swapped = {"k_cache_scales": call.v_cache_scales, "v_cache_scales": call.k_cache_scales}
+        yield "K's and V's scales swapped", _with(claim, **swapped)
+        yield "K's scales used for V too", _with(claim, v_cache_scales=call.k_cache_scales)
+
+
+def _heads_and_tokens_swapped(scales: Tensor) -> Tensor:
+    pages, page_size, kv_heads, groups = scales.shape
+    return scales.reshape(pages, kv_heads, page_size, groups).transpose(1, 2)
+
+
+def _with_scales(claim: Claim, change: Callable[[Tensor], Tensor]) -> Guesses:
+    """With those of K changed, those of V, and both."""
+    given = [x for x in ("k_cache_scales", "v_cache_scales") if getattr(claim.call, x) is not None]
+    for names in (names for n in (1, 2) for names in itertools.combinations(given, n)):
+        whose = " and ".join(f"{name[0].upper()}'s" for name in names)
+        yield whose, _with(claim, **{name: change(getattr(claim.call, name)) for name in names})
 
 
 def _with(claim: Claim, **changes: Any) -> Claim:
@@ -217,6 +303,9 @@ MISTAKES: dict[str, Callable[[Claim, Tensor], Guesses]] = {
     "gqa_order": _gqa_order,
     "window": _window,
     "length": _length,
+    "topk_ignored": _topk_ignored,
+    "topk_slots": _topk_slots,
+    "topk_entries": _topk_entries,
     "page_table": _page_table,
     "lse_base": _lse_base,
     "causal_extra": _causal_extra,
@@ -230,4 +319,6 @@ MISTAKES: dict[str, Callable[[Claim, Tensor], Guesses]] = {
     "tree": _tree,
     "tree_position": _tree_position,
     "latent": _latent,
+    "scales_ignored": _scales_ignored,
+    "scales_misplaced": _scales_misplaced,
 }

@@ -36,7 +36,7 @@ def explains(claim: Claim, shares: Shares) -> bool:
         return True
     *in_out, in_lse, lse, keys = _sensitivities(claim, shares.rows)[:, live]
     ordinary = TYPICAL * shares.allowance[live]  # What a right kernel's own rounding leaves.
-    own = (TYPICAL * torch.finfo(claim.call.q.dtype).eps) ** 2 * torch.tensor([0, 0, 1, 1])
+    own = (TYPICAL * torch.finfo(claim.call.dtype).eps) ** 2 * torch.tensor([0, 0, 1, 1])
     sums = [0 * keys, *((keys / count).clamp(min=2) for count in KEYS_PER_SUM)]
     for dtype, scores, roundings, rest in itertools.product(
         (torch.bfloat16, torch.float16), (1, 0), sums, WEIGHTS_AND_OUTPUT
@@ -72,11 +72,12 @@ def _of_block(block: reference.Block) -> Tensor:
     In order: on the output, from the scores, the running sums (once), the weights and the output itself; on
     the LSE, from the scores and the LSE itself.
     """
+    block = block.without_garbage()
     p, out, lse = block.attend()
     kv_heads = len(block.k)
 
-    def grouped(x: Tensor) -> Tensor:  # [queries, q_heads, ...] -> [kv_heads, queries, group, ...]
-        return x.unflatten(1, (kv_heads, -1)).transpose(0, 1)
+    def grouped(x: Tensor) -> Tensor:
+        return reference.by_kv_head(x, kv_heads)
 
     def per_key(x: Tensor) -> Tensor:
         return x.square().sum(-1)[:, None, None]
@@ -100,6 +101,6 @@ def _of_block(block: reference.Block) -> Tensor:
         out_squared,
         noise.sum(-1),
         grouped(lse).square(),
-        block.visible.sum(-1)[:, None].double().expand_as(running),
+        block.times.sum(-1, keepdim=True).double().expand_as(running),
     )
     return torch.stack([reference.by_query(column) for column in columns])

@@ -1,6 +1,7 @@
 """Restates other libraries' arguments as those of `paged_attention`."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 
@@ -11,12 +12,13 @@ from jax_attn._tools import BadInput
 from parity._src import calls
 from parity._src.calls import Arguments
 from parity._src.cases.case import APPEND_OPTIONS
-from parity._src.dumps import empty, masks, padding, validity, values
+from parity._src.dumps import empty, gradients, masks, padding, validity, values
 from parity._src.dumps.dump import Dump
 from parity._src.dumps.shapes import like_output, packed_output, require, take
-from torch_ref import pool, reference
+from torch_ref import reference
 
 CALL_FIELDS = [field.name for field in dataclasses.fields(reference.Call)]
+POOL_FIELDS = "k_cache", "v_cache", "k_cache_scales", "v_cache_scales"
 
 
 def readings(named: Mapping[str, object]) -> list[Dump]:
@@ -31,13 +33,20 @@ def readings_of(given: Arguments, unknown: Mapping[str, object]) -> list[Dump]:
     if "attention_mask" in given and not _is_dense(given):  # A tokenizer's, saved beside a paged call.
         unknown["attention_mask"] = given.pop("attention_mask")
     notes = [f"ignored: {', '.join(unknown)}"] if unknown else []
+    if "d_out" not in given and any(
+        values.is_of_a_backward(x) and getattr(unknown[x], "ndim", 0) for x in unknown
+    ):
+        notes.append(f"no gradient was judged: {values.GRADIENTS_NEED}")
     if not take(given, "q").numel():
         return [empty.without_queries(given, notes)]
     empty.make_room_for_keys(given)
     dumps, errors = [], []
     for order, assumed in _axis_orders(given):
         try:
-            dumps.append(dataclasses.replace(_read(given | order, [*notes, *assumed]), unknown=unknown))
+            dump = _read(given, order, [*notes, *assumed])
+            if "d_out" in given:
+                dump = gradients.added(dump, given, functools.partial(_read, order=order, notes=[]))
+            dumps.append(dataclasses.replace(dump, unknown=unknown))
         except BadInput as error:
             errors.append(error)
     if not dumps:
@@ -61,13 +70,19 @@ def _axis_orders(given: Arguments) -> Iterator[tuple[Arguments, list[str]]]:
         like = like_output(given)
         square = "out" in given and given["out"].shape == like.shape == like.transpose(1, 2).shape
         if layout == "HND" and square and (transformers or "out_name" in given):
-            swapped = order | {"out": given["out"].transpose(1, 2)}
+            swapped = order | {"out_swapped": True}
             yield swapped, [*notes, f"the output was read as [batch, {layouts['NHD']}, head_dim]"]
         yield order, notes
 
 
-def _read(given: Arguments, notes: list[str]) -> Dump:
+def _read(given: Arguments, order: Arguments, notes: list[str]) -> Dump:
+    given = given | order
+    if "out_swapped" in order:
+        given["out"] = given["out"].transpose(1, 2)
     dense, flash = _is_dense(given), "cache_seqlens" in given or "cu_seqlens_k" in given
+    if "kv_indices" in given and given["kv_indices"].ndim == 3 and "kv_indptr" not in given:
+        flash = True
+        _from_sparse_flash_mla(given, notes)
     if "dtype" in given:
         _narrow(given, given["dtype"])
     if not dense and "kv_indptr" not in given:
@@ -112,6 +127,11 @@ def _assembled(given: Arguments, notes: list[str]) -> Dump:
     if "lse" in given:
         take(given, "out")
         take(given, "lse", *given["q"].shape[:2])
+    if "topk_indices" in given and given["topk_indices"].shape[1:-1] == (1,):
+        given["topk_indices"] = given["topk_indices"][:, 0]
+    for name in ("k_cache", "v_cache"):  # One scale for each token and head needs no axis of groups.
+        if (scales := given.get(f"{name}_scales")) is not None and scales.shape == given[name].shape[:-1]:
+            given[f"{name}_scales"] = scales[..., None]
     given.setdefault("v_cache", None)
     call = reference.Call(**{name: given[name] for name in CALL_FIELDS if name in given})
     validity.check(call)
@@ -131,7 +151,7 @@ def _is_dense(given: Arguments) -> bool:
 def _narrow(given: Arguments, dtype: torch.dtype) -> None:
     """Undoes a widening that was done only to save the arrays."""
     for name in ("q", "k", "v", "k_cache", "v_cache", "kv_cache", "kv_pages"):
-        if name in given and given[name].dtype not in pool.FP8:
+        if name in given and given[name].itemsize > 1 and f"{name}_scales" not in given:
             narrow = given[name].to(dtype)
             if name == "q" and ((narrow != given[name]) & ~narrow.isnan()).any():
                 raise BadInput(f"dtype is {dtype}, but q holds values that it cannot represent")
@@ -147,6 +167,9 @@ def _pack_queries(given: Arguments, *, heads_first: bool) -> None:
         if given["lse"].shape != (batch, tokens, heads) or tokens == heads:
             given["lse"] = take(given, "lse", batch, heads, tokens).transpose(1, 2)
         given["lse"] = given["lse"].flatten(0, 1)
+    topk = given.get("topk_indices")
+    if topk is not None and topk.ndim > 2 and topk.shape[:2] == (batch, tokens):
+        given["topk_indices"] = topk.flatten(0, 1)
     given["batch"] = batch
     if tokens > 1:
         given["cu_q_lens"] = torch.arange(batch + 1, dtype=torch.int32) * tokens
@@ -156,10 +179,12 @@ def _from_dense(given: Arguments) -> None:
     heads_first = given.pop("layout", "NHD") == "HND"
     k = take(given, "k", *["batch"] * ("batch" in given), "tokens", "kv_heads", given["q"].shape[-1])
     k, v = (x.transpose(-3, -2) if heads_first else x for x in (k, _values_for(k, given, "v")))
-    if "cu_seqlens_k" in given:
+    if k.ndim == 3 and len(k) == len(given["q"]) and given.get("cu_q_lens", k.new_empty(0)).numel() > 2:
+        given.setdefault("cu_kv_lens", given["cu_q_lens"])
+    if name := next((name for name in ("cu_seqlens_k", "cu_kv_lens") if name in given), None):
         take(given, "cu_q_lens")
         require("k", k, "total_k", "kv_heads", "head_dim")
-        bounds = take(given, "cu_seqlens_k", "batch + 1")
+        bounds = take(given, name, "batch + 1")
         given.setdefault("kv_lens", bounds.diff())
         _as_single_tokens(given, k, v, bounds[:-1])
         return
@@ -222,6 +247,16 @@ def _from_flash_attn(given: Arguments) -> None:
         raise BadInput("cache_leftpad and cache_batch_idx apply only to a cache with no page table")
 
 
+def _from_sparse_flash_mla(given: Arguments, notes: list[str]) -> None:
+    """Its indices are slots of the pool, so every sequence gets the whole pool in order, with no mask."""
+    batch, tokens, *_ = take(given, "q", "batch", "tokens", "q_heads", "head_dim").shape
+    pages, page_size, *_ = take(given, "k_cache", "pages", "page_size", "kv_heads", "head_dim").shape
+    given["topk_indices"] = take(given, "kv_indices", batch, tokens, "k")
+    given["page_table"] = torch.arange(pages, dtype=torch.int32).expand(batch, -1)
+    given |= {"cache_seqlens": torch.tensor(pages * page_size, dtype=torch.int32), "causal": False}
+    notes.append("indices was read as slots of the pool, as FlashMLA takes it")
+
+
 def _from_flashinfer(given: Arguments, notes: list[str]) -> None:
     if "kv_cache" in given:
         both = take(given, "kv_cache", "pages", 2, "page_size", "kv_heads", "head_dim")
@@ -278,9 +313,11 @@ def _appended(call: reference.Call, given: Arguments) -> reference.Call:
     k, v = calls.pools(call)
     k_new = take(given, "k_new", rows, *k.shape[2:])
     v_new = None if call.v_head_dim else take(given, "v_new", rows, *v.shape[2:])
-    k_cache, v_cache = reference.append_kv(
-        call.k_cache.clone(),
-        None if call.v_cache is None else call.v_cache.clone(),
+    copies = {name: x.clone() for name in POOL_FIELDS if (x := getattr(call, name)) is not None}
+    named = calls.arguments(dataclasses.replace(call, **copies))
+    caches = reference.append_kv(
+        named["k_cache"],
+        named["v_cache"],
         k_new,
         v_new,
         call.page_table,
@@ -288,4 +325,5 @@ def _appended(call: reference.Call, given: Arguments) -> reference.Call:
         bounds,
         **{name: getattr(call, name) for name in APPEND_OPTIONS},
     )
-    return dataclasses.replace(call, k_cache=k_cache, v_cache=v_cache)
+    appended = reference.call_of(call.q, *caches, call.page_table, call.kv_lens)
+    return dataclasses.replace(call, **{name: getattr(appended, name) for name in POOL_FIELDS})

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from torch_ref.backward import Cotangents, Gradients
 from torch_ref.reference import Call
 
 
@@ -17,3 +18,5 @@ class Dump:
     layer: int | None = None
     notes: tuple[str, ...] = ()  # What was assumed in reading it.
     unknown: Mapping[str, object] = dataclasses.field(default_factory=dict)  # What was ignored, by name.
+    cotangents: Cotangents | None = None
+    gradients: Gradients | None = None  # In the shapes of the call's arrays.

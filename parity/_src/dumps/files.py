@@ -16,6 +16,7 @@ from jax_attn._tools import BadInput
 from parity._src import calls
 from parity._src.dumps import pickles, values
 from parity._src.dumps.dump import Dump
+from torch_ref.scaled import Quantized
 
 FORMAT_VERSION = 1
 MAX_BYTES = 8 * 2**30
@@ -67,7 +68,11 @@ def read(path: Path) -> dict[str, object]:
 
 
 def write(path: Path, dump: Dump) -> None:
-    named = calls.keywords(dump.call) | {"causal": dump.call.causal, "format_version": FORMAT_VERSION}
+    named = calls.arguments(dump.call) | {"causal": dump.call.causal, "format_version": FORMAT_VERSION}
+    for name in [name for name, pool in named.items() if isinstance(pool, Quantized)]:
+        named[name], named[f"{name}_scales"] = named[name]
+    for arrays in (x for x in (dump.cotangents, dump.gradients) if x):
+        named |= {name: x for name, x in arrays._asdict().items() if x is not None}
     named |= {name: x for name in ("out", "lse", "step", "layer") if (x := getattr(dump, name)) is not None}
     tensors = {
         name: value.clone(memory_format=torch.contiguous_format)  # safetensors refuses shared memory.

@@ -25,6 +25,10 @@ SYNONYMS = _by_spelling(
         "softcap": "logits_soft_cap",
         "sinks": "learnable_sink",
         "layout": "kv_layout",
+        "k_cache": "k_cache.values",
+        "v_cache": "v_cache.values",
+        "k_cache_scales": "k_cache.scales k_scales",
+        "v_cache_scales": "v_cache.scales v_scales",
     }
 )
 # These mean other things in some programs, so each counts only if nothing before it gives the argument.
@@ -45,6 +49,12 @@ FALLBACKS = _by_spelling(
         "sinks": "s_aux attention_sink",
         "window_left": "sliding_window_size",
         "v_head_dim": "head_dim_v kv_lora_rank",
+        "d_out": "dout do d_o grad_out grad_output out_grad cotangent",
+        "d_lse": "dlse grad_lse lse_grad",
+        "dq": "d_q grad_q q_grad q.grad grad_query",
+        "dk": "d_k grad_k k_grad k.grad grad_key dk_cache",
+        "dv": "d_v grad_v v_grad v.grad grad_value dv_cache",
+        "dsinks": "d_sinks dsink grad_sinks sinks_grad sinks.grad",
     }
 )
 # A file with one of these follows that library wherever the libraries differ.
@@ -68,13 +78,14 @@ WITHOUT_EFFECT = {
     *("return_attn_probs", "deterministic", "max_seqlen_q", "max_seqlen_k", "rotary_interleaved", "format"),
     *("return_residual", "output_attentions", "use_cache", "num_key_value_groups", "layer_idx"),
     *("max_query_len", "max_seq_len", "max_length_q", "max_length_k", "slot_mapping", "block_size"),
-    *("scheduler_metadata", "tile_scheduler_metadata", "pack_gqa", "sm_margin"),
+    *("scheduler_metadata", "tile_scheduler_metadata", "pack_gqa", "sm_margin", "is_fp8_kvcache"),
 }
 # These do, in ways that the reference does not follow.
 REFUSED = {
     *("rotary_cos", "rotary_sin", "dropout_p", "dropout", "attn_bias", "custom_mask"),
     *("qv", "seqused_q", "q_descale", "k_descale", "v_descale", "scales", "score_mod", "mask_mod"),
     *("gather_kv_indices", "block_sparse_tensors", "pos_encoding_mode", "position_bias", "head_mask"),
+    *("topk_length", "extra_k_cache"),
 }
 
 _OUTPUT_WORDS = {

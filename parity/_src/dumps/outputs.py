@@ -23,7 +23,11 @@ def readings(named: Mapping[str, object], overrides: Mapping[str, object]) -> di
     given, unknown = values.typed(named)
     given |= values.typed(overrides)[0]
     arrays = {name: array for name, value in unknown.items() if (array := _array(value)) is not None}
-    found = _outputs(given.get("out"), arrays, like_output(given).numel())
+    backward = [name for name, array in arrays.items() if array.ndim and values.is_of_a_backward(name)]
+    candidates = {name: array for name, array in arrays.items() if name not in backward}
+    found = _outputs(given.get("out"), candidates, like_output(given).numel())
+    if backward and not found and "out" not in given:
+        raise BadInput(f"{backward[0]} is given and out is missing; {values.GRADIENTS_NEED}")
     ignored = {name: value for name, value in unknown.items() if name not in found}
     dumps = {"out": conventions.readings_of(given, ignored)} if "out" in given else {}
     for name in found:

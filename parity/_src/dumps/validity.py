@@ -51,6 +51,7 @@ def _shapes(call: Call) -> None:
         raise BadInput(f"v_head_dim is {call.v_head_dim}; it needs so many channels in a k_cache without V")
     if call.layer is not None and not 0 <= call.layer < len(call.k_cache):
         raise BadInput(f"layer is {call.layer}, and k_cache has {len(call.k_cache)} layers")
+    _scales(call)
     kv_heads = calls.pools(call)[0].shape[2]
     if q_heads % kv_heads:
         raise BadInput(f"q has {q_heads} heads, no multiple of k_cache's {kv_heads} in layout {call.layout}")
@@ -64,6 +65,7 @@ def _shapes(call: Call) -> None:
         "page_table", call.page_table, *((batch, "max_pages") if call.page_starts is None else ("entries",))
     )
     per_sequence = call.alibi_slopes is not None and call.alibi_slopes.ndim > 1
+    by_head = call.topk_indices is not None and call.topk_indices.ndim > 2
     shapes: dict[str, tuple[int | str, ...]] = {
         "cu_q_lens": (batch + 1,),
         "page_starts": (batch,),
@@ -74,11 +76,29 @@ def _shapes(call: Call) -> None:
         "sinks": (q_heads,),
         "k_scale": (kv_heads,),
         "v_scale": (kv_heads,),
+        "q_scale": (kv_heads,),
+        "topk_indices": (total_q, kv_heads, "k") if by_head else (total_q, "k"),
     }
     for name, shape in shapes.items():
         array = getattr(call, name)
         if array is not None and (array.ndim or not name.endswith("_scale")):
             require(name, array, *shape)
+
+
+def _scales(call: Call) -> None:
+    if call.k_cache_scales is None and call.v_cache_scales is None:
+        return
+    for name in ("k_cache", "v_cache"):
+        values, scales = getattr(call, name), getattr(call, f"{name}_scales")
+        if values is None:
+            continue
+        if scales is None:
+            raise BadInput(f"{name}_scales is missing; K and V have scales both or neither")
+        require(f"{name}_scales", scales, *values.shape[:-1], "groups")
+        if values.shape[-1] % scales.shape[-1]:
+            raise BadInput(
+                f"{name} has {values.shape[-1]} channels, no multiple of {scales.shape[-1]} groups"
+            )
 
 
 def _lengths(call: Call) -> None:
@@ -112,12 +132,10 @@ def _pages(call: Call) -> None:
     (pages, page_size), ranges, table = call.k_cache.shape[:2], calls.key_ranges(call), call.page_table
     outside = (table < 0) | (table >= pages)
     before = torch.nn.functional.pad(outside.cumsum(1, dtype=torch.int32), (1, 0))
-    sees = ranges.keys > 0
-    sequence, first, last = (
-        ranges.sequence[sees],
-        ranges.start[sees] // page_size,
-        (ranges.end_index[sees] - 1) // page_size,
-    )
+    start, end = calls.spans(call)
+    sees = end > start
+    sequence = ranges.sequence[:, None, None].expand_as(sees)[sees]
+    first, last = start[sees] // page_size, (end[sees] - 1) // page_size
     if (row := _first(before[sequence, last + 1] > before[sequence, first])) is not None:
         seen = sequence[row], slice(int(first[row]), None)
         page = int(table[seen][outside[seen]][0])

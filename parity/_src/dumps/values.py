@@ -10,13 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jax_attn._tools import BadInput
+import jax_attn
+from jax_attn._tools import BadInput, PackedLatent
 from parity._src.calls import Arguments
 from parity._src.dumps import names, pickles
+from torch_ref import scaled
+from torch_ref.backward import Cotangents, Gradients
 from torch_ref.pool import FP8, LAYOUTS
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 NOT_CONVERTIBLE = (TypeError, ValueError, RuntimeError, OverflowError)
+GRADIENTS_NEED = "gradients need d_out and one of dq, dk, dv and dsinks"
 
 
 def typed(named: Mapping[str, object]) -> tuple[Arguments, dict[str, object]]:
@@ -25,7 +29,9 @@ def typed(named: Mapping[str, object]) -> tuple[Arguments, dict[str, object]]:
     The first may have `convention`, which names a library.
     """
     known: Arguments = {}
-    unknown = {}
+    named, unknown = _with_scales_apart(named), {}
+    for spelling in _unusable_in_a_backward(named):
+        unknown[spelling] = named.pop(spelling)
     ranks = {spelling: rank for rank, spelling in enumerate(names.FALLBACKS, 1)}
     for spelling in sorted(named, key=lambda x: ranks.get(x, 0) if x == _folded(x) else len(ranks) + 1):
         folded, value = _folded(spelling), decoded(named[spelling])
@@ -49,6 +55,7 @@ def typed(named: Mapping[str, object]) -> tuple[Arguments, dict[str, object]]:
     if ("k" in known) != ("v" in known) and known.keys() & {"k_cache", "kv_cache", "kv_pages"}:
         lone = "k" if "k" in known else "v"  # Beside a cache, one without the other is no input.
         unknown[next(x for x in named if _name(_folded(x)) == lone)] = known.pop(lone)
+    _settle_scales(known)
     if isinstance(known.get("kv_cache"), tuple):
         known["k_cache"], known["v_cache"] = known.pop("kv_cache")
     if known.keys() & {"v", "v_cache", "kv_pages"}:  # Beside a V, it is only a model's setting.
@@ -57,6 +64,52 @@ def typed(named: Mapping[str, object]) -> tuple[Arguments, dict[str, object]]:
         if name in known:
             known.setdefault("window_size", known.pop(name))
     return known, unknown
+
+
+def _with_scales_apart(named: Mapping[str, object]) -> dict[str, object]:
+    """A scaled pool may be either library's `Quantized`, a pair, or a dict with that class's two names."""
+    apart = dict(named)
+    for spelling, pool in named.items():
+        if (name := _name(_folded(spelling))) not in ("k_cache", "v_cache"):
+            continue
+        if isinstance(pool, PackedLatent):
+            apart[spelling] = pool.bytes
+        pool = vars(pool) if isinstance(pool, jax_attn.Quantized) else pool
+        if isinstance(pool, dict) and pool.keys() == {"values", "scales"}:
+            pool = pool["values"], pool["scales"]
+        if isinstance(pool, tuple | list) and len(pool) == 2 and getattr(pool[0], "itemsize", None) == 1:
+            apart[spelling], apart[f"{name}_scales"] = pool
+    return apart
+
+
+def _settle_scales(known: Arguments) -> None:
+    """Unpacks DeepSeek's bytes, and refuses values and scales that do not belong together."""
+    for name in ("k_cache", "v_cache"):
+        pool, has_scales = known.get(name), f"{name}_scales" in known
+        if has_scales and (pool is None or pool.dtype not in (torch.int8, *FP8)):
+            raise BadInput(f"{name}_scales needs a {name} of int8 or FP8")
+        if pool is not None and pool.dtype == torch.int8 and not has_scales:
+            raise BadInput(f"{name} is {_described(pool)}, and {name}_scales is missing")
+        if pool is not None and pool.dtype == torch.uint8:
+            if name == "v_cache" or pool.shape[-1:] != (scaled.PACKED_BYTES,):
+                needs = f"only a k_cache of {scaled.PACKED_BYTES} bytes a token may be"
+                raise BadInput(f"{name} is {_described(pool)}; {needs}, so save FP8 with its own dtype")
+            known[name], known[f"{name}_scales"] = scaled.split(pool)
+            known.setdefault("v_head_dim", scaled.PACKED_CHANNELS)
+
+
+def _unusable_in_a_backward(named: Mapping[str, object]) -> list[str]:
+    """Gradients with no cotangent of the output, or cotangents with no gradient of a given output."""
+    meanings = {spelling: _name(_folded(spelling)) for spelling in named if named[spelling] is not None}
+    arrays = {name for spelling, name in meanings.items() if getattr(named[spelling], "ndim", 0)}
+    has, has_output = set(meanings.values()), any(map(names.suggests_output, arrays - {"d_out"}))
+    if "d_out" in has and (has & set(Gradients._fields) or not has_output):
+        return []
+    return list(filter(is_of_a_backward, meanings))
+
+
+def is_of_a_backward(spelling: str) -> bool:
+    return _name(_folded(spelling)) in Cotangents._fields + Gradients._fields
 
 
 def converted(name: str, spelling: str, value: object) -> object:
@@ -228,6 +281,11 @@ def _size(value: object) -> int | None:
     return _integer(value) or None
 
 
+def _count(value: object) -> int:
+    _require(_integer(value) > 0)
+    return _integer(value)
+
+
 def _layout(value: object) -> str:
     return LAYOUTS[LAYOUTS.index(str(value).upper())]
 
@@ -241,18 +299,26 @@ def _dtype(value: object) -> torch.dtype:
 _TYPES: dict[str, tuple[Callable[[object], object], str]] = {
     name: (convert, needs)
     for names, convert, needs in (
-        ("q out lse k_new v_new", _floats(*FLOATS), "an array of 16, 32 or 64-bit floats"),
-        ("k v k_cache v_cache kv_pages", _floats(*FLOATS, *FP8), "an array of floats (.npz cannot hold FP8)"),
+        ("out lse k_new v_new", _floats(*FLOATS), "an array of 16, 32 or 64-bit floats"),
+        ("d_out d_lse dq dk dv dsinks", _floats(*FLOATS), "an array of 16, 32 or 64-bit floats"),
+        ("k_cache_scales v_cache_scales", _floats(*FLOATS), "an array of 16, 32 or 64-bit floats"),
+        ("q k v kv_pages", _floats(*FLOATS, *FP8), "an array of floats (.npz cannot hold FP8)"),
+        (
+            "k_cache v_cache",
+            _floats(*FLOATS, *FP8, torch.int8, torch.uint8),
+            "an array of floats (.npz cannot hold FP8), or of int8 with scales",
+        ),
         ("kv_cache", _pools, "an array of floats, or a pair of them"),
         ("attn_mask attention_mask mask bias", _mask, "an array of booleans, of 0 and 1, or of floats"),
         ("page_table kv_lens cu_q_lens page_starts q_offsets", _integers, "an array of integers"),
         ("cache_seqlens cache_batch_idx cache_leftpad cu_seqlens_k", _integers, "an array of integers"),
         ("kv_indptr kv_indices kv_last_page_len query_seq_lengths", _integers, "an array of integers"),
-        ("key_range", _integers, "an array of integers"),
+        ("key_range topk_indices cu_kv_lens", _integers, "an array of integers"),
         ("tree_mask", _tree, "an array of booleans, or of the integers 0 and 1"),
         ("attention_chunk v_head_dim", _size, "a positive integer, or 0 for none"),
+        ("topk_block_size", _count, "a positive integer"),
         ("alibi_slopes sinks", lambda value: torch.atleast_1d(_reals(value)), "an array of numbers"),
-        ("k_scale v_scale", _scales, "a number, or one for each KV head"),
+        ("k_scale v_scale q_scale", _scales, "a number, or one for each KV head"),
         ("scale", _number, "a finite number"),
         ("softcap", _softcap, "a positive number, or 0 for none"),
         ("layer step num_seqs", _integer, "an integer"),

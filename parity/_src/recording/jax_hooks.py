@@ -3,21 +3,23 @@
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
+import jax_attn
 from jax_attn._tools import observing
 from parity._src.calls import Arguments
-from parity._src.recording import rebinding
+from parity._src.recording import jax_gradients, rebinding
 
 
 @contextlib.contextmanager
-def installed(save: Callable[[Arguments], None]) -> Iterator[None]:
-    active = True
+def installed(save: Callable[[Arguments], None], gradients: bool = False) -> Iterator[None]:
+    active, traced = True, threading.local()
 
-    def when_it_runs(named: Arguments) -> None:
+    def to_host(receive: Callable[[Arguments], None], named: Arguments) -> None:
         leaves, tree = jax.tree.flatten(named)
         arrays = {
             index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)
@@ -27,15 +29,27 @@ def installed(save: Callable[[Arguments], None]) -> Iterator[None]:
         def on_host(arrays: dict[int, jax.Array]) -> None:
             if active:  # A function that was compiled ahead of time outlives the block.
                 on_cpu = [np.asarray(arrays[i]) if i in arrays else x for i, x in enumerate(static)]
-                save(jax.tree.unflatten(tree, on_cpu))
+                receive(jax.tree.unflatten(tree, on_cpu))
 
         # JAX cannot order callbacks across devices.
-        jax.debug.callback(on_host, arrays, ordered=jax.typeof(named["out"]).sharding.mesh.size <= 1)
+        alone = all(
+            jax.typeof(x).sharding.mesh.size <= 1 for x in arrays.values() if isinstance(x, jax.Array)
+        )
+        jax.debug.callback(on_host, arrays, ordered=alone)
 
+    def when_it_runs(named: Arguments) -> None:
+        if gradients:
+            traced.call = named
+        to_host(save, named)
+
+    attend = jax.nn.dot_product_attention
+    functions: dict[rebinding.Function, rebinding.Function] = {attend: _recording(attend, when_it_runs)}
+    for function in (attend, jax_attn.paged_attention, jax_attn.varlen_attention) if gradients else ():
+        inner = functions.get(function, function)
+        functions[function] = jax_gradients.recording(inner, lambda: vars(traced).pop("call"), to_host, save)
     jax.clear_caches()  # What is already traced would not pass through the hook.
     try:
-        attend = jax.nn.dot_product_attention
-        with observing(when_it_runs), rebinding.rebound({attend: _recording(attend, when_it_runs)}):
+        with observing(when_it_runs), rebinding.rebound(functions):
             yield
     finally:
         jax.effects_barrier()

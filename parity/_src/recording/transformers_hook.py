@@ -11,17 +11,18 @@ from torch import Tensor
 
 from parity._src.calls import Arguments
 from parity._src.recording import rebinding
+from parity._src.recording.torch_calls import Watcher
 
 EAGER = "eager_attention_forward"
 
 
 @contextlib.contextmanager
-def installed(save: Callable[[Arguments], None]) -> Iterator[None]:
+def installed(watcher: Watcher) -> Iterator[None]:
     seen: set[object] = set()
 
     def wrap(modules: Iterable[str]) -> None:
         functions = {getattr(sys.modules.get(name), "__dict__", {}).get(EAGER) for name in modules}
-        wrappers = {function: _recording(function, save) for function in functions - seen if function}
+        wrappers = {function: _recording(function, watcher) for function in functions - seen if function}
         seen.update(wrappers, wrappers.values())
         stack.enter_context(rebinding.rebound(wrappers))
 
@@ -37,13 +38,16 @@ def installed(save: Callable[[Arguments], None]) -> Iterator[None]:
         yield
 
 
-def _recording(
-    function: Callable[..., tuple[Tensor, ...]], save: Callable[[Arguments], None]
-) -> rebinding.Function:
+def _recording(function: Callable[..., tuple[Tensor, ...]], watcher: Watcher) -> rebinding.Function:
+    signature = inspect.signature(function)
+    qkv = {name: position for position, name in enumerate(list(signature.parameters)[1:4], 1)}
+
     @functools.wraps(function)
     def recording(*args: object, **kwargs: object) -> tuple[Tensor, ...]:
-        result = function(*args, **kwargs)
-        named = inspect.signature(function).bind(*args, **kwargs).arguments
+        return watcher.run(function, args, kwargs, qkv, functools.partial(describe, args, kwargs))
+
+    def describe(args: tuple[object, ...], kwargs: Arguments, result: tuple[Tensor, ...]) -> Arguments:
+        named = signature.bind(*args, **kwargs).arguments
         layer, q, k, v, *_ = named.values()
         out, mask = result[0], named.get("attention_mask")
         # It masks only by `attention_mask`. Of the other keywords it reads only those that it declares.
@@ -61,7 +65,6 @@ def _recording(
             "v": v.to(out.dtype),
             "out": out.transpose(1, 2),
         }
-        save(options | arrays | {"is_causal": False, "layout": "HND"})
-        return result
+        return options | arrays | {"is_causal": False, "layout": "HND"}
 
     return recording

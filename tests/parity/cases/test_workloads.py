@@ -38,7 +38,7 @@ def test_names_are_unique_and_a_case_says_so_if_scaled(size):
 
 def every(implementation, size, sample):
     for name, case in suites.all_cases(size).items():
-        if not name.startswith(("field/", "options/")):  # Each has its own file.
+        if name.startswith(("steps/", "grid/", "prefill/")):  # The others have their own files.
             marks = () if name in sample else pytest.mark.full
             yield pytest.param(case, implementation, id=f"{implementation}-{name}", marks=marks)
 

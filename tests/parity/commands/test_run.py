@@ -77,7 +77,9 @@ def test_a_bad_tuning_table_is_bad_input(command, tuning_folder):
         ("H100", {}, "decode_sm80"),
         ("H100", {"q_lens": (40, 7)}, "prefill_sm90"),
         ("H100", {"batch_invariant": True}, "prefill_sm90"),
-        ("H100", {"q_lens": (40, 7), "tree_columns": 40}, "prefill_sm80"),
+        ("H100", {"q_lens": (40, 7), "tree_columns": 40}, "prefill_sm90"),
+        ("H100", {"q_lens": (40, 7), "head_dim": 512}, "mla_sm90"),
+        ("B200", {"q_lens": (40, 7)}, "prefill_sm100"),
         ("A100", {"q_lens": (40, 7)}, "prefill_sm80"),
     ],
 )

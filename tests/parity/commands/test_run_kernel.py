@@ -6,8 +6,10 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 
 import jax_attn
+import torch_ref
 from parity._src.cases import edits, suites
 from parity._src.dumps import files
 from tests.parity import ports
@@ -79,3 +81,24 @@ def interrupted(*arrays, **options):
 def test_an_interrupted_run_keeps_the_finished_cases(run):
     status, results = run("interrupted", "--framework=torch")
     assert (status, [x["status"] for x in results]) == (130, ["passed"])
+
+
+def frozen_keys(q, k_cache, *arrays, **options):
+    k_cache = k_cache.detach() if isinstance(k_cache, torch.Tensor) else k_cache
+    return torch_ref.paged_attention(q, k_cache, *arrays, **options)
+
+
+@pytest.mark.parametrize("kernel", ["frozen_keys", pytest.param("ours", marks=pytest.mark.full)])
+def test_a_kernel_is_differentiated_and_given_scaled_pools(run, command, monkeypatch, kernel):
+    trained = dataclasses.replace(ports.PREFILL, name="grid/trained", gradients=True, dtype="float32")
+    scaled = dataclasses.replace(trained, kv_dtype="int8", scale_groups=1, topk=9)
+    monkeypatch.setitem(suites.SUITES, "grid", lambda size: (trained, scaled))
+    _, (first, second) = run(kernel, f"--framework={'jax' if kernel == 'ours' else 'torch'}")
+    assert (second["status"], list(second["gradients"])) == ("passed", ["dq"])
+    if kernel == "ours":
+        assert (first["status"], list(first["gradients"])) == ("passed", ["dq", "dk", "dv"])
+    else:
+        assert (
+            "dk 0 times the right one"
+            in json.loads(command("check", first["saved"], "--json")[1])["explanation"]
+        )
