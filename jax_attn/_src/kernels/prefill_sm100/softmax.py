@@ -29,9 +29,10 @@ _RESCALED_AT_ONCE = 16  # columns
 
 def masked_scores(row: RowScores, products: list[Real], first_key: Index, on_edge: Predicate) -> list[Real]:
     """But for the row's `scale`."""
-    scores = products
-    if row.score_mod.softcap is not None or row.score_mod.slopes is not None:
-        scores = [row.score(x, first_key + i) for i, x in enumerate(products)]
+    distance = (row.query.position - first_key).astype(jnp.float32)  # A conversion each would be slow.
+    scores = [
+        row.score_mod.apply(x, functools.partial(jnp.subtract, distance, i)) for i, x in enumerate(products)
+    ]
 
     def masked() -> list[Real]:
         words = range(0, len(scores), WORD)
