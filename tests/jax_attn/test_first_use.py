@@ -102,7 +102,7 @@ def test_a_fault_in_the_ptx_gives_way_to_xla_and_is_remembered(tmp_path):
 
 @pytest.mark.full
 @needs_linux
-@pytest.mark.parametrize(("gpu", "kernel"), [("H100", "combine"), ("A100", "prefill")])
+@pytest.mark.parametrize(("gpu", "kernel"), [("H100", "combine"), ("A100", "prefill"), ("B200", "prefill")])
 def test_the_sample_reaches_prefill_and_its_splits(gpu, kernel, tmp_path):
     found, launches = emulated(tmp_path / "right", gpu, total_q=4096)
     assert found == ([], True, None) and {"append", "prefill", kernel} <= set(launches)

@@ -1,4 +1,6 @@
-"""A real model, called as sglang-jax calls it, with its attention executed from the H100's PTX."""
+"""A real model, called as sglang-jax calls it, with its attention executed from the compiled kernels' PTX."""
+
+from unittest import mock
 
 import pytest
 
@@ -15,11 +17,11 @@ LAYERS = 30
 SGLANGS_JAX = "0.10.2"
 
 
-def generate():
+def generate(gpu, steps):
     """The finding, and the rows and slots of each call of attention. Each call must pass the rule."""
     calls = []
-    with jax_hooks.installed(calls.append):
-        found = greedy_tokens.compare(DEFAULT_MODEL, Pallas(gpu="H100"))
+    with jax_hooks.installed(calls.append), mock.patch.object(greedy_tokens, "DECODE_STEPS", steps):
+        found = greedy_tokens.compare(DEFAULT_MODEL, Pallas(gpu=gpu))
     for call in calls:
         parity.assert_matches(**call)
     return found, [(len(call["q"]), len(call["kv_lens"])) for call in calls]
@@ -27,9 +29,13 @@ def generate():
 
 @needs_linux
 @pytest.mark.full
-def test_the_tokens_are_transformers_and_every_layer_passes_the_rule():
-    (found, calls), launches = emulator.call(generate, jax=SGLANGS_JAX)
-    assert found.result == Result.PASSED and found.detail.startswith("all 27 tokens"), found.detail
-    assert calls == [(256, 16)] * LAYERS + [(4, 4)] * 8 * LAYERS
+@pytest.mark.parametrize(("gpu", "product", "steps"), [("H100", "wgmma", 8), ("B200", "tcgen05.mma", 0)])
+def test_the_tokens_are_transformers_and_every_layer_passes_the_rule(gpu, product, steps):
+    (found, calls), launches = emulator.call(generate, gpu, steps, gpu=gpu, jax=SGLANGS_JAX)
+    assert any(opcode.startswith(product) for opcode in launches[1].by_opcode)
+    assert found.result == Result.PASSED and found.detail.startswith(f"all {3 * (1 + steps)} tokens"), (
+        found.detail
+    )
+    assert calls == [(256, 16)] * LAYERS + [(4, 4)] * steps * LAYERS
     prefill, decode = ["paged_append", "paged_prefill"] * LAYERS, ["paged_decode"] * LAYERS
-    assert [launch.name for launch in launches] == prefill + 8 * decode
+    assert [launch.name for launch in launches] == prefill + steps * decode

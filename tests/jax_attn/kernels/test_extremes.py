@@ -60,7 +60,7 @@ def exact(case, inputs):
         setting("prompts", "xla", quick=True),
         setting("prompts", "H100", quick=True),
         setting("drafts", "H100", DRAFTS, quick=True),
-        setting("prompts", "A100"),
+        *(setting("prompts", where) for where in ("A100", "B200")),
         setting("prompts", "interpret", kv_lens=(150,), q_lens=(9,)),
         *(setting("alibi", where, scale=1.0, alibi="heads", sinks=True) for where in ("xla", "H100")),
         *(setting("traced", where, scale=-3.0, traced_scale=True) for where in ("xla", "H100", "A100")),
@@ -85,7 +85,7 @@ def test_a_huge_score_gives_the_value_of_the_largest_key(where, case):
 
 
 @pytest.mark.parametrize(
-    ("where", "case"), [setting("prompts", each, quick=True) for each in ("xla", "H100")]
+    ("where", "case"), [setting("prompts", each, quick=each != "B200") for each in ("xla", "H100", "B200")]
 )
 def test_equal_huge_scores_share_their_weight_evenly_over_unequal_splits(where, case):
     each = case.inputs()
@@ -99,7 +99,7 @@ def test_equal_huge_scores_share_their_weight_evenly_over_unequal_splits(where, 
 @pytest.mark.parametrize(
     ("where", "case"),
     [
-        *(setting("prompts", where, scale=1.0) for where in ("xla", "H100", "A100")),
+        *(setting("prompts", where, scale=1.0) for where in ("xla", "H100", "A100", "B200")),
         setting("drafts", "H100", DRAFTS, scale=1.0),
     ],
 )
@@ -152,7 +152,9 @@ def assert_only_those_who_see_it_change(where, case):
         setting("tree", "xla", quick=True, **TREE),
         setting("prompts", "H100", quick=True),
         setting("drafts", "H100", DRAFTS, quick=True),
-        setting("prompts", "A100"),
+        *(setting("prompts", where) for where in ("A100", "B200")),
+        setting("fp8-tree", "B200", head_dim=256, **TREE, **E5M2),
+        setting("latent", "B200", DRAFTS, q_heads=16, head_dim=576, v_head_dim=512, latent=True),
         setting("prompts", "interpret", kv_lens=(9, 7), q_lens=(3, 3)),
         setting("one-wave", "H100", kv_lens=(200, 70), q_lens=(17, 3), head_dim=128),
         setting("window-and-gathers", "H100", head_dim=80, page_size=1, window_size=(1200, 0)),
