@@ -31,6 +31,7 @@ def scaled(dtype, groups, /, **fields):
 
 
 DRAFTS = {"q_lens": (3, 0, 4), "padded_rows": 2}
+A_PROMPT_AMONG_EMPTY_SLOTS = {"kv_lens": (300, 90) + (5,) * 18, "q_lens": (3, 70) + (0,) * 18}
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,7 @@ DRAFTS = {"q_lens": (3, 0, 4), "padded_rows": 2}
         full("H100", scaled(INT8, 1, head_dim=32, **DRAFTS, edits=(*GARBAGE, edits.last_value_nan))),
         full("A100", PACKED | DRAFTS | {"append": True, "q_heads": 8, "dtype": "float16"}),
         full("L40S", scaled(INT8, 6, **LATENT)),
+        full("H100", scaled(INT8, 2, head_dim=64, append=True, **A_PROMPT_AMONG_EMPTY_SLOTS)),
     ],
     ids=lambda x: x if isinstance(x, str) else x.get("kv_dtype", "packed"),
 )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_attn
+from parity._src.cases import edits
 from parity._src.cases.case import Case
 from tests import emulator
 from tests.gate.environments import needs_linux
@@ -43,6 +44,11 @@ def test_against_float64_with_nan_in_all_that_is_not_selected(name):
     gpu, fields = name.partition("-")[0], CASES[name]
     for seed in range(2):
         emulator.check(case(seed=seed, **fields), gpu, kernel="decode", num_sms=3, seed=seed)
+
+
+def test_a_bad_page_among_many_queries():
+    bad = edits.overwrite("page_table", (0, 30), -1), edits.overwrite("page_table", (2, 4), 9999)
+    emulator.check(case(**CASES["A100-blocks"], edits=bad), "A100", kernel="decode", num_sms=3)
 
 
 def inputs(rows, keys, topk, width=32):
