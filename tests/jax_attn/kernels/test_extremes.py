@@ -114,6 +114,24 @@ def test_large_scores_that_are_exact_keep_their_ratios_between_tiles_and_splits(
         np.testing.assert_allclose(out, exact(case, each)[0], rtol=2**-7, atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("where", "case"), [setting("fp8", "H100", head_dim=128, scale=-0.1, kv_dtype="float8_e4m3fn")]
+)
+def test_queries_of_any_magnitude_survive_float16(where, case):
+    """Neighbouring rows lie up to 10^75 apart. One is 0, and one has a NaN."""
+    each = case.inputs()
+    sizes = torch.logspace(-40, 35, len(each.q) * case.q_heads, dtype=torch.float64)
+    sizes = sizes[torch.randperm(len(sizes), generator=torch.Generator().manual_seed(0))].reshape(
+        len(each.q), -1, 1
+    )
+    q = (each.q * sizes).to(each.q.dtype)
+    q[3, 1], q[4, 2, 7] = 0, math.nan
+    each = dataclasses.replace(each, q=q)
+    ((out, lse),), (want_out, want_lse) = attend(where, case, [each]), exact(case, each)
+    np.testing.assert_allclose(out, want_out, rtol=2**-7, atol=2**-7)
+    np.testing.assert_allclose(lse, want_lse, rtol=1e-5, atol=1e-5)
+
+
 def assert_only_those_who_see_it_change(where, case):
     clean = case.inputs()
     inputs, lengths = [clean], case.kv_lens

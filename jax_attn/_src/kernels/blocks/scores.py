@@ -34,6 +34,9 @@ def _scale(
     if interpret:  # XLA would fuse a product in one program and not in another.
         power = jnp.ldexp(jnp.float32(1), jnp.frexp(jnp.float32(factor))[1] - 1)
         return Scale(factor, power, *[lambda x, y: lax.optimization_barrier(x * y)] * 2)
+    if isinstance(factor, Array) and factor.ndim:
+        exponent = lax.bitcast_convert_type(factor, jnp.int32) & 0x7F800000
+        return Scale(factor, lax.bitcast_convert_type(exponent, jnp.float32), product)
     if isinstance(factor, Array):
         return Scale(factor, ptx.as_real(ptx.as_bits(factor) & 0x7F800000), product)
     return Scale(factor, 2.0 ** (math.frexp(factor)[1] - 1), product)
@@ -152,14 +155,15 @@ class TileOptions:
             return q
         return q * jnp.where(negative, jnp.float32(-1), jnp.float32(1)).astype(q.dtype)
 
-    def rows(self, q: SmemRef, positions: PerRow, lift: int) -> QueryRows:
-        """Of queries that have the gain's sign. `lift` is `Scale`'s."""
+    def rows(self, q: SmemRef, positions: PerRow, lift: int, unit: PerRow | float) -> QueryRows:
+        """Of queries that have the gain's sign, and count in this unit. `lift` is `Scale`'s."""
         slopes = None
         if self.call.params.slopes is not None:
             slopes = self.heads.gather(
                 lambda head: self.call.params.slope(self.queries.seq, self._real(head))
             )
-        score_mod = ScoreMod(_positive_gain(self.call, self.kv_head), self.call.softcap, slopes, self._tanh)
+        gain = _positive_gain(self.call, self.kv_head, unit)
+        score_mod = ScoreMod(gain, self.call.softcap, slopes, self._tanh)
         scale = _scale(score_mod.factor, wg.rounded_product, interpret=self.card.interpret)
         scale = dataclasses.replace(scale, lift=lift)
         if self.call.q.dtype.itemsize == 1:  # Lifted weights must stay under e4m3's 448.

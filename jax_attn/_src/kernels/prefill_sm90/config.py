@@ -94,22 +94,25 @@ class Config:
     ) -> Config:
         cache, dtype, route = call.cache, call.q.dtype, Route.of(call, card)
         pack = HeadMajor(BLOCK_Q, wg.ROWS if tuned.narrow else BLOCK_Q, call.group, call.q.shape[0])
+        # The interpreter has only TMA, so there XLA pads the rows to whole lines.
+        columns, channels = (_padded(x) if card.interpret else x for x in (cache.head_dim, cache.v_head_dim))
+        stages_q &= (
+            columns == _padded(columns) and (columns <= _MAX_STAGED or card.interpret) and dtype.itemsize > 1
+        )
         reader = of_values = Reader.of(call, card)
-        if reader.converts and not (cache.is_scaled or card.interpret):  # FP8 becomes float16 the cheapest.
-            of_values = dataclasses.replace(reader, q_dtype=np.dtype(jnp.float16))
-        if dtype.itemsize == 1:
-            of_values = reader
+        if reader.converts and not (cache.is_scaled or card.interpret or dtype.itemsize == 1):
+            of_values = dataclasses.replace(
+                reader, q_dtype=np.dtype(jnp.float16)
+            )  # FP8 becomes it the cheapest.
+            # Queries that pass through registers can follow. The softmax takes each row's unit for free.
+            if stages_q and call.softcap is None and call.params.slopes is None and not call.batch_invariant:
+                reader = of_values
         keys, values = (
             declare_tiles(tuned.stages, tuned.block_kv, width, each.q_dtype)
             for width, each in ((cache.head_dim, reader), (cache.v_head_dim, of_values))
         )
         k = KVScratch.declare(cache, keys, route, CONSUMERS)
         v = KVScratch.declare(cache, values, Route.TRANSPOSED if dtype.itemsize == 1 else route, CONSUMERS)
-        # The interpreter has only TMA, so there XLA pads the rows to whole lines.
-        columns, channels = (_padded(x) if card.interpret else x for x in (cache.head_dim, cache.v_head_dim))
-        stages_q &= (
-            columns == _padded(columns) and (columns <= _MAX_STAGED or card.interpret) and dtype.itemsize > 1
-        )
         stages_output &= channels == _padded(channels) and (card.interpret or not call.batch_invariant)
         usual = call.out_dtype == (dtype if dtype.itemsize > 1 else jnp.bfloat16)
         out_dtype = np.dtype(call.out_dtype if usual or not stages_output else np.float32)

@@ -179,18 +179,21 @@ class Consumer:
         return lax.cond(self.has_queries(work), attend, stand_by)
 
     def query_rows(self, work: Work, fresh: Predicate | bool) -> QueryRows:
-        options, q = self._options(work), self.q
+        options, q, unit = self._options(work), self.q, 1.0
         if isinstance(q, QLoader):
-            pl.when(fresh)(lambda: q.consume(self.first_row, options.signed))
+            consume = functools.partial(q.consume, self.first_row, options.signed)
+            if fresh is True:
+                unit = consume()
+            else:  # `batch_invariant` keeps q's dtype.
+                lax.cond(fresh, lambda: (consume(), None)[1], lambda: None)
         else:
             pl.when(fresh)(lambda: q.wait(self.first_row, negates(self.call, work.rows.kv_head)))
         operand = (
             self.q_operand if self.pack.rows == wg.ROWS else wg.rows_from(self.q_operand, self.first_row)
         )
         narrower = self.v.reader.q_dtype != self.call.q.dtype
-        rows = options.rows(
-            operand, self._positions(work.queries), 8 if self.v.is_transposed else 12 * narrower
-        )
+        lift = 8 if self.v.is_transposed else 12 * narrower
+        rows = options.rows(operand, self._positions(work.queries), lift, unit)
         return self._with_own_masks(work, rows)
 
     def _with_own_masks(self, work: Work, rows: QueryRows) -> QueryRows:

@@ -161,7 +161,8 @@ class KVPipeline:
 
     def tile(self, step: Index) -> SmemRef:
         """[block_kv, columns]"""
-        tile = self.scratch.tiles.ref.at[rem(step, self.stages)]
+        stage = rem(step, self.stages) if self.stages > 1 else step >> 31  # as in `wg.unhoisted`
+        tile = self.scratch.tiles.ref.at[stage]
         return tile.at[:, self.part] if self.part else tile.transpose((1, 0)) if self.is_transposed else tile
 
     # The consumers' side.

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jax_attn._src.core.integers import div, rem
+from jax_attn._src.core.softmax import by_row
 from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor
 from jax_attn._src.kernels.jax_private import versions
 from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops import warpgroup as wg
 from jax_attn._src.kernels.ops.ptx import THREADS, SmemAddress
-from jax_attn._src.kernels.ops.refs import Barrier, Fragment, GmemRef, Index, Predicate, SmemRef
+from jax_attn._src.kernels.ops.refs import Barrier, Fragment, GmemRef, Index, PerRow, Predicate, SmemRef
 from jax_attn._src.kernels.ops.tiles import CHUNK
 from jax_attn._src.kernels.schedule.work import WorkTile
 
@@ -74,16 +76,22 @@ class QLoader:
         """Waits until every consumer has taken its rows."""
         plgpu.barrier_wait(self.scratch.empty)
 
-    def consume(self, first_row: Index, signed: Callable[[Fragment], Fragment]) -> None:
-        """Moves a consumer's rows to where it keeps them until the work tile ends."""
+    def consume(self, first_row: Index, signed: Callable[[Fragment], Fragment]) -> PerRow | float:
+        """Moves a consumer's rows to where it keeps them until the work tile ends. Returns their unit."""
         plgpu.barrier_wait(self.scratch.full)
-        operand = wg.rows_from(self.operand, first_row)
-        for panel, columns in self._panels():
-            rows = versions.load(wg.rows_from(panel, first_row), layout=wg.MATRIX, optimized=False)
+        operand, unit = wg.rows_from(self.operand, first_row), 1.0
+        parts: Iterable[Fragment] = (
+            versions.load(wg.rows_from(panel, first_row), layout=wg.MATRIX, optimized=False)
+            for panel, _ in self._panels()
+        )
+        if operand.dtype != self.q_ref.dtype:
+            parts, unit = _in_float16([part.astype(jnp.float32) for part in parts])
+        for rows, (_, columns) in zip(parts, self._panels(), strict=True):
             end = min(columns.stop, operand.shape[1])
             operand[:, columns.start : end] = signed(rows[:, : end - columns.start])
         wg.fence()
         plgpu.barrier_arrive(self.scratch.empty)
+        return unit
 
     def skip(self) -> None:
         """In place of `consume`, for a consumer that has no rows."""
@@ -92,6 +100,14 @@ class QLoader:
 
     def _panels(self) -> wg.Panels:
         return wg.passes(self.scratch.ref, self.q_ref.shape[-1])[0]
+
+
+def _in_float16(parts: list[Fragment]) -> tuple[list[Fragment], PerRow]:
+    """Each row in a power of two of its own, which leaves its largest value just under 2^15."""
+    largest = functools.reduce(jnp.maximum, (jnp.abs(part).max(axis=1) for part in parts))
+    exponent = jnp.clip(lax.bitcast_convert_type(largest, jnp.int32) >> 23 & 0xFF, 15, 254) - 14
+    unit, inverse = (lax.bitcast_convert_type(x << 23, jnp.float32) for x in (exponent, 254 - exponent))
+    return [(part * by_row(inverse, part)).astype(jnp.float16) for part in parts], unit
 
 
 @dataclasses.dataclass(frozen=True)
