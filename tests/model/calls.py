@@ -18,7 +18,6 @@ from tests import emulator
 
 SAMPLE = 4_000_000  # warp instructions of each launch
 _SHARED_PAGES = 64
-_FORWARD = ("paged_plan", "paged_prefill", "paged_combine")
 
 
 def metadata(shape):
@@ -49,9 +48,7 @@ def ours(shape, rows=None, *, gpu="H100", **settings):
     call = functools.partial(_packed if shape.packed else _paged, shape, rows, gpu)
     _, launches = emulator.call(call, gpu=gpu, garbage=0, **{"sample": SAMPLE} | settings)
     if shape.backward:  # The forward pass runs first, for its residuals.
-        launches = list(itertools.dropwhile(lambda each: each.name in _FORWARD, launches))
-    if not launches:
-        raise NotImplementedError("XLA does this work")
+        return [each for each in launches if each.name.startswith("paged_backward")]
     return launches
 
 

@@ -13,6 +13,7 @@ from bench._src.qualify.goals import GOALS, Unit
 from bench._src.shape import Shape
 from bench._src.suites import built_in, sampling
 from bench._src.suites.suite import MODEL, uniform
+from jax_attn._tools import cli
 from tests.model import calls, outside, timing
 
 # Not our measurements: the best of vLLM 0.24.0, SGLang 0.5.14 and TensorRT-LLM 1.3.0rc20 on an H100 80GB
@@ -60,6 +61,7 @@ class Modelled:
 
     @functools.cached_property
     def ours(self):
+        cli.progress(f"Counting {self.case.name} on the {self.card.name}")
         return self.time_of(self.launches())
 
     @functools.cached_property

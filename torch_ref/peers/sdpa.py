@@ -1,5 +1,6 @@
 """torch's `scaled_dot_product_attention`, on whichever backend torch picks. It runs on CPUs too."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -13,10 +14,13 @@ from torch_ref.peers.problem import Problem
 
 def prepare(problem: Problem) -> Prepared:
     problem.allow("a V unlike K", "packed K and V")
-    bind = functools.partial(dense_call, problem)
-    if not problem.ragged:
-        return unpaged.prepared(problem, bind, unpaged.heads_first(problem))
-    return unpaged.prepared(problem, bind, unpaged.ONE_BY_ONE, ("one call per sequence",))
+    differences = ("one call per sequence",) * problem.ragged
+    if problem.d_out is not None and problem.q.is_cpu and problem.q.itemsize == 2:
+        # On a CPU its 16-bit dk and dv break the pass rule for a large GQA group.
+        wide = {name: getattr(problem, name).float() for name in ("q", "k_cache", "v_cache", "d_out")}
+        problem, differences = dataclasses.replace(problem, **wide), (*differences, "backward in float32")
+    layout = unpaged.ONE_BY_ONE if problem.ragged else unpaged.heads_first(problem)
+    return unpaged.prepared(problem, functools.partial(dense_call, problem), layout, differences)
 
 
 def dense_call(

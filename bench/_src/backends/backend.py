@@ -26,6 +26,11 @@ class OurPrepared(Prepared):
     kernel: str = ""
 
 
+def named_kernel(forward: str, *, backward: bool) -> str:
+    """Where kernels are asked for by name, a gradient comes from the backward kernels or is refused."""
+    return "backward" if backward and forward not in ("", "xla") else forward
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backend:
     name: str  # Of those that share a name, the fastest on each case is reported.

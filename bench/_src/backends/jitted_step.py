@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 import jax_attn
 from bench._src.backends import command_buffers
-from bench._src.backends.backend import OurPrepared, OurProblem
+from bench._src.backends.backend import OurPrepared, OurProblem, named_kernel
 from jax_attn._tools import Implementation, Unpaged, kernel_name, untried
 from parity._tools import bridge
 from torch_ref.peers import Prepared, Problem
@@ -35,7 +35,7 @@ def ours(implementation: Implementation, problem: Problem) -> Prepared:
         "cu_kv_lens": problem.cumulative(problem.kv_lens),
     }
     options |= _static_options(problem)
-    kernel = _packed_kernel(problem, options)
+    kernel = named_kernel(_packed_kernel(problem, options), backward=problem.d_out is not None)
     found = packed(functools.partial(jax_attn.varlen_attention, **options), problem, bounds | problem.arrays)
     return OurPrepared(**vars(found), kernel=kernel)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 import jax_attn
 from bench._src.backends import command_buffers, jitted_step
+from bench._src.backends.backend import named_kernel
 from bench._src.process.finding import Finding, Result
 from jax_attn._tools import Implementation, untried
 from parity._tools import Case, Inputs, Size, all_cases, bridge, rule, runner
@@ -33,7 +34,8 @@ def parity(case: Case | BuiltIn, implementation: Any, subject: runner.Subject = 
     )
     if step.cache_matches is False:
         detail = f"the caches differ after the append; {detail}"
-    return Finding(Result.PASSED if step.passed else Result.FAILED, detail, kernel=result.kernel or "")
+    kernel = named_kernel(result.kernel or "", backward=bool(result.case.gradients))
+    return Finding(Result.PASSED if step.passed else Result.FAILED, detail, kernel=kernel)
 
 
 def repeat(case: Case | BuiltIn, implementation: Implementation, runs: int, torch_device: str) -> Finding:
@@ -54,7 +56,8 @@ def repeat(case: Case | BuiltIn, implementation: Implementation, runs: int, torc
     def results() -> Any:
         return jax.tree.map(lambda array: bridge.to_torch(array).to(torch_device), step(*arrays))
 
-    found = functools.partial(Finding, kernel=runner.kernel_of(case, inputs, implementation))
+    kernel = named_kernel(runner.kernel_of(case, inputs, implementation), backward=bool(case.gradients))
+    found = functools.partial(Finding, kernel=kernel)
     out, lse, caches, gradients = first = results()
     call = rule.call_of(case, inputs)
     verdict = rule.expect_call(call).judge(out, lse)

@@ -20,13 +20,14 @@ from bench._src.process import python
 from bench._src.process.finding import Finding, Result
 from jax_attn._tools import tuning
 
+FP8 = "float8_e4m3fn"
 SYMBOL = re.compile(r'@(?:"[^"]*"|[\w.$-]+)')
 PRINTED = re.compile(r"^code hash: (\w+)$", re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """An `append_and_attend`."""
+    """An `append_and_attend`, or with `backward` the gradients of a `varlen_attention`."""
 
     total_q: int | None = None  # None is one query a sequence, and no `cu_q_lens`.
     batch: int = 4
@@ -36,23 +37,37 @@ class Call:
     dtype: str = "bfloat16"
     fp8: bool = False
     options: bool = False  # Those that change a score or a mask, and the LSE.
+    fp8_queries: bool = False
+    int8: bool = False
+    latent: bool = False
+    topk: int = 0
+    backward: bool = False
     card: str | None = None  # If not the record's.
 
     def traced(self, implementation: jax_attn.Pallas) -> jax.stages.Traced:
-        array, batch, q_heads, kv_heads = jax.ShapeDtypeStruct, self.batch, 32, 8
-        rows = self.total_q or batch
-        q, new = (array((rows, heads, self.head_dim), self.dtype) for heads in (q_heads, kv_heads))
-        pool = array(
-            (4096, self.page_size, kv_heads, self.head_dim), "float8_e4m3fn" if self.fp8 else self.dtype
-        )
+        array, batch, rows = jax.ShapeDtypeStruct, self.batch, self.total_q or self.batch
+        q_heads, kv_heads = (128, 1) if self.latent else (32, 8)
+        q = array((rows, q_heads, self.head_dim), FP8 if self.fp8_queries else self.dtype)
+        new = array((rows, kv_heads, self.head_dim), self.dtype)
+        if self.backward:
+            attend = functools.partial(jax_attn.varlen_attention, implementation=implementation)
+            gradients = jax.grad(lambda *arrays: attend(*arrays).sum(), (0, 1, 2))
+            return jax.jit(gradients).trace(q, new, new, array((batch + 1,), "int32"))
+        slots = 4096, self.page_size, kv_heads
+        pool: Any = array((*slots, self.head_dim), "int8" if self.int8 else FP8 if self.fp8 else self.dtype)
+        scales: Any = array((*slots, 1), "float32")
+        pool = jax_attn.Quantized(pool, scales) if self.int8 else pool
         metadata = [(batch, self.table_width), (batch,), *[(batch + 1,)] * bool(self.total_q)]
         arrays = dict.fromkeys(("k_scale", "v_scale") * self.fp8, array((kv_heads,), "float32"))
         arrays |= dict.fromkeys(("alibi_slopes", "sinks") * self.options, array((q_heads,), "float32"))
         static: dict[str, Any] = (
             {"softcap": 50.0, "window_size": (1023, 0), "return_lse": True} if self.options else {}
         )
+        arrays |= {"topk_indices": array((rows, self.topk), "int32")} if self.topk else {}
+        static |= {"v_head_dim": 512} if self.latent else {}
+        tokens = (pool, None, new, None) if self.latent else (pool, pool, new, new)
         step = functools.partial(jax_attn.append_and_attend, implementation=implementation, **static)
-        return jax.jit(step).trace(q, pool, pool, new, new, *(array(s, "int32") for s in metadata), **arrays)
+        return jax.jit(step).trace(q, *tokens, *(array(s, "int32") for s in metadata), **arrays)
 
 
 CALLS = {
@@ -67,6 +82,10 @@ CALLS = {
     "prefill-fp8": Call(total_q=1000, fp8=True, page_size=16),
     "prefill-options": Call(total_q=1000, options=True, page_size=1, head_dim=64, dtype="float16"),
     "prefill-8.x": Call(total_q=1000, card="A100"),
+    "decode-topk-int8": Call(topk=512, int8=True),
+    "prefill-fp8-queries": Call(total_q=1000, fp8=True, fp8_queries=True),
+    "mla": Call(latent=True, head_dim=576),
+    "backward": Call(total_q=1000, backward=True),
 }
 
 

@@ -332,8 +332,6 @@ def kernel_of(case: Case | Shape) -> str:
     """What a task that hangs is charged to, by Hopper's routes. One that ends names its own kernel."""
     if case.gradients if isinstance(case, Case) else case.backward:
         return "paged_backward"
-    if (case.v_head_dim or case.head_dim) > 256 and (case.q_heads > 32 or not case.latent):
-        return "paged_mla"
     if isinstance(case, Case):
         packed, rows = case.q_lens is not None, sum(case.query_counts) + case.padded_rows
     else:
@@ -343,4 +341,9 @@ def kernel_of(case: Case | Shape) -> str:
     few = (
         tokens <= 8 and (tokens <= 4 or rows <= 64) and tokens * group <= (64 if case.head_dim <= 192 else 32)
     )
-    return "paged_prefill" if packed and not few else "paged_decode"
+    decodes = (few or not packed) and not case.batch_invariant
+    if case.topk:
+        return "paged_mla" if case.head_dim > 256 and case.latent and group > 32 else "paged_decode"
+    if max(case.head_dim, case.v_head_dim or 0) > 256 and not (decodes and tokens * group <= 32):
+        return "paged_mla"
+    return "paged_decode" if decodes else "paged_prefill"

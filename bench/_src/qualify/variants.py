@@ -21,8 +21,12 @@ TIMED_ON = {
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    kernel: str
+    entry: str  # In the table.
     field: str
+
+    @property
+    def kernel(self) -> str:
+        return "decode" if self.entry == "decode" else "prefill"
 
     @property
     def name(self) -> str:
@@ -37,18 +41,16 @@ def of(card: str) -> list[Variant]:
     """One for each optimisation that the card's tuning turns on."""
     entries = dataclasses.asdict(tuning.look_up(card, HEAD_DIM))
     # The other cards' prefill kernel has no variant.
-    kernels = ("prefill", "decode") if CARDS[card].has_wgmma else ("decode",)
-    return [
-        Variant(kernel, field) for kernel in kernels for field, on in entries[kernel].items() if on is True
-    ]
+    own = [*["prefill"] * CARDS[card].has_wgmma, *["tcgen05"] * CARDS[card].has_tcgen05, "decode"]
+    return [Variant(entry, field) for entry in own for field, on in entries[entry].items() if on is True]
 
 
 def parity(variant: Variant, case: Case) -> Finding:
     """Apart from the default, so that it can pass where the default hangs."""
-    return checks.parity(case, candidates.changed(variant.kernel, {variant.field: False}, case.head_dim))
+    return checks.parity(case, candidates.changed(variant.entry, {variant.field: False}, case.head_dim))
 
 
 def compare(variant: Variant, case: Shape) -> Finding:
-    default, plain = candidates.compare(case, variant.kernel, {}, {variant.field: False})
+    default, plain = candidates.compare(case, variant.entry, {}, {variant.field: False})
     found = ABResult(variant.name, case.name, default, plain)
     return Finding(timed_cases.RESULTS[plain.status], plain.reason, found, plain.kernel)

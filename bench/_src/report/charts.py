@@ -24,9 +24,9 @@ from bench._src.results import Ceilings, Measurement, Outcome, Results, Status
 # By place among the backends, so that each keeps its look from one report to the next.
 COLOURS = (
     *("#d55e00", "#0072b2", "#9a9a00", "#7f3fbf", "#e69f00", "#56b4e9"),
-    *("#8c564b", "#e0218a", "#009e73", "#222222", "#cc79a7", "#00a0a0", "#666666"),
+    *("#8c564b", "#e0218a", "#009e73", "#8a8a8a", "#222222", "#cc79a7", "#00a0a0"),
 )
-MARKERS = "Dos^vPX<>p*hd"
+MARKERS = "Dos^vPX<>hp*d"
 ERROR_TOP = 1.15  # Larger errors, NaN among them, are drawn here.
 RATIO_RANGE = 2  # The heat map's colours end at this ratio and at its inverse.
 VECTOR_POINTS = 300  # More than these are drawn as pixels, which keeps the page small.

@@ -38,10 +38,8 @@ def tune(out: Path | None, head_dim: int | None, budget_s: float | None) -> cli.
             for workload in space.WORKLOADS:
                 cases = space.cases(workload, head_dim)
                 kernel = jobs.kernel(supervisor, card, cases[0])
-                entry, moves = space.entry_of(kernel), space.moves(kernel, target, head_dim)
-                if not (entry and moves):
-                    print(f"{kernel}, which serves {workload} here, has nothing to tune")
-                elif all(search.entry != entry for search in searches):
+                entry, moves = space.ENTRIES[kernel], space.moves(kernel, target, head_dim)
+                if all(search.entry != entry for search in searches):
                     searches.append(Search(kernel, entry, cases, dataclasses.asdict(start)[entry], moves))
             for saved, search in enumerate(_progress(searches, supervisor, budget_s or BUDGET_S)):
                 if not saved and path.exists():

@@ -5,19 +5,20 @@ from collections.abc import Sequence
 
 from bench._src.shape import Shape
 from bench._src.suites.suite import MODEL, uniform
-from jax_attn._tools import Target, select, tuning
+from jax_attn._tools import Target, select
 
 type Values = dict[str, int]
 
 WORKLOADS = ("prefill", "decode")
-ENTRIES = {"prefill_sm90": "prefill", "prefill_sm80": "mma_prefill", "decode_sm80": "decode"}  # In a table.
-ENTRIES |= dict.fromkeys(("prefill_sm100", "mla_sm100"), "tcgen05")
-
-
-def entry_of(kernel: str) -> str | None:
-    """A kernel that `ENTRIES` does not list has the entry of its own name, or else none."""
-    entry = ENTRIES.get(kernel, kernel)
-    return entry if entry in vars(tuning.Tuning()) else None
+# Each kernel's entry in a table. An MLA kernel reads that of the prefill which it is built on.
+ENTRIES = {
+    "decode_sm80": "decode",
+    "prefill_sm80": "mma_prefill",
+    "prefill_sm90": "prefill",
+    "mla_sm90": "prefill",
+    "prefill_sm100": "tcgen05",
+    "mla_sm100": "tcgen05",
+}
 
 
 def moves(kernel: str, card: Target, head_dim: int) -> list[Values]:

@@ -10,6 +10,7 @@ from jax.lax import stop_gradient
 import jax_attn
 from bench._src import backends
 from bench._src.backends import candidates, command_buffers, jitted_step
+from bench._src.backends.backend import named_kernel
 from bench._src.process.finding import Finding, Result
 from bench._src.qualify import (
     ampere,
@@ -19,6 +20,7 @@ from bench._src.qualify import (
     invariance,
     model_step,
     plan,
+    schedule,
     timed_cases,
     variants,
 )
@@ -184,6 +186,15 @@ def test_the_timed_program_must_be_in_place_and_captured(monkeypatch, thunks, do
         monkeypatch.setattr(command_buffers, "dumped_thunks", lambda _: thunks)
     found = checks.program(TINY, "xla")
     assert found.result == result and detail in found.detail
+
+
+@pytest.mark.full
+def test_an_h100s_kernels_take_every_features_case_as_the_plan_foresees():
+    for case in feature_cases.PATHS + feature_cases.VARIETIES:
+        forward = runner.kernel_of(case, case.inputs(), jax_attn.Pallas(gpu="H100"))
+        kernel = named_kernel(forward, backward=bool(case.gradients))
+        assert schedule._kind(kernel) == plan.kernel_of(case), case.name
+    assert named_kernel("xla", backward=True) == "xla"
 
 
 def test_a_kernel_that_would_fail_its_first_use_is_reported_as_wrong_and_not_as_unsupported(monkeypatch):

@@ -17,7 +17,6 @@ from bench._src.qualify import (
     plan,
     sanitizer,
     timed_cases,
-    variants,
 )
 from bench._src.qualify.record import BesideFa2
 from bench._src.shape import Published
@@ -89,15 +88,17 @@ def test_a_b200_times_its_own_goals_first():
     assert [goal.covers(each.case) for goal, each in zip(own, blanks, strict=True)] == [True] * 3
 
 
-def test_every_switch_of_the_h100s_kernels_has_a_variant():
-    tuned = tuning.look_up("H100", 128)
+@pytest.mark.parametrize(("card", "prefill"), [("H100", "prefill"), ("B200", "tcgen05")])
+def test_every_switch_of_a_cards_kernels_has_a_variant(card, prefill):
+    tuned = tuning.look_up(card, 128)
     switches = {
         name
-        for entry in (tuned.prefill, tuned.decode)
+        for entry in (getattr(tuned, prefill), tuned.decode)
         for name, x in vars(entry).items()
         if isinstance(x, bool)
     }
-    assert switches <= {variant.field for variant in variants.of("H100")}
+    checked = {each.name.partition("=")[0] for each in tasks_of(planned(card=card), "variants")}
+    assert switches == checked
 
 
 def test_an_h100_checks_sanitizes_and_times_the_other_cards_kernels(batches):

@@ -208,6 +208,13 @@ def test_a_backward_pass_is_timed_only_if_every_gradient_is_right():
     ]
 
 
+@pytest.mark.full
+def test_sdpas_backward_is_right_on_a_cpu_for_a_large_group():
+    sizes = {"q_lens": (128,), "kv_lens": (128,), "q_heads": 64, "kv_heads": 1}
+    (found,) = outcomes(TORCH, case=dataclasses.replace(PACKED, backward=True, **sizes)).values()
+    assert (found.status, found.differences) == (Status.OK, ("backward in float32",))
+
+
 @pytest.mark.parametrize(("case", "function"), [(PACKED, "varlen_attention"), (DECODE, "append_and_attend")])
 @pytest.mark.full
 def test_batch_invariant_reaches_the_timed_call(monkeypatch, case, function):
