@@ -52,7 +52,6 @@ from jax_attn._src.scheduler.tiles import QueryTile
 
 # The three warpgroups start with 168 registers a thread, and trade within that.
 _REGISTERS = 3 * 168
-_PRODUCER_REGISTERS, _FEWEST_PRODUCER_REGISTERS = 56, 40
 
 
 def kernel(
@@ -96,9 +95,7 @@ def kernel(
     own = consumer(
         *shared, config, number, ping_pong, scratch.q.ref, scratch.words, output, out_ref, lse_ref, partials
     )
-    # The widest head's consumers need all that a producer of nothing but TMA copies can spare.
-    spares = scratch.k.route == Route.TMA and isinstance(q, QGather) and v.width > 128
-    spare = _FEWEST_PRODUCER_REGISTERS if spares else _PRODUCER_REGISTERS
+    spare = _producer_registers(scratch, v)
 
     def produce() -> None:
         plgpu.set_max_registers(spare, action="decrease")
@@ -109,6 +106,13 @@ def kernel(
         own.run()
 
     lax.cond(number == CONSUMERS, produce, consume)
+
+
+def _producer_registers(scratch: Scratch, v: KVPipeline) -> int:
+    if scratch.k.route == Route.TMA:  # The widest head's consumers need all that such a producer can spare.
+        return 40 if scratch.q_loader is None and v.width > 128 else 56
+    matrices = v.width // 2 + 3 * v.block_kv // 4  # a consumer's registers for the output, scores and weights
+    return 72 if matrices <= 144 else 56
 
 
 @dataclasses.dataclass(frozen=True)
