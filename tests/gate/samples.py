@@ -74,6 +74,7 @@ def _on_hopper():
     yield dataclasses.replace(mla, total_q=1000, topk=2048, page_size=1, max_pages=4096)
     yield dataclasses.replace(mla, topk=2048, packed_latent=True)
     yield dataclasses.replace(mla, topk=2048, packed_latent=True, q_heads=16, append=True)  # decode's
+    yield Call(total_q=None, cache_dtype="int8", scale_groups=2, append=True)
 
 
 def _on_mma_cards():
