@@ -136,7 +136,7 @@ class Call:
         implementation = jax_attn.Pallas(gpu=self.gpu)
         if self.tuning:
             table = CARDS[self.gpu].tuning(self.head_dim)
-            prefill = "prefill" if CARDS[self.gpu].has_wgmma else "mma_prefill"
+            prefill = {"H100": "prefill", "H200": "prefill", "B200": "tcgen05"}.get(self.gpu, "mma_prefill")
             kernel = prefill if self.is_prefill else "decode"
             entry = dataclasses.replace(getattr(table, kernel), **dict(self.tuning))
             implementation = Candidate(gpu=self.gpu, tuning=dataclasses.replace(table, **{kernel: entry}))

@@ -24,6 +24,8 @@ def assert_sound_on_tcgen05(jax, call, assembler):
     assert count(kernel.code, "UTCHMMA") and not count(kernel.code, "HMMA")
     if count(kernel.code, "USETMAXREG"):
         assert kernel.registers == 128  # With any other count, the warpgroups' trade of registers would hang.
+    else:
+        assert kernel.registers <= 168  # for three warpgroups
     return kernel
 
 

@@ -20,6 +20,11 @@ SAMPLE = 4_000_000  # warp instructions of each launch
 _SHARED_PAGES = 64
 
 
+def sample_for(shape, gpu):
+    """A B200's prefill has many blocks of every length, and the longest alone would fill the usual sample."""
+    return SAMPLE * (20 if gpu == "B200" and not shape.decode else 1)
+
+
 def metadata(shape):
     """The table, the lengths, the sums of the query counts, and how many pages the pool needs.
 
@@ -46,7 +51,7 @@ def ours(shape, rows=None, *, gpu="H100", **settings):
     Raises NotImplementedError, with the reason, if no kernel serves the call.
     """
     call = functools.partial(_packed if shape.packed else _paged, shape, rows, gpu)
-    _, launches = emulator.call(call, gpu=gpu, garbage=0, **{"sample": SAMPLE} | settings)
+    _, launches = emulator.call(call, gpu=gpu, garbage=0, **{"sample": sample_for(shape, gpu)} | settings)
     if shape.backward:  # The forward pass runs first, for its residuals.
         return [each for each in launches if each.name.startswith("paged_backward")]
     return launches

@@ -32,7 +32,7 @@ def kernels_for(shape, card=H100):
     return [FA4] * (not shape.fp8) + [TRITON] * (shape.fp8 or (shape.decode and shape.batch < 16))
 
 
-def launches(kernel, shape, sample=calls.SAMPLE, card=H100):
+def launches(kernel, shape, card=H100):
     # Its pages of a whole tile load by TMA, as packed keys do. On a B200, smaller ones need local memory.
     if shape.packed or card != H100:
         shape = dataclasses.replace(shape, page_size=128)
@@ -48,4 +48,4 @@ def launches(kernel, shape, sample=calls.SAMPLE, card=H100):
         softcap=shape.softcap,
         prepared=Inputs(q, *pools, table, kv_lens, None if shape.decode else cu_q_lens, None, None),
     )
-    return _CONTROLS[kernel].attend(case, card.name, sample=sample).launches
+    return _CONTROLS[kernel].attend(case, card.name, sample=calls.sample_for(shape, card.name)).launches

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+from parity._src.cases import options
 from parity._src.cases.case import Case
 from tests import emulator
 from tests.emulator import cases, syntax
@@ -39,6 +40,8 @@ _PLAIN = Case(name="", kv_lens=(150, 0, 37), q_heads=10, kv_heads=2, head_dim=64
 _OPTIONS = {"softcap": 1.5, "alibi": "batch", "sinks": True, "num_splits": 3, "window_size": (60, 5)}
 _E4M3, _E5M2 = ({"kv_dtype": f"float8_{name}", "kv_scales": "heads"} for name in ("e4m3fn", "e5m2"))
 _PREFILL, _HALF = {"q_lens": (21, 2, 9)}, {"dtype": "float16"}
+_LATENT = options.MLA | {"q_heads": 64}
+_TRAINING = _PREFILL | {"packed": True, "append": False, "gradients": True}
 # Between them: each kernel, each way to load, and each conversion.
 _OURS = (
     ("H100", _E4M3),
@@ -49,6 +52,13 @@ _OURS = (
     ("H100", _PREFILL | _HALF | {"page_size": 12, "head_dim": 128}),
     ("A100", _PREFILL | _HALF | _OPTIONS | _E4M3),
     ("L40S", _PREFILL | _E5M2 | {"key_range": "scattered"}),
+    ("H100", {"kv_dtype": "int8", "scale_groups": 2, "topk": 9}),
+    ("H100", _PREFILL | _E4M3 | {"dtype": "float8_e4m3fn"}),
+    ("H100", _LATENT | {"packed_latent": True, "topk": 9}),
+    ("H100", _TRAINING),
+    ("A100", _TRAINING),
+    ("B200", _PREFILL | {"append": False}),
+    ("B200", _LATENT | {"append": False}),
 )
 
 
