@@ -1,10 +1,16 @@
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_attn import Pallas
 from jax_attn.compat import flash_mla_with_kvcache, get_mla_metadata
-from tests.jax_attn.compat.sequences import Sequences, jitted, memory, normal
+from tests.gate import devices, program
+from tests.gate.environments import JAX_VERSIONS, needs_linux
+from tests.jax_attn.compat.sequences import Sequences, jitted, normal
 
 SLOTS, BYTES = np.zeros((3, 1, 8), int), np.zeros((9, 64, 1, 656), np.uint8)
 
@@ -84,14 +90,38 @@ def test_sparse_attention_on_physical_slots(dtype, q_len, extra):
         np.testing.assert_allclose(lse[seq, :, row], np.log(weights.sum(1)), atol=2**-7)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("dtype", [np.uint8, jnp.float8_e4m3fn])
-def test_a_packed_pool_is_read_in_place(dtype):
-    def attend(q, pool, slots):
-        return flash_mla_with_kvcache(q, pool, None, None, 512, is_fp8_kvcache=True, indices=slots)
+def sparse_decode(pages, dtype, implementation, sharding=None):
+    """DeepSeek-V3.2's shapes."""
+    array = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
+    q, pool = array((2, 1, 128, 576), "bfloat16"), array((pages, 64, 1, 656), dtype)
+    options = {"head_dim_v": 512, "is_fp8_kvcache": True, "implementation": implementation}
+    attend = jax.jit(functools.partial(flash_mla_with_kvcache, **options))
+    return attend.lower(q, pool, None, None, indices=array((2, 1, 2048), "int32"))
 
-    pool = jax.ShapeDtypeStruct((2**12, 64, 1, 656), dtype)
-    assert memory(attend, normal(0, 3, 1, 4, 576), pool, SLOTS).temp_size_in_bytes < pool.size / 50
+
+@pytest.mark.full
+def test_xla_reads_a_packed_pool_in_place():
+    """Only the table grows with the pool, whose pages have 41,984 bytes."""
+    small, large = (sparse_decode(n, "uint8", "xla").compile().memory_analysis() for n in (2**8, 2**12))
+    assert large.temp_size_in_bytes <= small.temp_size_in_bytes + 32 * 2**12
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseDecode:
+    pages: int
+    dtype: str
+    card = "H100"
+
+    def lower(self):
+        whole = jax.NamedSharding(jax.sharding.Mesh(devices.described(self.card), "gpu"), jax.P())
+        return sparse_decode(self.pages, self.dtype, Pallas(gpu=self.card), whole)
+
+
+@needs_linux
+@pytest.mark.full
+def test_an_h100_reads_a_packed_pool_in_place():
+    executable = program.executable(JAX_VERSIONS[-1], SparseDecode(2**12, "float8_e4m3fn"))
+    assert "paged_mla" in executable.launches and executable.temporary_bytes < 2**12 * 64 * 656 / 10
 
 
 @pytest.mark.parametrize(
