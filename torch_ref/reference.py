@@ -238,7 +238,8 @@ def append_kv[P: Pool](
 
     def views(part: int) -> tuple[Tensor, Tensor] | None:
         """Of the values, or of the scales. Nothing is written to a latent pool's V."""
-        k, v = (x[part] if isinstance(x, tuple) else x for x in (k_cache, v_cache))
+        caches: tuple[Any, Any] = k_cache, v_cache
+        k, v = (x[part] if isinstance(x, tuple) else x for x in caches)
         return pool.views(k, v, layout, layer, v_head_dim and 1)
 
     pools, scales = views(0), views(1) if isinstance(k_cache, tuple) else None

@@ -86,7 +86,8 @@ def call_of(case: Case, inputs: Inputs) -> reference.Call:
     options: Arguments = {**case.options, **inputs.arrays}
     if inputs.k_new is not None:
         storage = {name: options[name] for name in APPEND_OPTIONS if name in options}
-        reference.append_kv(*inputs.pools, inputs.k_new, inputs.v_new, *inputs.metadata, **storage)
+        k_cache, v_cache = inputs.pools
+        reference.append_kv(k_cache, v_cache, inputs.k_new, inputs.v_new, *inputs.metadata, **storage)
     options["out_dtype"] = getattr(torch, case.out_dtype or case.real_dtype)
     return reference.call_of(inputs.q, *inputs.pools, *inputs.metadata, **options)
 

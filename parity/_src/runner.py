@@ -137,9 +137,9 @@ def differentiated(
         out, lse = attend(q, *(caches if fixed else (k, v)), **({} if sinks is None else {"sinks": sinks}))
         return (out, None if d_lse is None else lse), lse
 
-    (out, used), pull_back, lse = jax.vjp(
-        function, q, *((None, None) if fixed else caches), sinks, has_aux=True
-    )
+    k, v = (None, None) if fixed else caches
+    results, pull_back, lse = jax.vjp(function, q, k, v, sinks, has_aux=True)
+    out, used = results
     return out, lse, Gradients(*pull_back((d_out.astype(out.dtype), None if used is None else d_lse)))
 
 

@@ -95,7 +95,7 @@ def _decode_and_prefill(suite: str, table: Mapping[str, Arguments]) -> Iterator[
 
 
 def _case(name: str, **fields: Any) -> Case:
-    usual = {"kv_lens": (300, 0, 37), "q_lens": (70, 2, 9), "spare_pages": 2, "edits": GARBAGE}
+    usual: Arguments = {"kv_lens": (300, 0, 37), "q_lens": (70, 2, 9), "spare_pages": 2, "edits": GARBAGE}
     return Case(name=name, **usual | fields)
 
 

@@ -62,7 +62,8 @@ def topk_indices(
         chosen = torch.where(chosen > own, -1, chosen)
         chosen = chosen.gather(-1, torch.rand(*size, k, generator=generator).argsort())
         anywhere = torch.randint(blocks + 1, chosen.shape, generator=generator)
-        odd = -1, -1, chosen.roll(1, -1), chosen.roll(k // 2, -1), anywhere, blocks, 2**31 - 1, -(2**31)
+        odd: list[Tensor | int] = [-1, -1, chosen.roll(1, -1), chosen.roll(k // 2, -1), anywhere]
+        odd += [blocks, 2**31 - 1, -(2**31)]
         kind = torch.randint(5 * len(odd), chosen.shape, generator=generator)
         for number, entry in enumerate(odd):
             chosen = torch.where(kind == number, entry, chosen)

@@ -16,7 +16,7 @@ from parity._src.calls import Arguments
 from parity._src.dumps.dump import Dump
 from parity._src.user_kernel import POSITIONAL
 from torch_ref.backward import Cotangents, Gradients
-from torch_ref.peers import PEERS, Peer, Problem
+from torch_ref.peers import PEERS, Peer, Prepared, Problem
 
 MAX_INTERPRETED_SCORES = 2**20  # Unless it is asked for by name.
 MAX_CPU_PEER_MASK = 2**26  # SDPA holds a sequence's whole mask.
@@ -110,21 +110,22 @@ def _peer(dump: Dump, peer: Peer, device: str) -> tuple[Dump, None]:
     except ValueError as refusal:
         raise NotImplementedError(str(refusal)) from refusal
     if dump.cotangents is None:
-        return dataclasses.replace(dump, out=_result(peer, problem).cpu()), None
+        return dataclasses.replace(dump, out=_result(peer.prepare(problem)).cpu()), None
 
     packed, d_out = dataclasses.replace(problem, packed=True), dump.cotangents.d_out.to(call.q.dtype)
-    dq, *of_tokens = (x.cpu() for x in _result(peer, dataclasses.replace(packed, d_out=d_out.to(device))))
+    backward = peer.prepare(dataclasses.replace(packed, d_out=d_out.to(device)))
+    dq, *of_tokens = (x.cpu() for x in _result(backward))
     slots = tuple(x.cpu() for x in problem.last_slots(problem.kv_lens))
     dk, dv = (
         torch.zeros(pool.shape).index_put_(slots, tokens.float(), accumulate=True)
         for pool, tokens in zip((k, v), of_tokens, strict=True)
     )
     results: Arguments = {"cotangents": Cotangents(d_out), "gradients": Gradients(dq, dk, dv)}
-    return dataclasses.replace(dump, call=call, out=_result(peer, packed).cpu(), **results), None
+    results |= {"out": _result(peer.prepare(packed)).cpu(), "notes": dump.notes + backward.differences}
+    return dataclasses.replace(dump, call=call, **results), None
 
 
-def _result(peer: Peer, problem: Problem) -> Any:
-    prepared = peer.prepare(problem)
+def _result(prepared: Prepared) -> Any:
     if prepared.plan:
         prepared.plan()
     return prepared.output(prepared.call())

@@ -53,7 +53,7 @@ def row(result: Result) -> str:
     gradients = ", ".join(
         f"{name} {x.share:.1%}" + f" at {list(x.index)}" * (x.share > 1) for name, x in step.gradients.items()
     )
-    lines = line, gradients and f"  {gradients}", len(result.steps) > 1 and _steps(result)
+    lines = line, gradients and f"  {gradients}", _steps(result) if len(result.steps) > 1 else ""
     return "\n".join(filter(None, lines))
 
 

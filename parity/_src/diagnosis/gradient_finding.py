@@ -45,7 +45,8 @@ def examine(
     dump: Dump, rows: Tensor, progress: Progress | None = None, *, explain: bool = True
 ) -> tuple[dict[str, Gradient], list[Cause]]:
     """Judges dq in these rows, and dk and dv in the slots that no other row sees, a KV head at a time."""
-    call, by_head, worst = calls.canonical(dump.call), [], (1.0, None)
+    call, by_head = calls.canonical(dump.call), []
+    worst: tuple[float, Claim | None] = 1.0, None
     for done, claim in enumerate(_claims(dump, call, rows), 1):
         by_head.append(claim.shares(claim.right))
         if (share := max((float(x.max()) for x in by_head[-1].values()), default=0)) > worst[0]:

@@ -60,7 +60,8 @@ def _factor(claim: Claim, wrong: list[str]) -> Guesses:
         "a factor of log2(e)": 1 / math.log(2),
         "a factor of ln 2": math.log(2),
     }
-    gradients, allowances, names = claim.right.gradients._asdict(), claim.right.allowances._asdict(), {}
+    gradients, allowances = claim.right.gradients._asdict(), claim.right.allowances._asdict()
+    names: dict[str, list[str]] = {}
     for name in wrong:
         index = claim.rows if name == "dq" else slice(None) if name == "dsinks" else ~claim.open_slots
         got, want = getattr(claim.gradients, name)[index].double(), gradients[name][index].nan_to_num(0)

@@ -69,8 +69,9 @@ def read(path: Path) -> dict[str, object]:
 
 def write(path: Path, dump: Dump) -> None:
     named = calls.arguments(dump.call) | {"causal": dump.call.causal, "format_version": FORMAT_VERSION}
-    for name in [name for name, pool in named.items() if isinstance(pool, Quantized)]:
-        named[name], named[f"{name}_scales"] = named[name]
+    for name in ("k_cache", "v_cache"):
+        if isinstance(pool := named[name], Quantized):
+            named |= {name: pool.values, f"{name}_scales": pool.scales}
     for arrays in (x for x in (dump.cotangents, dump.gradients) if x):
         named |= {name: x for name, x in arrays._asdict().items() if x is not None}
     named |= {name: x for name in ("out", "lse", "step", "layer") if (x := getattr(dump, name)) is not None}

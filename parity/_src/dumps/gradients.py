@@ -32,9 +32,10 @@ def added(dump: Dump, given: Arguments, read: Callable[[Arguments], Dump]) -> Du
         raise BadInput("a pool of 8 bits has no gradient; leave out dk and dv")
 
     twin = {name: x for name, x in given.items() if name not in ("dtype", "lse")}
-    twin |= {"out": _like("d_out", given, given.get("out", like_output(given))), "out_name": "d_out"}
+    like: Arguments = {"out": like_output(given), "lse": given.get("d_lse")} | given
+    twin |= {"out": _like("d_out", given, like["out"]), "out_name": "d_out"}
     if "d_lse" in given:
-        twin["lse"] = _like("d_lse", given, given.get("lse", given["d_lse"]))
+        twin["lse"] = _like("d_lse", given, like["lse"])
     owners = {name: next((x for x in OWNERS[name] if x in given), None) for name in OWNERS}
     for name in sorted(has & OWNERS.keys()):
         if (owner := owners[name]) is None:

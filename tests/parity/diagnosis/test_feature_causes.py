@@ -263,7 +263,6 @@ def test_a_file_with_a_cotangent_and_no_output_is_run_backward(verdict, monkeypa
     monkeypatch.setattr("parity._src.commands.check_backends.MAX_INTERPRETED_SCORES", 0)
     call, cotangents = posed(**fields)
     record = verdict(unpacked(calls.arguments(call)) | {"dout": cotangents.d_out})
-    assert (
-        record["passed"]
-        and [x for x, found in record["implementations"].items() if found["gradients"]] == ran
-    )
+    each = record["implementations"]
+    assert record["passed"] and [name for name, found in each.items() if found["gradients"]] == ran
+    assert [name for name, found in each.items() if "backward in float32" in found["notes"]] == ran[1:]
