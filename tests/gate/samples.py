@@ -62,8 +62,13 @@ def _on_hopper():
         yield Call(
             head_dim=head_dim, traced=EVERY_TRACED, softcap=30.0, window_size=(900, 0), return_lse=True
         )
-    yield from (Call(total_q=rows, **each) for each in _UNLIKE_V for rows in (1000, None))
-    yield from (Call(**each) for each in _PREFILL_ONLY)
+    yield from (Call(total_q=None, **each) for each in _UNLIKE_V)
+    yield from _hoppers_routes()
+
+
+def _hoppers_routes():
+    """Beyond plain prefill, to `wgmma`."""
+    yield from (Call(**each) for each in _UNLIKE_V + _PREFILL_ONLY)
     yield Call(traced=("key_range", "tree_mask"), softcap=30.0, page_size=1, max_pages=4096)
     yield Call(dtype="float8_e4m3fn", traced=("q_scale",), **_E4M3)
     yield Call(head_dim=512)
@@ -134,3 +139,4 @@ _LEFT_OUT = (
     ],
 )
 ON_HOPPER, ON_MMA_CARDS = list(_on_hopper()), list(map(_off_tcgen05, _on_mma_cards()))
+HOPPERS_ROUTES = list(_hoppers_routes())

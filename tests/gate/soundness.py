@@ -1,10 +1,13 @@
 """What the gate asks of every kernel, on any card."""
 
+import os
+
 import pytest
 
 from jax_attn._tools import CARDS
 from tests.gate import program
 from tests.gate.assembler import assemble
+from tests.gate.environments import ASSEMBLERS
 
 
 def assemblies(jax, call, assembler):
@@ -30,6 +33,12 @@ def assert_sound(jax, call, assembler):
             where
         )
     return kernels
+
+
+def assemblers_in_turn(index):
+    """The newest, which pip installs, and one of the others. With all, the samples take twice as long."""
+    *older, newest = ASSEMBLERS
+    return ASSEMBLERS if os.environ.get("GATE_EVERY_ASSEMBLER") else (older[index % len(older)], newest)
 
 
 def sampled(*values, quick):

@@ -7,9 +7,9 @@ import pytest
 from tests.gate import program
 from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
-from tests.gate.samples import ON_HOPPER, PACKED_192_128
+from tests.gate.samples import HOPPERS_ROUTES, ON_HOPPER, PACKED_192_128
 from tests.gate.sass import count, overlapped_exponentials
-from tests.gate.soundness import assemblies, assert_sound, sampled
+from tests.gate.soundness import assemblers_in_turn, assemblies, assert_sound, sampled
 
 pytestmark = needs_linux
 NEWEST_JAX, NEWEST_PTXAS = JAX_VERSIONS[-1], ASSEMBLERS[-1]
@@ -81,8 +81,8 @@ def test_the_gate_sees_a_lost_overlap():
     [sampled(in_turn(index // 2), call, quick=index in (1, 11)) for index, call in enumerate(ON_HOPPER)],
 )
 def test_every_option_and_size(jax, call):
-    """Each call meets every assembler. Lowering is the dearest stage, so the versions of JAX take turns."""
-    for assembler in ASSEMBLERS:
+    """Lowering is the dearest stage, so the versions of JAX take turns."""
+    for assembler in ASSEMBLERS if call in HOPPERS_ROUTES else assemblers_in_turn(ON_HOPPER.index(call) // 2):
         assert_sound_on_hopper(jax, call, assembler)
 
 

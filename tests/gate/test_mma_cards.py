@@ -10,7 +10,7 @@ from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
 from tests.gate.samples import DECODE, ON_MMA_CARDS
 from tests.gate.sass import count
-from tests.gate.soundness import assemblies, assert_sound, sampled
+from tests.gate.soundness import assemblers_in_turn, assemblies, assert_sound, sampled
 
 pytestmark = needs_linux
 ARCHITECTURES = {
@@ -116,7 +116,7 @@ def test_a_spill_is_prefills_only_fault_on_an_h100(jax, assembler):
     ],
 )
 def test_every_option_and_size(jax, call):
-    assert_sound_with_mma(jax, call)
+    assert_sound_with_mma(jax, call, assemblers_in_turn(ON_MMA_CARDS.index(call) // 2))
 
 
 @pytest.mark.full

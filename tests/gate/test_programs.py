@@ -36,9 +36,9 @@ def test_prefill_launches_nothing_but_its_kernels(jax, call, kernels):
     assert sorted(program.executable(jax, call).launches) == sorted(f"paged_{name}" for name in kernels)
 
 
-@pytest.mark.parametrize("gpu", ["H100", "A100"])
-def test_num_splits_cannot_ask_for_gigabytes(jax, gpu):
-    call = Call(gpu=gpu, total_q=4096, batch=256, q_heads=32, kv_heads=8, max_pages=2048, num_splits=64)
+@pytest.mark.parametrize("fields", [{}, {"gpu": "A100"}, {"topk": 8192}], ids=str)
+def test_num_splits_cannot_ask_for_gigabytes(jax, fields):
+    call = Call(total_q=4096, batch=256, q_heads=32, kv_heads=8, max_pages=2048, num_splits=64, **fields)
     assert 0 < program.executable(jax, call).temporary_bytes < 160 * 2**20
 
 

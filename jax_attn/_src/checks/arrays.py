@@ -178,7 +178,7 @@ def metadata(
     key_range, tree_mask = row_masks(key_range, tree_mask, total_q)
     indices, size = selection(*topk, total_q, cache.kv_heads)
     sizes = {"num_pages": num_pages, "page_size": cache.page_size, "total_q": total_q, "topk_block": size}
-    host_metadata.check(*given, mask, key_range, tree_mask, indices, **sizes)
+    host_metadata.check(page_table, entries, cu_q_lens, mask, key_range, tree_mask, indices, **sizes)
 
     page_table, entries, cu_q_lens = jax.tree.map(arguments.int32, given)
     if batch == 0:  # Stands for one sequence with no queries.

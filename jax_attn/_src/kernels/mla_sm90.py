@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
@@ -203,7 +204,7 @@ class _Mailbox:
         ptx.store(of_rows, registers.words(factor))  # A row's four lanes have the same.
         self.turn.give()
 
-    def _receive(self, count: int, dtype: jnp.dtype) -> tuple[list[Array], PerRow]:
+    def _receive(self, count: int, dtype: DTypeLike) -> tuple[list[Array], PerRow]:
         own, of_rows = self._places()
         self.turn.take()
         factor = ptx.load(of_rows, 2, jnp.float32)

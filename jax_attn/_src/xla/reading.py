@@ -1,7 +1,7 @@
 """The keys and values that one turn of the XLA path reads: a stretch of a sequence, or of a selection."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -41,7 +41,7 @@ def keys(call: Call, tiles: QueryTile, query: QueryRow, place: Array) -> Keys:
         # Past the end, read the last visible key again: an unused slot may hold NaN, and 0 * NaN is NaN.
         read = jnp.minimum(key, end[:, None, None, None] - 1)
     else:
-        own = {name: x[:, :, :1] for name, x in vars(query).items() if isinstance(x, Array)}
+        own: dict[str, Any] = {name: x[:, :, :1] for name, x in vars(query).items() if isinstance(x, Array)}
         kv_head = jnp.arange(cache.kv_heads, dtype=jnp.int32)[None, :, None, None]
         read = key = dataclasses.replace(query, **own).selected(kv_head, place[:, None, None])
     read = jnp.maximum(read[:, :, 0].swapaxes(1, 2), 0)

@@ -33,13 +33,17 @@ def _scale(
 ) -> Scale:
     if interpret:  # XLA would fuse a product in one program and not in another.
         power = jnp.ldexp(jnp.float32(1), jnp.frexp(jnp.float32(factor))[1] - 1)
-        return Scale(factor, power, *[lambda x, y: lax.optimization_barrier(x * y)] * 2)
+        return Scale(factor, power, _unfused_product, _unfused_product)
     if isinstance(factor, Array) and factor.ndim:
         exponent = lax.bitcast_convert_type(factor, jnp.int32) & 0x7F800000
         return Scale(factor, lax.bitcast_convert_type(exponent, jnp.float32), product)
     if isinstance(factor, Array):
         return Scale(factor, ptx.as_real(ptx.as_bits(factor) & 0x7F800000), product)
     return Scale(factor, 2.0 ** (math.frexp(factor)[1] - 1), product)
+
+
+def _unfused_product(x: Array, y: Array) -> Array:
+    return lax.optimization_barrier(x * y)
 
 
 def _positive_gain(call: Call, kv_head: Index, unit: float | Real = 1.0) -> float | Real:

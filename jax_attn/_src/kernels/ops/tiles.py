@@ -147,7 +147,9 @@ def transpose_bytes(source: Tile, target: Tile, thread: Index) -> None:
             for chunk in range(a.row_bytes // CHUNK):
                 start = a_address + a.offset(own + lane, jnp.int32(chunk % a.chunks))
                 held = ptx.load_matrices(start, chunk // a.chunks * a.line_stride, transposed=True)
-                moved = [ptx.permute(*held[at : at + 2], each) for at in (0, 2) for each in (first, second)]
+                moved = [
+                    ptx.permute(held[at], held[at + 1], each) for at in (0, 2) for each in (first, second)
+                ]
                 ptx.store_matrices(to, moved, 2 * chunk * b.lines * b.line_stride)
 
 

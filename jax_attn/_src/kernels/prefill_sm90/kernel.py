@@ -183,7 +183,8 @@ class Consumer:
         return lax.cond(self.has_queries(work), attend, stand_by)
 
     def query_rows(self, work: Work, fresh: Predicate | bool) -> QueryRows:
-        options, q, unit = self._options(work), self.q, 1.0
+        options, q = self._options(work), self.q
+        unit: PerRow | float = 1.0
         if isinstance(q, QLoader):
             consume = functools.partial(q.consume, self.first_row, options.signed)
             if fresh is True:

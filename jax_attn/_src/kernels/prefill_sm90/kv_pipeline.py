@@ -108,7 +108,8 @@ class KVScratch:
     @classmethod
     def declare(cls, cache: Cache, tiles: wg.Swizzled, route: Route, consumers: int) -> KVScratch:
         (stages, block_kv, columns), rows = tiles.ref.shape, TmaSegments.rows(cache, tiles.ref.shape[1])
-        copies, shape, buffer = block_kv // rows, (_LANDING_STAGES, block_kv, columns), None
+        copies, shape = block_kv // rows, (_LANDING_STAGES, block_kv, columns)
+        buffer: SmemRef | wg.Swizzled | None = None
         if route == Route.LANDING:
             buffer = wg.buffer(shape, cache.dtype)
         if route == Route.TRANSPOSED:

@@ -79,7 +79,8 @@ class QLoader:
     def consume(self, first_row: Index, signed: Callable[[Fragment], Fragment]) -> PerRow | float:
         """Moves a consumer's rows to where it keeps them until the work tile ends. Returns their unit."""
         plgpu.barrier_wait(self.scratch.full)
-        operand, unit = wg.rows_from(self.operand, first_row), 1.0
+        operand = wg.rows_from(self.operand, first_row)
+        unit: PerRow | float = 1.0
         parts: Iterable[Fragment] = (
             versions.load(wg.rows_from(panel, first_row), layout=wg.MATRIX, optimized=False)
             for panel, _ in self._panels()

@@ -21,7 +21,7 @@ from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.split_kv import SplitInfo
 from jax_attn._src.kernels.ops.refs import Index
 from jax_attn._src.kernels.schedule.work import Search, Tiling, WorkTile
-from jax_attn._src.scheduler.stream_k import MAX_TILES, Quota
+from jax_attn._src.scheduler.stream_k import MAX_SHARES, MAX_TILES, Quota
 from jax_attn._src.scheduler.tiles import KVTiles, QueryTile, max_kv_tiles, max_query_tiles
 
 # Blocks that walk the same tokens side by side, a KV head each: their rows are neighbours in memory.
@@ -58,6 +58,8 @@ class StreamK:
             max_cost = topk.most_tiles(call.meta, tiling.block_kv)
             unsplit = to_split = min(work_tiles, _MAX_WAVES * resident_blocks // side_by_side)
         splits = min(call.num_splits or pl.cdiv(max_cost, tiling.min_tiles_per_split), max_cost)
+        if call.meta.topk is not None and call.num_splits:  # Each of a prompt's tokens would leave partials.
+            splits = min(splits, max(MAX_SHARES // (to_split * side_by_side), 1))
         if splits == 1 or call.batch_invariant or work_tiles * max_cost >= MAX_TILES:
             return cls(tiling, side_by_side, repeats, unsplit, max_splits=1)
         if call.num_splits is not None:
