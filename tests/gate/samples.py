@@ -90,7 +90,7 @@ def _on_mma_cards():
     for cards, left_out in zip((large, small), _LEFT_OUT, strict=True):
         yield from (Call(gpu=next(cards), total_q=rows, **each) for each in left_out for rows in (1000, None))
     yield Call(gpu=next(small), head_dim=64, batch_invariant=True)
-    yield Call(gpu=next(large), total_q=None, **_UNLIKE_V[0] | {"q_heads": 128}, **_E4M3)
+    yield Call(gpu=next(large), total_q=None, **_UNLIKE_V[0] | {"q_heads": 32}, **_E4M3)
     for cards in large, small:
         yield from (
             Call(gpu=next(cards), total_q=rows, **each) for each in _UNLIKE_V for rows in (1000, None)

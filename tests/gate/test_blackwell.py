@@ -49,7 +49,9 @@ SAMPLES = [
     on_b200(total_q=None, q_heads=128, **LATENT),
     on_b200(head_dim=192, v_head_dim=128, page_size=1, max_pages=4096, dtype="float16", return_lse=True),
     on_b200(traced=EVERY_TRACED, softcap=30.0, window_size=(900, 0), layout="NH2D", **E4M3),
-    on_b200(head_dim=256, page_size=12, softcap=50.0, out_dtype="float32", layout="HND"),
+    on_b200(
+        head_dim=256, page_size=12, softcap=50.0, out_dtype="float32", cache_dtype="int8", scale_groups=2
+    ),
     on_b200(head_dim=64, attention_chunk=800, traced=("window_size", "key_range", "tree_mask")),
     on_b200(total_q=64, batch=16, q_heads=64, traced=("sinks", "layer"), **LATENT, **E4M3),
 ]

@@ -51,11 +51,12 @@ def in_every_way(gpu, widths, options):
                     {"window_size": (2240, 0), "sinks": np.float32([1, 2, 3]), "v_scale": 0.3},
                 ),
                 ("H100", (320, 320), {}),
+                ("B200", (64, 64), {}),
                 ("L40S", (32, 320), {"window_size": (2240, 0), "sinks": np.float32([1, 2, 3])}),
             ]
         ),
     ],
-    ids=["A100", "H100", "H100-wide", "L40S-two-passes"],
+    ids=["A100", "H100", "H100-wide", "B200", "L40S-two-passes"],
 )
 def test_training_a_chunk_and_decode_give_the_same_bits(gpu, widths, options):
     (packed, chunk, alone), launches = emulator.call(in_every_way, gpu, widths, options, gpu=gpu)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from jax_attn._src.kernels.ops import pairs
 from parity._src.cases import edits, options
 from parity._src.cases.case import Case
 from tests import emulator
@@ -63,6 +64,13 @@ def test_a_maximum_that_keeps_rising_stays_within_the_rule():
 
     never, seldom, *_, always, falling = map(loads_of_tensor_memory, RISES)
     assert never == falling <= seldom < always
+
+
+def test_the_polynomial_is_as_exact_as_the_special_function_unit():
+    x, power = np.linspace(0, 1, 2**16 + 1), 0
+    for coefficient in *pairs._COEFFICIENTS[::-1], 1:
+        power = np.float32(power * x + np.float32(coefficient))
+    assert abs(power / 2**x - 1).max() < 2**-22
 
 
 def dropped(pattern):
