@@ -129,14 +129,20 @@ class Epilogue:
         ptx.sync_block()
 
 
-def store_row(output: Output, combine: Combine | None, row: Index, left: int, state: RowState) -> None:
+def store_row(
+    output: Output, combine: Combine | None, row: Index, left: Index | int, state: RowState
+) -> None:
     """The epilogue, straight from the registers."""
     send = functools.partial(output.send, combine, row)
     in_vectors(output.thread, output.rows.has_query(row), left, state, send)
 
 
 def in_vectors(
-    thread: Index, live: Predicate, left: int, state: RowState, send: Callable[[Index, RowState], None]
+    thread: Index,
+    live: Predicate,
+    left: Index | int,
+    state: RowState,
+    send: Callable[[Index, RowState], None],
 ) -> None:
     """From channels 2t and 2t + 1 of every 8 from `left` on, to vectors and the first one's channel.
 
