@@ -19,9 +19,9 @@ from jax_attn._src import dispatch, launch
 from jax_attn._src.first_use import sample, trial
 from jax_attn._src.kernels import select
 from jax_attn._src.kernels.cards import CARDS
-from jax_attn._src.xla import attention
+from jax_attn._src.xla import attention, backward
 from jax_attn.sharding import shard_heads
-from parity._src import bridge
+from parity._src import runner
 from parity._src.cases import options
 from tests import emulator
 from tests.gate.environments import needs_linux
@@ -33,6 +33,7 @@ H100 = Pallas(gpu="H100")
 def as_a_new_process():
     trial._REFUSALS.clear()
     dispatch._attend.clear_cache()
+    dispatch._backward.clear_cache()
     dispatch._warn_once.cache_clear()
 
 
@@ -172,6 +173,41 @@ def test_the_first_use_may_be_under_a_transformation(transform, card):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.full
+def test_wrong_backward_kernels_give_way_and_leave_the_forward_its_kernel(card, monkeypatch):
+    def gradients(given, *_):
+        found = backward.gradients(given)
+        return found._replace(k=found.k * 1.05)
+
+    def traced(implementation):
+        def loss(*inputs):
+            return jax_attn.varlen_attention(*inputs, [0, 30, 40], implementation=implementation).sum()
+
+        return str(jax.make_jaxpr(jax.grad(loss, range(3)))(*np.zeros((3, 40, 1, 8), np.float16)))
+
+    monkeypatch.setattr(launch, "gradients", gradients)
+    with pytest.raises(NotImplementedError, match=r"for gradients failed .* where dk is worst[^;]*$"):
+        traced("pallas")
+    with pytest.warns(UserWarning, match="using XLA.* for gradients failed"):
+        program = traced(None)
+    assert program.count("jax_attn_kernels") == 1 and "1.05" not in program and card.tried == 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "case",
+    [
+        dataclasses.replace(DECODE, kv_dtype="int8", scale_groups=2, topk=9, topk_heads=True, append=True),
+        dataclasses.replace(DECODE, **options.MLA, packed_latent=True, append=True),
+        dataclasses.replace(PREFILL, dtype="float8_e4m3fn", kv_scales="heads", packed=True),
+    ],
+    ids=["scaled-topk", "packed-latent", "unpaged-fp8-queries"],
+)
+def test_every_format_has_a_sample_that_a_right_kernel_passes(case, card):
+    trial.require_passed(call_of(case), CARDS["H100"])
+    assert card.tried == 1
+
+
 def test_a_kernel_that_does_not_compile_gives_way(card, monkeypatch):
     monkeypatch.setattr(select, "attend", lambda call, target: jax.lax.gone)
     with pytest.warns(UserWarning, match="using XLA.* does not compile or run .AttributeError"):
@@ -262,14 +298,16 @@ def test_the_stored_format(checks, tmp_path):
 
 
 def call_of(case):
-    calls, inputs = [], case.inputs()
-    positional, keywords = jax.tree.map(
-        bridge.to_jax, ((inputs.q, inputs.k_cache, inputs.v_cache, *inputs.metadata), inputs.arrays)
-    )
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(dispatch, "attend", lambda call, _: calls.append(call) or (None, None, ()))
-        jax_attn.paged_attention(*positional, **keywords, **case.options)
-    return sample.without_data(calls[0])
+    class Made(Exception):
+        pass
+
+    def attend(call, _):
+        raise Made(sample.without_data(call))
+
+    with pytest.MonkeyPatch.context() as monkeypatch, pytest.raises(Made) as made:
+        monkeypatch.setattr(dispatch, "attend", attend)
+        runner.run_case(case, "pallas")
+    return made.value.args[0]
 
 
 def sized(case, batch, queries, **fields):

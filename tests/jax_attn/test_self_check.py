@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn._src import dispatch, self_check
+from jax_attn._src import dispatch, launch, self_check
+from jax_attn._src.cotangents import Backward
 from jax_attn._src.kernels import select
-from jax_attn._src.xla import attention
+from jax_attn._src.xla import attention, backward
 from jax_attn.sharding import shard_heads
-from parity._src import bridge, rule
+from parity._src import bridge, gradient_rule, rule
 from parity._src.cases import field, options
 from tests.jax_attn.calls import DECODE, METADATA, PREFILL, arrays, assert_passes, either_kernel
 
@@ -119,9 +121,28 @@ def test_a_fault_in_one_place_is_named(plant, fault, message):
         jax.block_until_ready(step(**appending(dataclasses.replace(PREFILL, padded_rows=1))))
 
 
+@pytest.mark.full
+def test_a_wrong_gradient_is_named(plant, monkeypatch):
+    def gradients(given, *_):
+        found = backward.gradients(given)
+        return found._replace(v=found.v.at[3, 0, 1].multiply(1.05))
+
+    def loss(q, k, v):
+        checked = jax_attn.Pallas(gpu="H100", check=True)
+        return jax_attn.varlen_attention(q, k, v, [0, 9], implementation=checked).sum()
+
+    plant()
+    monkeypatch.setattr(launch, "gradients", gradients)
+    inputs = np.random.default_rng(0).normal(size=(3, 9, 2, 8)).astype(np.float16)
+    with differs(r"dv is worst at page, slot, head \[3, 0, 1\], [^;]*The kernels"):
+        jax.block_until_ready(jax.jit(jax.grad(loss, range(3)))(*inputs))
+
+
 HARD = [case for case in field.cases("interpreter") if case.steps == 1 and case.q_lens is None][::3]
 HARD = [case for case in HARD if "huge" not in case.name]  # There float32's share is all of the allowance.
-HARD += options.cases("interpreter")[-4:]
+SCALED = dataclasses.replace(PREFILL, name="scaled-topk", kv_dtype="int8", scale_groups=2, topk=9)
+HARD += [SCALED, dataclasses.replace(PREFILL, name="fp8-queries", dtype="float8_e4m3fn", kv_scales="heads")]
+HARD += options.cases("interpreter")[-3:]
 
 
 @pytest.mark.parametrize(
@@ -129,19 +150,40 @@ HARD += options.cases("interpreter")[-4:]
     [HARD[-1], *(pytest.param(case, marks=pytest.mark.full) for case in HARD[:-1])],
     ids=lambda c: c.name,
 )
-def test_the_allowance_is_the_pass_rule(case, monkeypatch):
+def test_the_allowance_is_the_pass_rule(case):
     """Never less than the rule's own, so no right kernel fails; and more only by float32's share."""
 
     def allowances(call, _):
         return *self_check.allowances.of_results(call, *attention.attend_and_measure(call)), ()
 
-    monkeypatch.setattr(dispatch, "attend", allowances)
+    want = rule.expect(case, case.inputs())
+    assert_near_above(in_place_of_dispatch(allowances, case), (want.out_allowance, want.lse_allowance))
+
+
+@pytest.mark.full
+def test_the_allowance_for_gradients_is_their_pass_rule():
+    case = dataclasses.replace(PREFILL, dtype="float16", softcap=3.0, kv_scales="heads", gradients=True)
+    cotangents = case.cotangents(inputs := case.inputs())
+
+    def allowances(call, _):
+        out, lse, sizes = attention.attend_and_measure(call)
+        exact = Backward(attention.widened(call), out, lse, *map(bridge.to_jax, cotangents))
+        dq, *of_pools = self_check.allowances.of_gradients(call, exact, sizes, backward.gradients(exact))
+        return dq, jnp.stack(of_pools), ()
+
+    want = gradient_rule.expect(rule.call_of(case, inputs), cotangents).allowances
+    dq, of_pools = in_place_of_dispatch(allowances, case)
+    assert_near_above((dq, *of_pools), want[:3])
+
+
+def in_place_of_dispatch(function, case):
     inputs = case.inputs()
-    want = rule.expect(case, inputs)
-    tensors = (inputs.q, inputs.k_cache, inputs.v_cache, *inputs.metadata), inputs.arrays
+    q, metadata, keywords = jax.tree.map(bridge.to_jax, (inputs.q, inputs.metadata, inputs.arrays))
     attend = jax.jit(functools.partial(jax_attn.paged_attention, **case.options, return_lse=True))
-    positional, keywords = jax.tree.map(bridge.to_jax, tensors)
-    for got, own in zip(
-        attend(*positional, **keywords), (want.out_allowance, want.lse_allowance), strict=True
-    ):
-        assert (0.999 * own.numpy() <= got).all() and (got <= 1.5 * own.numpy()).all()
+    with mock.patch.object(dispatch, "attend", function):
+        return attend(q, *map(bridge.pool_to_jax, inputs.pools), *metadata, **keywords)
+
+
+def assert_near_above(found, wanted):
+    for got, want in zip(found, wanted, strict=True):
+        assert (0.999 * want.numpy() <= got).all() and (got <= 1.5 * want.numpy() + 2.0**-55).all()

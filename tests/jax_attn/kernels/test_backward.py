@@ -1,13 +1,16 @@
 """The backward kernels' PTX in the emulator, against PyTorch's float64 autograd."""
 
+import dataclasses
 import math
 import random
 import re
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import P
 
 import jax_attn
 from jax_attn._src import dispatch
@@ -19,6 +22,7 @@ from parity._src.cases.case import Case
 from parity._src.cases.options import GARBAGE
 from tests import emulator
 from tests.gate.environments import needs_linux
+from tests.jax_attn.calls import PREFILL, assert_same_bits
 
 pytestmark = needs_linux
 ROWS, PAGES, COLUMNS = 420, 700, 400  # the last two in tokens
@@ -137,7 +141,7 @@ FAULTS = {
 
 @pytest.mark.full
 def test_planted_faults_are_caught():
-    def caught(pattern, replacement, case=None):
+    def caught(pattern, replacement):
         with emulator.lowering.emulated(edit=lambda ptx: re.sub(pattern, replacement, ptx)):
             result = runner.run_case(batch(0), jax_attn.Pallas(gpu="H100", num_sms=1))
         return " ".join(name for name, worst in result.steps[0].gradients.items() if worst.share > 1)
@@ -156,24 +160,52 @@ def test_planted_faults_are_caught():
 
 
 @pytest.mark.full
-def test_with_the_forward_kernel_the_bits_are_the_same_in_any_order_and_under_shard_map():
-    q, k = (np.random.default_rng(0).normal(size=(2, 200, n, 64)).astype(np.float16) for n in (2, 1))
+def test_with_the_forward_kernel_under_shard_map_vmap_and_checkpoint_in_any_order():
+    """`check=True` judges each call's gradients, and XLA that they add up."""
+    q, k = (np.random.default_rng(n).normal(size=(n, 200, n, 32)).astype(np.float16) for n in (2, 1))
 
-    def attend(q, k):
-        return jax_attn.varlen_attention(q, k, -k, [0, 150, 200], implementation=jax_attn.Pallas(gpu="A100"))
+    def step(implementation):
+        def attend(q, k):
+            options = {"batch_invariant": True, "implementation": implementation}
+            return jax_attn.varlen_attention(q, k[0], -k[0], [0, 150, 200], **options)
 
-    def on_each(q, k):
-        out, backward = jax.vjp(attend, q[0], k[0])
-        return out, attend(q[0], k[0]), *backward(q[0])
+        @jax.jit
+        @jax.shard_map(mesh=jax.sharding.Mesh(jax.devices()[:1], "x"), in_specs=P("x"), out_specs=P("x"))
+        def on_each(q, k):
+            out, backward = jax.vjp(jax.vmap(jax.checkpoint(attend), (0, None)), q, k)
+            return out, *backward(q)
+
+        return on_each
 
     def runs():
-        mesh, found = jax.sharding.Mesh(jax.devices()[:1], "x"), []
-        step = jax.jit(jax.shard_map(on_each, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")))
+        by_kernels, found = step(jax_attn.Pallas(gpu="A100", check=True)), []
         for seed in 1, 2:
-            with emulator.lowering.emulated(gpu="A100", seed=seed, garbage="random"):
-                found.append([np.asarray(x) for x in step(q, k)])
-        return found
+            with emulator.lowering.emulated(gpu="A100", seed=seed, garbage="random") as launches:
+                found.append(jax.device_get(by_kernels(q, k)))
+        return *found, jax.device_get(step("xla")(q, k)), {each.name for each in launches}
 
-    (first, second), _ = emulator.call(runs, gpu="A100")
-    assert all(np.isfinite(x).all() and x.any() for x in first)
-    assert [x.tobytes() for x in (first[1], *first)] == [x.tobytes() for x in (second[0], *second)]
+    (first, second, by_xla, names), _ = emulator.call(runs, gpu="A100")
+    assert names >= {"paged_prefill", "paged_backward_q", "paged_backward_kv"}
+    for x, y, want in zip(first, second, by_xla, strict=True):
+        assert_same_bits(x, y)
+        assert np.linalg.norm(np.float32(x) - want) < 2**-9 * np.linalg.norm(np.float32(want))
+
+
+REFUSED = {
+    "a pool of 16 bits": {"kv_dtype": "float8_e4m3fn"},
+    "a head_dim of at most 256": {"head_dim": 264},
+    "without tree_mask": {"tree_columns": 20},
+    "or topk_indices": {"topk": 4},
+    "without page_starts": {"flat_table": True},
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_request_for_the_kernels_is_refused_with_the_reason(reason):
+    case = dataclasses.replace(PREFILL, gradients=True, **REFUSED[reason])
+    with mock.patch.object(
+        select, "attend", lambda call, _: (call.q, jnp.float32(call.q[..., 0]), call.cache)
+    ):
+        found = runner.run_case(case, jax_attn.Pallas(gpu="H100"))
+    dispatch._attend.clear_cache()
+    assert re.search(f"need .*{reason}.*, for a gradient", found.reason)

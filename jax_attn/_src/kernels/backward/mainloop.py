@@ -94,13 +94,15 @@ class Mainloop:
             pl.when(self.with_care)(lambda: self._make_finite(streamed[0][1]))
         ahead = None if products.runs_on else start_next()
         qk = products.times_transposed(resident[0], streamed[0])
-        dp = products.times_transposed(resident[1], streamed[1]) if with_ds else []
+        # An `mma` gains nothing from an early start, and its result would take up registers meanwhile.
+        dp = products.times_transposed(resident[1], streamed[1]) if with_ds and products.runs_on else []
         ahead = start_next() if products.runs_on else ahead
 
         weights, factors = self._weights(stream, step, products.finished(qk, later=int(with_ds)), on_edge)
         if "v" in totals:
             totals["v"] = products.plus_product(totals["v"], weights, streamed[1])
         if with_ds:
+            dp = dp or products.times_transposed(resident[1], streamed[1])
             name, deltas = config.sums[0], stream.queries(step, "delta")
             dp = products.finished(dp, later=int("v" in totals))
             for column in range(0, config.step, _AT_ONCE):
