@@ -39,7 +39,7 @@ class Backward:
     def d_sinks(self) -> Array:
         """A sink is a key whose value is 0."""
         weights = jnp.exp(jnp.minimum(self.call.params.sinks[None] - self.lse, 0))
-        return -(weights * self.delta).sum(axis=0)
+        return -jnp.where(self.lse == -jnp.inf, 0, weights * self.delta).sum(axis=0)
 
     def as_pools(self, dk: Array, dv: Array) -> tuple[Array, ...]:
         """In the shapes and the dtype of the call's pools."""

@@ -71,7 +71,7 @@ def _sources():
     return cache.key(*sorted(library), *gate)
 
 
-_MAKERS = ("call", "devices", "kernel", "model", "program", "ptx", "watches")
+_MAKERS = ("call", "devices", "kernel", "model", "program", "ptx", "training", "watches")
 
 
 @functools.lru_cache(maxsize=1)

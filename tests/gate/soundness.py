@@ -23,7 +23,7 @@ def assert_sound(jax, call, assembler):
     lowering, kernels = program.lowering(jax, call), assemblies(jax, call, assembler)
     assert lowering.transfers_out_of_phase == []
     assert max(lowering.shared_bytes) <= CARDS[call.card].shared_bytes
-    assert kernels.keys() & {"paged_prefill", "paged_decode", "paged_mla"}
+    assert kernels.keys() & {"paged_prefill", "paged_decode", "paged_mla", "paged_backward_q"}
     for name, assembly in kernels.items():
         where = f"{name} from ptxas {assembler}"
         assert assembly.operand_faults == [], where

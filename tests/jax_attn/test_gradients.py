@@ -45,6 +45,7 @@ def results_and_gradients(function, inputs, cotangents):
 
 def test_forks_add_up_and_what_no_query_sees_reaches_nothing():
     *inputs, d_out, d_lse = normal(0, (21, 4, 8), (8, 4, 2, 8), (8, 4, 2, 8), (4,), (21, 4, 8), (21, 4))
+    inputs[3][1] = -np.inf  # This head has no sink.
     _, want = results_and_gradients(dense, inputs, (d_out[:18], d_lse[:18]))
     for pool in inputs[1:3]:
         pool[[4, 7]] = pool[3, 3:] = pool[6, 2:] = np.nan

@@ -157,17 +157,19 @@ def test_the_allowance_is_the_pass_rule(case):
         return *self_check.allowances.of_results(call, *attention.attend_and_measure(call)), ()
 
     want = rule.expect(case, case.inputs())
-    assert_near_above(in_place_of_dispatch(allowances, case), (want.out_allowance, want.lse_allowance))
+    most = 2.5 if case.topk else 1.5  # There every key counts as often as the most repeated.
+    assert_near_above(in_place_of_dispatch(allowances, case), (want.out_allowance, want.lse_allowance), most)
 
 
 @pytest.mark.full
 def test_the_allowance_for_gradients_is_their_pass_rule():
     case = dataclasses.replace(PREFILL, dtype="float16", softcap=3.0, kv_scales="heads", gradients=True)
     cotangents = case.cotangents(inputs := case.inputs())
+    d_out, d_lse = map(bridge.to_jax, cotangents)
 
     def allowances(call, _):
         out, lse, sizes = attention.attend_and_measure(call)
-        exact = Backward(attention.widened(call), out, lse, *map(bridge.to_jax, cotangents))
+        exact = Backward(attention.widened(call), out, lse, d_out, d_lse)
         dq, *of_pools = self_check.allowances.of_gradients(call, exact, sizes, backward.gradients(exact))
         return dq, jnp.stack(of_pools), ()
 
@@ -184,6 +186,6 @@ def in_place_of_dispatch(function, case):
         return attend(q, *map(bridge.pool_to_jax, inputs.pools), *metadata, **keywords)
 
 
-def assert_near_above(found, wanted):
+def assert_near_above(found, wanted, most=1.5):
     for got, want in zip(found, wanted, strict=True):
-        assert (0.999 * want.numpy() <= got).all() and (got <= 1.5 * want.numpy() + 2.0**-55).all()
+        assert (0.999 * want.numpy() <= got).all() and (got <= most * want.numpy() + 2.0**-55).all()

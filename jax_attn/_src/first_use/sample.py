@@ -38,6 +38,13 @@ def shrunk(call: Call, kernel_of: Callable[[Call], object]) -> Call:
     return _resized(call, call.meta.batch, total_q)
 
 
+def for_gradients(call: Call) -> Call:
+    """Likewise, with forks, and with queries enough for a step that needs no mask."""
+    batch = min(call.meta.batch, _SEQUENCES[0])
+    queries = batch if call.meta.cu_q_lens is None else min(len(call.q), _QUERIES)
+    return _resized(dataclasses.replace(call, share_prefixes=True), batch, queries)
+
+
 def filled(call: Call) -> Call:
     """A long sequence, for whole tiles and a split, and shorter ones down to none, for the masked tiles."""
     rng, cache = np.random.default_rng(0), call.cache

@@ -1,7 +1,6 @@
 """Runs a kernel and XLA on the sample, as the user's program is traced and outside that program."""
 
 import concurrent.futures
-import dataclasses
 import functools
 import hashlib
 from pathlib import Path
@@ -53,9 +52,8 @@ def _refusal(
         jax.debug_infs(False),
         jax.transfer_guard("allow"),
     ):
-        if backward:  # With forks, and as for the user's call with splits or without.
-            small = sample.shrunk(dataclasses.replace(call, share_prefixes=True), lambda _: None)
-            backward = backward._replace(splits=min(backward.splits, 2))
+        if backward:  # With splits if the user's call has any.
+            small, backward = sample.for_gradients(call), backward._replace(splits=min(backward.splits, 2))
         else:
             small = sample.shrunk(call, functools.partial(launch.variant, target=target))
         key = _key(small, target, backward, device)

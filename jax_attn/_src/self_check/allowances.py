@@ -3,9 +3,10 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_attn._src.call import Call
+from jax_attn._src.core.integers import cdiv, owner
 from jax_attn._src.core.kv_format import FP8
 from jax_attn._src.cotangents import Backward, Gradients
 from jax_attn._src.xla import attention, pairs
@@ -19,14 +20,16 @@ def of_results(call: Call, out: Array, lse: Array, sizes: Magnitudes) -> tuple[A
     """For the output and for the LSE."""
     (eps, tiny), eta, in_fp8 = _precision(call), _float32_error(call, lse, sizes), call.q.dtype in FP8
     eps, tiny_weight = (eps + _FP8_WEIGHTS_ERROR, _FP8_WEIGHTS_UNDERFLOW) if in_fp8 else (eps, tiny)
-    size = jnp.maximum(jnp.hypot(norm(out), sizes.norm_pv), sizes.sum_pv / 64)
-    on_out = (eps + eta) * size + tiny * out.shape[-1] ** 0.5 + tiny_weight * sizes.max_p * sizes.sum_v
+    repeats = 1 if call.meta.topk is None else _most_repeats(call)
+    norm_pv, max_p = sizes.norm_pv * repeats**0.5, sizes.max_p * repeats
+    size = jnp.maximum(jnp.hypot(norm(out), norm_pv), sizes.sum_pv / 64)
+    on_out = (eps + eta) * size + tiny * out.shape[-1] ** 0.5 + tiny_weight * max_p * sizes.sum_v
     on_lse = eps / 2 + eta
     if in_fp8 or call.cache.is_scaled:
         by_scores = _by_score_errors(call, out, lse)
-        on_out, on_lse = on_out + jnp.sqrt(by_scores[..., 0]), on_lse + by_scores[..., 1]
+        on_out, on_lse = on_out + jnp.sqrt(by_scores[..., 0] * repeats), on_lse + by_scores[..., 1]
     if call.cache.is_scaled:  # V is rounded as K is.
-        on_out += _eps(call.q.dtype) / 2 * sizes.norm_pv
+        on_out += _eps(call.q.dtype) / 2 * norm_pv
     # A query without keys must give exactly 0 and -inf, and one with invalid metadata NaN.
     return jnp.where(jnp.isfinite(lse), on_out, 0), jnp.where(jnp.isfinite(lse), on_lse, 0)
 
@@ -89,6 +92,17 @@ def of_gradients(call: Call, exact: Backward, sizes: Magnitudes, want: Gradients
         return jnp.hypot(own, jnp.sqrt(variance)) + lost
 
     return Gradients(*map(allowance, want, (dq, *of_keys)))
+
+
+def _most_repeats(call: Call) -> Array:
+    """Of a block in each query's selection. XLA measures them as so many keys, but their errors are alike."""
+    meta, row = call.meta, jnp.arange(len(call.q), dtype=jnp.int32)
+    kv_lens = meta.entries.kv_len[jnp.minimum(owner(meta.row_bounds(len(row))[0], row), meta.batch - 1)]
+    blocks, place = jnp.sort(meta.topk), jnp.arange(meta.topk.shape[2], dtype=jnp.int32)
+    run_start = lax.cummax(jnp.where(blocks != jnp.roll(blocks, 1, axis=2), place, 0), axis=2)
+    selects = (blocks >= 0) & (blocks < cdiv(kv_lens, meta.topk_block)[:, None, None])
+    most = jnp.max(place - run_start + 1, axis=2, where=selects, initial=1)
+    return most.repeat(call.q.shape[1] // most.shape[1], axis=1).astype(jnp.float32)
 
 
 def _by_score_errors(call: Call, out: Array, lse: Array) -> Array:

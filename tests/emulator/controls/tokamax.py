@@ -3,7 +3,6 @@
 It has no pages, so the case must be one sequence in one page, with a query for each key.
 """
 
-import functools
 import types
 from unittest import mock
 
@@ -60,10 +59,10 @@ def _in_worker(function, module, arrays, case, gpu, config):
         mock.patch.object(theirs.mgpu_lib, "backend", device),
         mock.patch.object(*architecture_guess(), lambda: card.capability),
     ):
-        return jax.device_get(function(theirs, case, gpu, theirs.Config(**config), *arrays))
+        jitted = jax.jit(function, static_argnums=(0, 1, 2, 3))
+        return jax.device_get(jitted(theirs, case, gpu, theirs.Config(**config), *arrays))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _attention(theirs, case, gpu, config, q, k, v):
     del gpu  # Each card needs a lowering of its own.
     return theirs.flash_attention_kernel(
@@ -80,7 +79,6 @@ def _attention(theirs, case, gpu, config, q, k, v):
     )[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _gradients(theirs, case, gpu, config, q, k, v, out, lse, d_out):
     del gpu
     return theirs.flash_attention_vjp_kernel(

@@ -112,6 +112,12 @@ def attention(module, gpu, fields, **settings):
     return outcome.launches
 
 
+def tokamax_backward(gpu, **settings):
+    verdicts, launches = tokamax.differentiate(Case(name="", head_dim=64, **DENSE), gpu, **settings)
+    assert len(verdicts) == 3 and all(worst.share <= 1 for worst in verdicts.values()), verdicts
+    return launches
+
+
 DECODE = {"kv_lens": (300, 171), "page_size": 16}
 PREFILL = DECODE | {"q_lens": (70, 3)}
 DENSE = {"kv_lens": (256,), "q_lens": (256,), "page_size": 256, "q_heads": 2, "kv_heads": 1}
@@ -149,6 +155,8 @@ CONTROLS = QUICK | {
     "tokamax-sm90-persistent": control(
         attention, tokamax, "H100", DENSE | {"causal": False, "dtype": "float16"}, config={"persistent": True}
     ),
+    "tokamax-sm80-backward": control(tokamax_backward, "A100"),
+    "tokamax-sm90-backward": control(tokamax_backward, "H100"),
     "vllm-sm80-prefill": control(attention, vllm, "A100", PREFILL | OPTIONS),
     "vllm-sm89-e4m3": control(attention, vllm, "L40S", PREFILL | {"kv_dtype": "float8_e4m3fn"}),
     "vllm-sm90-decode": control(attention, vllm, "H100", DECODE),
