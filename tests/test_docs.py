@@ -26,7 +26,7 @@ def links(page):
         yield (page.parent / path).resolve() if path else page, anchor
 
 
-@pytest.mark.parametrize("name", ["install", "tutorial"])
+@pytest.mark.parametrize("name", ["install", "training", "tutorial"])
 def test_the_page_runs_and_prints_what_it_says(name, capsys):
     """The tutorial compares each of its results with dense attention."""
     code = "".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{name}.md").read_text("utf-8")))

@@ -7,7 +7,7 @@ import pytest
 from tests.gate import program
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
 from tests.gate.sass import count
-from tests.gate.soundness import assert_sound
+from tests.gate.soundness import assemblies, assert_sound
 from tests.gate.training import Training
 
 pytestmark = [needs_linux, pytest.mark.full]
@@ -29,19 +29,28 @@ def test_the_loops_on_hopper(assembler):
     ("jax", "training"),
     [
         (NEWEST, PAGED),
-        (OLDEST, Training(card="A100")),
         (OLDEST, Training(head_dim=192, v_head_dim=128, dtype="float16", window_size=(4095, 0), x64=True)),
         (
             MIDDLE,
             Training(head_dim=256, softcap=30.0, traced=("scale", "v_scale", "alibi_slopes", "key_range")),
         ),
-        (MIDDLE, Training(card="RTX5090", head_dim=64, page_size=12, batch=8)),
+        (OLDEST, Training(card="L40S", head_dim=64, page_size=12, batch=8)),
     ],
     ids=str,
 )
 def test_other_cards_options_and_versions(jax, training):
     for assembler in ENDS:
         assert_sound(jax, training, assembler)
+
+
+@pytest.mark.parametrize(
+    "training", [Training(card="A100"), dataclasses.replace(PAGED, card="B200")], ids=str
+)
+def test_mma_at_head_dim_128_spills_only_a_few_words_between_its_loops(training):
+    for kernel in assemblies(NEWEST, training, ASSEMBLERS[-1]).values():
+        assert kernel.operand_faults == [] and kernel.spilled_bytes <= 64
+        assert [count(loop, ("LDL", "STL")) for loop in kernel.matmul_loops] == [0, 0]
+        assert len(kernel.matmul_loops[0]) <= 650
 
 
 def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory():

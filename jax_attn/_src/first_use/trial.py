@@ -71,8 +71,9 @@ def _fault(call: Call, target: Target, backward: BackwardVariant | None, key: st
     try:
         if (verdict := verdicts.load(key)) is None:
             # A device that cannot even take the data says nothing about the kernel.
-            data = sample.filled(call), backward and sample.cotangents(call)
-            verdict = _tried(*jax.block_until_ready(jax.device_put(data)), target, backward)
+            data = jax.device_put((sample.filled(call), backward and sample.cotangents(call)))
+            call, cotangents = jax.block_until_ready(data)
+            verdict = _tried(call, cotangents, target, backward)
             verdicts.save(key, verdict)
     except (jax.errors.JaxRuntimeError, MemoryError) as error:
         return f"the check could not run ({_summary(error)})"

@@ -97,7 +97,8 @@ def judged_gradients(
         share, place = _largest_share(error, allowance, undefined)
         return _WorstVector(share, place, error[place], allowance[place])
 
-    each = zip(found._fields, found, want, allowances.of_gradients(call, exact, sizes, want), strict=True)
+    allowed = allowances.of_gradients(call, exact, sizes, want)
+    each: Any = zip(found._fields, found, want, allowed, strict=True)
     return Findings({}, [], {f"d{name}": worst(*arrays) for name, *arrays in each if arrays[0] is not None})
 
 

@@ -54,19 +54,14 @@ def of_gradients(call: Call, exact: Backward, sizes: Magnitudes, want: Gradients
     def variances(own: Pairs) -> Sums:
         """Of each vector, and the size of its terms that underflow."""
         (p, to_products), d_out, k = own.weights(), stored_d_out(own), own.keys.k
-        gain, eta = abs(own.lanes.score_mod.gain), own.rows["eta"]
-        slope, centred = (
-            jnp.abs(to_products(jnp.ones_like(p))),
-            own.dot(d_out, own.keys.v) - own.rows["delta"],
-        )
+        gain, eta = jnp.abs(own.lanes.score_mod.gain), own.rows["eta"]
+        slope = jnp.abs(to_products(jnp.ones_like(p)))
+        centred = own.dot(d_out, own.keys.v) - own.rows["delta"]
         size = p * jnp.sqrt(centred**2 + own.dot(d_out**2, own.keys.v**2))
         # The softcap's slope is a difference from 1, so its error is not relative.
         ds_error = ((eps + eta) * slope + eta * gain * bool(cap)) * size
-        ds, by_row, floor = (
-            p * centred * slope,
-            p * slope * own.rows["row_error"],
-            tiny * jnp.maximum(gain, 1),
-        )
+        ds, by_row = p * centred * slope, p * slope * own.rows["row_error"]
+        floor = tiny * jnp.maximum(gain, 1)
 
         def both(over: Any, term: Array, error: Array, floor: Any, vectors: Array) -> Array:
             norms, lost = norm(vectors)[..., None], jnp.where(jnp.abs(term) < floor, jnp.abs(term), 0)

@@ -71,7 +71,7 @@ class Wgmma:
 
     def times_transposed(self, left: Tile, right: Tile) -> Matrix:
         (a, a_address), (b, b_address) = left, right
-        count, code = b.rows // 2, []
+        count, code = b.rows // 2, list[str]()
         for byte in range(0, a.row_bytes, 2 * DEPTH):
             across = byte // LINE * a.line_stride + byte % LINE
             code += (
