@@ -29,9 +29,6 @@ def assert_sound_on_hopper(jax, call, assembler):
         kernels[name].registers == 168
     )  # With any other count, the warpgroups' trade of registers would hang.
     assert not count(kernels[name].code, ("HMMA", "QMMA"))
-    assert (
-        program.lowering(jax, call).transfers or "cp.async.bulk" not in kernels[name].ptx
-    )  # or went unchecked
     return kernels
 
 
@@ -45,6 +42,7 @@ def assert_sound_on_hopper(jax, call, assembler):
 def test_the_prefill_loop(jax, assembler):
     """bf16, causal, 20/4 heads, head_dim 128, 64-token pages; instructions per 64 x 128 tile of scores."""
     unmasked, masked = assert_sound_on_hopper(jax, Call(), assembler)["paged_prefill"].matmul_loops
+    assert program.lowering(jax, Call()).transfers  # or else their phases went unchecked
     assert len(unmasked) <= 473  # These are the lengths of FlashAttention-4's loops.
     assert len(masked) <= 568
     for loop in unmasked, masked:

@@ -66,7 +66,7 @@ def filled(call: Call) -> Call:
 
     given, usual_scale = call.params, cache.head_dim**-0.5
     params = ScoreParams(
-        scale=uniform(given.scale, usual_scale, 2 * usual_scale),
+        scale=uniform(given.scale, -2 * usual_scale, -usual_scale),  # A negative one takes more of the code.
         k_scale=uniform(given.k_scale, 0.5, 2),
         v_scale=uniform(given.v_scale, 0.5, 2),
         q_scale=uniform(given.q_scale, 0.5, 2),

@@ -120,6 +120,7 @@ class Combine:
     partials: Partials
     split: SplitInfo
     thread: Index
+    meeting: ptx.Meeting | None = None  # if only some of its warps `run`
 
     def prepare(self) -> None:
         """Readies the counters on this split's way to the root, a thread for each."""
@@ -165,5 +166,5 @@ class Combine:
         return first, jnp.minimum(lax.div(self.split.count - first + apart - 1, apart), self.partials.fan_in)
 
     def _arrive(self, pointer: Pointer, members: Index) -> Predicate:
-        ptx.sync_block()  # One thread's release then covers the stores of all.
-        return ptx.any_thread(counter.arrive(pointer, members, self.thread == 0))
+        ptx.sync_block(self.meeting)  # One thread's release then covers the stores of all.
+        return ptx.any_thread(counter.arrive(pointer, members, self.thread == 0), self.meeting)

@@ -190,8 +190,12 @@ def sync_warp() -> None:
     asm("bar.warp.sync -1;")
 
 
-def sync_block() -> None:
-    asm("bar.sync 0;")
+# A barrier's number and its threads, for warps that come from other code or are not the whole block.
+type Meeting = tuple[int, int]
+
+
+def sync_block(meeting: Meeting | None = None) -> None:
+    asm("bar.sync 0;" if meeting is None else "barrier.sync {}, {};".format(*meeting))
 
 
 def sync_warps(count: int, group: Index) -> None:
@@ -202,9 +206,10 @@ def sync_warps(count: int, group: Index) -> None:
         asm(f"bar.sync $0, {count * LANES};", group + 8)  # Mosaic GPU has the first few for its warpgroups.
 
 
-def any_thread(holds: Predicate) -> Predicate:
+def any_thread(holds: Predicate, meeting: Meeting | None = None) -> Predicate:
     """Also a barrier of the block."""
-    return asm("bar.red.or.pred $0, 0, $1;", holds, results=[jnp.bool_])[0]
+    text = "bar.red.or.pred $0, 0, $1;" if meeting is None else "barrier.red.or.pred $0, {}, {}, $1;"
+    return asm(text.format(*meeting or ()), holds, results=[jnp.bool_])[0]
 
 
 # Memory. An offset is in bytes, and an access is aligned to its size.

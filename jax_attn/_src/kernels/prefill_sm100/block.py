@@ -44,6 +44,7 @@ from jax_attn._src.kernels.schedule.work import Tiling, WorkTile
 
 WARPS = 4  # of a warpgroup
 CONTROL_BYTES = PARKING_BYTES + 512  # the parked work tile, tensor memory's address, and the barriers
+_JOBS_BARRIER, _COMBINE_BARRIER = 6, 7  # between those of Mosaic GPU and of `ptx.sync_warps`
 _REGISTERS = {"softmax": 200, "gather": 72, "products": 40}  # with two warpgroups for the softmax
 _STORED_AT_ONCE = 64  # columns
 
@@ -288,7 +289,8 @@ class Thread:
             self._meet()
             if token is None:
                 return jnp.int32(-1), done
-            following = fetch().token_after(self.call, jnp.bool_(False) if spoiled is None else spoiled)
+            spoiled = jnp.bool_(False) if spoiled is None else spoiled
+            following = fetch().token_after(self.call, spoiled, self._all_jobs)
             return following, done + fetch().tiles.count
 
         if not self.call.hides_within_a_sequence:
@@ -308,7 +310,6 @@ class Thread:
         ptx.fence_for_wgmma()
         self._q_is_ready.arrive(jnp.int32(0))
         self._each_pass(parked, functools.partial(mainloop.attend, tmem))
-        # The other warps have left, or soon will, and so do not count at the combine's barriers.
         if combine := self._combine(work := parked.load()):
             output, part = self._output(work), (div(self.warp, WARPS), self.config.softmax_groups)
             combine.run(functools.partial(output.each_vector, part=part), output.store)
@@ -369,8 +370,12 @@ class Thread:
 
     def _meet(self) -> None:
         tensor_memory.release()
-        ptx.sync_block()
+        ptx.sync_block(self._all_jobs)
         tensor_memory.acquire()
+
+    @property
+    def _all_jobs(self) -> ptx.Meeting:
+        return _JOBS_BARRIER, (self.config.softmax_groups + 2) * THREADS
 
     @property
     def _control(self) -> SmemAddress:
@@ -396,4 +401,5 @@ class Thread:
         )
 
     def _combine(self, work: Work) -> Combine | None:
-        return Combine(self.partials, work.split, self.index) if self.partials else None
+        softmax_warps = _COMBINE_BARRIER, self.config.softmax_groups * THREADS
+        return Combine(self.partials, work.split, self.index, softmax_warps) if self.partials else None

@@ -107,6 +107,8 @@ class Config:
             # Queries that pass through registers can follow. The softmax takes each row's unit for free.
             if stages_q and call.softcap is None and call.params.slopes is None and not call.batch_invariant:
                 reader = of_values
+            else:  # The producer is short of registers.
+                stages_q = False
         keys, values = (
             declare_tiles(tuned.stages, tuned.block_kv, width, each.q_dtype)
             for width, each in ((cache.head_dim, reader), (cache.v_head_dim, of_values))

@@ -103,11 +103,13 @@ class WorkTile[Split]:
             call, functools.reduce(operator.or_, (state.met_a_bad_value for state in states))
         )
 
-    def token_after(self, call: Call, met_a_bad_value: Predicate) -> Index:
+    def token_after(
+        self, call: Call, met_a_bad_value: Predicate, meeting: ptx.Meeting | None = None
+    ) -> Index:
         """Likewise."""
         only, tokens = self.rows.only, self.queries.tokens
         assert only is not None
-        spoiled = ptx.any_thread(met_a_bad_value)
+        spoiled = ptx.any_thread(met_a_bad_value, meeting)
         spoiled = ptx.any_lane(spoiled)  # ptxas then knows that the lanes agree, and need not rejoin them.
         if call.meta.tree is None:  # Or else even one token is blind to some keys in its range.
             spoiled &= tokens > 1
