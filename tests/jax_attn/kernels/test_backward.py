@@ -110,6 +110,23 @@ def test_forks_on_hopper():
     assert_pass("H100", [*cases, batch(0, edits.overwrite("page_table", (1, 0), -1))])
 
 
+@pytest.mark.full
+def test_a_large_scores_rounding_does_not_blow_up_its_weight():
+    """Scores near 2^27 make each row one-hot, and are too small for any sum to overflow."""
+    q, k, v = np.random.default_rng(0).normal(size=(3, 128, 1, 16)).astype(np.float16)
+
+    def dv():
+        options = {"causal": False, "implementation": jax_attn.Pallas(gpu="A100", num_sms=1)}
+        _, backward = jax.vjp(
+            lambda v: jax_attn.varlen_attention(q * 2**13, k * 2**13, v, [0, 128], **options), v
+        )
+        return np.asarray(jax.jit(backward)(jnp.ones_like(v))[0], np.float32)
+
+    found, _ = emulator.call(after_xlas_forward, dv, gpu="A100")
+    readers = np.bincount((np.float64(q[:, 0]) @ np.float64(k[:, 0]).T).argmax(axis=1), minlength=128)
+    assert found.any() and (found[:, 0, 0] <= 2 * readers).all()
+
+
 EVERY_SCORE = {"softcap": 2.0, "alibi": "batch", "sinks": True, "scale": -0.2, "traced_scale": True}
 STORAGE = {"layout": "NH2D", "layers": 2, "layer": 1, "kv_scales": "heads", "kv_heads": 2, "q_heads": 2}
 OPTIONS = {

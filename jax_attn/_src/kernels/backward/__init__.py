@@ -28,6 +28,7 @@ from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.refs import Index
 
 _MAX_HEAD_DIM = 256
+_HUGE = 2.0**20  # an LSE
 _WAVES = 2  # With fewer tiles of keys than so many for each SM, several blocks share a tile's queries.
 _MIN_STEPS_PER_SPLIT, _MAX_SPLITS = 8, 16
 
@@ -64,7 +65,8 @@ def splits(call: Call, card: Target) -> int:
 def gradients(given: Backward, card: Target, splits: int) -> Gradients:
     call, found = given.call, {}
     given, sights = dataclasses.replace(given, d_out=given.d_out.astype(call.q.dtype)), Sights.of(call)
-    inputs = Inputs(call, given.d_out, _records(given, sights))
+    huge = jnp.any(jnp.isfinite(given.lse) & (jnp.abs(given.lse) > _HUGE))
+    inputs = Inputs(call, given.d_out, _records(given, sights), huge.astype(jnp.int32)[None])
     if given.of_q:
         found["q"] = _of_queries(inputs, sights, Config.of(call, card, "q"))
     for sums in launches_for_keys(call) if given.of_pools else ():

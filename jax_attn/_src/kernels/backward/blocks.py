@@ -32,6 +32,7 @@ class Inputs:
     call: Call
     d_out: Any
     records: Any  # int32 [total_q, q_heads, fields]
+    huge: Any  # int32 [1]: whether a score's rounding error may show in its weight, and so needs care
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +128,7 @@ class Thread:
             store(dataclasses.replace(self, index=ptx.unforeseen(self.index)), totals, ptx.unforeseen(number))
             return jnp.where(ptx.any_thread(_may_not_be_finite(totals)), count + 1, jnp.int32(2))
 
-        lax.while_loop(lambda count: count < 2, attempt, jnp.int32(0))
+        lax.while_loop(lambda count: count < 2, attempt, self.inputs.huge[0])
 
     @property
     def _gain(self) -> float | Real:

@@ -162,7 +162,7 @@ class Mainloop:
         ptx.sync_block()
 
     def _make_finite(self, stage: SmemAddress) -> None:
-        """By lowering the exponent. That hides nothing: whoever sees a NaN has NaN as its `offset`."""
+        """By lowering the exponent. That hides no NaN: whoever sees one has NaN as its `offset`."""
         config, bits = self.config, jnp.finfo(self.call.q.dtype).nmant
         unit, exponent = 0x10001 << bits, 0x10001 * (0x8000 - (1 << bits))
 

@@ -95,7 +95,7 @@ def kernel(
     own = consumer(
         *shared, config, number, ping_pong, scratch.q.ref, scratch.words, output, out_ref, lse_ref, partials
     )
-    spare = _producer_registers(scratch, v)
+    spare = _producer_registers(call, scratch, v)
 
     def produce() -> None:
         plgpu.set_max_registers(spare, action="decrease")
@@ -108,10 +108,12 @@ def kernel(
     lax.cond(number == CONSUMERS, produce, consume)
 
 
-def _producer_registers(scratch: Scratch, v: KVPipeline) -> int:
+def _producer_registers(call: Call, scratch: Scratch, v: KVPipeline) -> int:
     if scratch.k.route == Route.TMA:  # The widest head's consumers need all that such a producer can spare.
         return 40 if scratch.q_loader is None and v.width > 128 else 56
     matrices = v.width // 2 + 3 * v.block_kv // 4  # a consumer's registers for the output, scores and weights
+    if matrices > 160 and call.params.slopes is not None:
+        return 40
     return 72 if matrices <= 144 else 56
 
 
