@@ -306,7 +306,7 @@ def test_conversions_of_integers():
         "add.rz.f32 r0, r1, r2;",
         "add.cc.u32 r0, r1, r2;",
         "prmt.b32.f4e r0, r1, r2, r3;",
-        "max.f32 r0, r1, r2, r3;",
+        "max.xorsign.abs.f32 r0, r1, r2;",
         "mov.u32 r0, %envreg3;",
         "ld.mmio.relaxed.sys.global.b32 r0, [a0];",
         ".local .align 4 .b8 depot[16];",

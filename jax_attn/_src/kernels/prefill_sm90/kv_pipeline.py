@@ -53,6 +53,8 @@ class Route(enum.Enum):
     def of(call: Call, card: Target) -> Route:
         cache = call.cache
         as_it_lies = cache.dtype == call.q.dtype and cache.page_size % 8 == 0 and call.meta.topk is None
+        if cache.latent:  # The TMA cuts the pool's whole width into V's lines.
+            as_it_lies &= cache.head_dim % math.gcd(cache.latent, 128 // cache.dtype.itemsize) == 0
         if as_it_lies and all(width == _padded(width) for width in (cache.head_dim, cache.v_head_dim)):
             return Route.TMA
         return Route.LANDING if card.interpret else Route.GATHER
