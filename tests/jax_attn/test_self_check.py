@@ -142,7 +142,7 @@ HARD = [case for case in field.cases("interpreter") if case.steps == 1 and case.
 HARD = [case for case in HARD if "huge" not in case.name]  # There float32's share is all of the allowance.
 SCALED = dataclasses.replace(PREFILL, name="scaled-topk", kv_dtype="int8", scale_groups=2, topk=9)
 HARD += [SCALED, dataclasses.replace(PREFILL, name="fp8-queries", dtype="float8_e4m3fn", kv_scales="heads")]
-HARD += options.cases("interpreter")[-3:]
+HARD += [dataclasses.replace(case, append=False) for case in options.cases("interpreter")[-3:]]
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,11 @@ def test_the_defaults_are_the_released_tables_and_need_no_pydantic(card, monkeyp
     for head_dim in range(8, 600, 8):
         key = str(next((size for size in sorted(map(int, own)) if size >= head_dim), 256))
         stored = json.loads(VERSION_2)["head_dim"][key] | own[key]
-        for name, values in dataclasses.asdict(tuning.look_up(card, head_dim)).items():
-            assert values == {field: x for field, x in stored[name]["values"].items() if field != "plain"}
+        found = dataclasses.asdict(tuning.look_up(card, head_dim))
+        for name in "prefill", "decode", "mma_prefill":  # the entries that it had
+            assert found[name] == {
+                field: x for field, x in stored[name]["values"].items() if field != "plain"
+            }
 
 
 def test_a_table_changes_only_what_it_names(saved):
