@@ -37,7 +37,9 @@ def test_the_example_prints_what_it_says(capsys):
 
 
 @needs_linux
-@pytest.mark.parametrize("jax", JAX_VERSIONS)
+@pytest.mark.parametrize(
+    "jax", [JAX_VERSIONS[0], *(pytest.param(x, marks=pytest.mark.full) for x in JAX_VERSIONS[1:])]
+)
 def test_the_example_runs_on_every_minor_version_of_jax(jax, capsys):
     worker.call(jax, exec, EXAMPLE, {})
     assert EXAMPLE.endswith(f"# {capsys.readouterr().err.splitlines()[-1]}\n")

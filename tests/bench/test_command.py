@@ -97,6 +97,7 @@ def test_a_bad_tuning_table_is_bad_input_and_stays_as_it_is(refusal, tuning_fold
     assert table.read_text() == "{}"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("missing", ["torch", "matplotlib"])
 def test_a_missing_extra_exits_2_and_is_named(missing):
     program = f"""

@@ -41,8 +41,8 @@ def assert_launches(jax, call, launches):
 @pytest.mark.parametrize(
     ("jax", "call"),
     [
-        *(sampled(jax, WIDE_TABLE, quick=True) for jax in JAX_VERSIONS),
-        *(sampled(jax, FP8, quick=jax == NEWEST_JAX) for jax in JAX_VERSIONS),
+        *(sampled(jax, WIDE_TABLE, quick=jax != JAX_VERSIONS[1]) for jax in JAX_VERSIONS),
+        *(sampled(jax, FP8, quick=False) for jax in JAX_VERSIONS),
         *(sampled(NEWEST_JAX, dataclasses.replace(DECODE, **change), quick=False) for change in OTHER_STEPS),
     ],
 )

@@ -43,7 +43,7 @@ def assert_sound_with_mma(jax, call, assemblers=ASSEMBLERS):
         sampled(
             JAX_VERSIONS[(j + 2 * k) % len(JAX_VERSIONS)],
             dataclasses.replace(call, gpu=gpu),
-            quick=(gpu, k) in (("A100", 0), ("A10", 1)),
+            quick=(gpu, k) == ("A10", 1),
         )
         for j, gpu in enumerate(["B200", "A10", "L40S", "RTX5090", "A100"])
         for k, call in enumerate([Call(), DECODE])

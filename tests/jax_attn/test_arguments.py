@@ -173,6 +173,7 @@ def test_a_window_wider_than_int32_is_no_window(implementation):
     assert_passes(DECODE, out)
 
 
+@pytest.mark.full
 @on_both
 @pytest.mark.parametrize(
     ("rows", "page_table", "kv_lens", "cu_q_lens"),

@@ -55,6 +55,7 @@ def test_pallas_checks_its_fields(fields, error, message):
         Pallas(**fields)
 
 
+@pytest.mark.full
 def test_pallas_can_be_a_static_argument():
     attend = jax.jit(jax_attn.paged_attention, static_argnames="implementation")
     assert_passes(DECODE, attend(**arrays(DECODE), implementation=Pallas(interpret=True, num_sms=1)))

@@ -68,9 +68,8 @@ def test_an_offset_must_fit():
         attend(**VALID, q_offsets=[0, 0, -(2**40)])
 
 
-@pytest.mark.parametrize(
-    "window_size", [(3, -1), *(pytest.param(each, marks=pytest.mark.full) for each in [(-1, -1), (0, 0)])]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("window_size", [(3, -1), (-1, -1), (0, 0)])
 @pytest.mark.parametrize("option", [None, "page_starts", "q_offsets"])
 def test_the_host_refuses_what_the_device_turns_to_nan(window_size, option):
     rng = np.random.default_rng(0)

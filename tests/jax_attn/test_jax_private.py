@@ -47,6 +47,7 @@ def appending():
     return jax.device_get(arrays(dataclasses.replace(DECODE, append=True), *names))
 
 
+@pytest.mark.full
 def test_nothing_of_ours_stays_in_jax():
     assert_passes(DECODE, jax_attn.paged_attention(**arrays(DECODE), implementation="interpret"))
     assert after_lowering_for_an_a100(appending()) == ([], (9, 0))

@@ -44,6 +44,7 @@ def test_a_donated_append_returns_the_buffers_it_was_given():
     assert (caches[0][2, 4] == jnp.bfloat16(0.1)).all() and jnp.count_nonzero(caches[0]) == 8
 
 
+@pytest.mark.full
 @dtypes
 @pytest.mark.parametrize("rows", [None, 1000])
 def test_a_step_allocates_neither_by_the_pool_nor_by_the_table(dtype, rows):
@@ -58,7 +59,9 @@ def test_a_step_allocates_neither_by_the_pool_nor_by_the_table(dtype, rows):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
-@pytest.mark.parametrize("layers", [(), (3,)], ids=["one-layer", "stacked"])
+@pytest.mark.parametrize(
+    "layers", [pytest.param((), marks=pytest.mark.full), (3,)], ids=["one-layer", "stacked"]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_layout_is_sliced_transposed_or_widened(layout, layers, dtype):
     def step(q, caches, new, metadata, layer):

@@ -53,6 +53,7 @@ def differs(message):
     return pytest.raises(jax.errors.JaxRuntimeError, match=f"the Pallas kernels and XLA differ: {message}")
 
 
+@pytest.mark.full
 @either_kernel
 def test_the_kernels_pass_under_jit_scan_and_donation(case):
     arguments = appending(case)

@@ -52,7 +52,7 @@ def step_of(case, fields, implementation):
     [
         (DECODE, SCORES | STORAGE | FP8, "xla"),
         full(PREFILL, SCORES, "xla"),
-        (DECODE, SCORES, Pallas(interpret=True, check=True)),
+        full(DECODE, SCORES, Pallas(interpret=True, check=True)),
         full(PREFILL, STORAGE | FP8 | {"q_offsets": (0, 9), "batch_invariant": True}, "xla"),
         full(DECODE, STORAGE | FP8, "interpret"),
         full(PREFILL, SCORES, "interpret"),

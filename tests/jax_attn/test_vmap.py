@@ -71,8 +71,8 @@ def test_attention(case, names, implementation):
 @pytest.mark.parametrize(
     ("case", "names", "implementation"),
     [
-        (dataclasses.replace(DECODE, append=True), ("k_new", "kv_lens"), "interpret"),
-        full(dataclasses.replace(DECODE, append=True), ("q",), "xla"),
+        full(dataclasses.replace(DECODE, append=True), ("k_new", "kv_lens"), "interpret"),
+        (dataclasses.replace(DECODE, append=True), ("q",), "xla"),
         full(dataclasses.replace(PREFILL, **TRACED, kv_dtype="float8_e4m3fn"), (*POOLS, "layer"), "xla"),
         full(dataclasses.replace(DECODE, append=True), POOLS, jax_attn.Pallas(interpret=True, check=True)),
     ],

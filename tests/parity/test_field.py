@@ -25,7 +25,7 @@ SAMPLE = {
         *("page-id-*", "length-*", "cu-q-lens-*", "padding-rows", "no-queries", "gqa-28x4-decode"),
         *("head-dim-96-prefill", "masked-splits", "rounded-partials-2-prefill", "large-scores-decode"),
     ),
-    "H100": ("nan-*", "page-id-*", "append-*-decode", "append-*-prefill", "rounded-partials-2-decode"),
+    "H100": ("nan-in-*", "page-id-*", "append-*-decode", "rounded-partials-2-decode"),
     "A100": ("nan-in-tail-*",),
     "L40S": ("nan-behind-window-decode", "append-padding-prefill"),
 }

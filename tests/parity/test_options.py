@@ -16,7 +16,7 @@ def sampled(number, step, *values, name):
 
 
 @pytest.mark.parametrize(
-    "case", [sampled(n, 13, case, name=case.name) for n, case in enumerate(options.cases("cpu"))]
+    "case", [sampled(n, 19, case, name=case.name) for n, case in enumerate(options.cases("cpu"))]
 )
 def test_xla_matches_the_reference(case):
     result = runner.run_case(case, "xla")
@@ -26,7 +26,7 @@ def test_xla_matches_the_reference(case):
 @needs_linux
 @pytest.mark.parametrize(
     ("gpu", "kernel", "case"),
-    [sampled(n, 11, *row, name=f"{row[0]}-{row[2].name}") for n, row in enumerate(covering.cases())],
+    [sampled(n, 17, *row, name=f"{row[0]}-{row[2].name}") for n, row in enumerate(covering.cases())],
 )
 def test_the_compiled_kernels_match_the_reference(gpu, kernel, case):
     emulator.check(case, covering.in_turn(gpu, case.seed), kernel=kernel, seed=case.seed)

@@ -16,6 +16,7 @@ def supervisor():
         yield one
 
 
+@pytest.mark.full
 def test_a_child_serves_until_a_fault_and_the_next_job_gets_a_new_one(supervisor):
     passes = stand_ins.passes
     runs = passes, passes, stand_ins.raises, passes, stand_ins.aborts, passes

@@ -193,6 +193,7 @@ def test_each_fault_is_saved_before_the_next_task_starts(rehearse, tmp_path, mon
     assert "rehearsal on the CPU" in printed and hardware.gpu_records(RECORD.parent) == []
 
 
+@pytest.mark.full
 def test_a_rehearsal_of_real_timings(in_process, attn_bench, monkeypatch):
     batches = plan.batches(plan.REHEARSAL, timed_cases.suites(), 2**34, "H100")
     tasks = [each for batch in batches for each in batch.tasks]

@@ -49,6 +49,7 @@ def assert_agrees_with_jax(out, step, options):
     assert not np.float32(out[len(want) :]).any()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("total_q", "options"), [(48, OPTIONS), (5, {})], ids=["mixed", "decode"])
 def test_it_agrees_with_jaxs_reference(total_q, options):
     attend = jitted(compat.ragged_paged_attention, **options)

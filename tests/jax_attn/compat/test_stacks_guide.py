@@ -74,6 +74,7 @@ def test_a_stack_that_is_absent_or_unknown():
         compat.patch("vllm")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("new", [1, 6], ids=["decode", "prefill"])
 def test_the_left_padded_recipe(new):
     names = {}

@@ -115,6 +115,7 @@ def test_random_batches(speculative):
         assert [each.name for each in launches] == ["paged_decode"]
 
 
+@pytest.mark.full
 def test_padding_costs_no_more_than_as_many_empty_decode_rows():
     fields = {"q_heads": 9, "kv_heads": 3, "head_dim": 32, "page_size": 16, "append": True}
     kv_lens, fields = (500,) + (0,) * 39, fields | {"window_size": (300, 0)}

@@ -103,9 +103,9 @@ def costs(case, gpu, num_sms):
     return np.array([moved, sum(each.instructions for each in launches)])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("gpu", "slots", "num_sms"),
-    [("H100", 32, None), full("A100", 32, None), full("H100", 64, 4), full("H100", 256, 4)],
+    ("gpu", "slots", "num_sms"), [("H100", 32, None), ("A100", 32, None), ("H100", 64, 4), ("H100", 256, 4)]
 )
 def test_a_prompt_among_empty_slots_costs_about_what_it_costs_alone(gpu, slots, num_sms):
     """But for the first, these take decode's launch. It would split a prompt that leaves an H100 idle."""

@@ -71,6 +71,7 @@ def test_random_batches_are_covered_exactly_once(setting):
         assert_covers(walks.prefill(setting, q_lens, kv_lens, 300), setting, q_lens, kv_lens, 300)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kv_heads", [1, 8, 40])
 @pytest.mark.parametrize("short", [1, 100, 1000])
 def test_one_long_sequence_among_200_short_ones(kv_heads, short):

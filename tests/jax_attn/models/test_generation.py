@@ -31,7 +31,7 @@ def full(*values):
 @pytest.mark.parametrize(
     ("kind", "fields", "devices"),
     [
-        ("qwen2", {"shard": "20KB", "tie_word_embeddings": True, "rope_scaling": YARN} | SLIDING, 1),
+        full("qwen2", {"shard": "20KB", "tie_word_embeddings": True, "rope_scaling": YARN} | SLIDING, 1),
         ("qwen3", {"head_dim": 16, "attention_bias": True}, 2),
         full("mistral", {"sliding_window": 5, "head_dim": 16}, 2),
         full("mistral", {"sliding_window": None}, 1),

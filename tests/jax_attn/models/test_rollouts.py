@@ -41,6 +41,7 @@ def finished(served, *requests):
     return [(request.generated, request.logprobs) for request in requests]
 
 
+@pytest.mark.full
 def test_samples_have_transformers_logprobs_whatever_the_batch(folder, decoder, monkeypatch):
     computed, build, served = [], StepBuilder.build, engine(decoder)
     monkeypatch.setattr(StepBuilder, "build", lambda *given: computed.append(given[2]) or build(*given))

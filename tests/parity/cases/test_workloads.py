@@ -46,7 +46,7 @@ def every(implementation, size, sample):
 @pytest.mark.parametrize(
     ("case", "implementation"),
     [
-        *every("xla", "cpu", {"grid/b4-kv1024-h32x8", "prefill/recorded-07-q874-b3"}),
+        *every("xla", "cpu", {"grid/b4-kv1024-h32x8"}),
         *every("interpret", "interpreter", {"prefill/served-07-q874-b3"}),
     ],
 )
