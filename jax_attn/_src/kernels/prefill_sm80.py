@@ -154,6 +154,8 @@ class Config:
         block_kv = min(tuned.block_kv, _SCORE_REGISTERS * 32 * WARPS // block_q)
         if call.meta.tree is not None:  # On an edge, each score needs a register for its entry of the tree.
             block_kv = max(block_kv // 2, MMA_DEPTH)
+            if call.params.slopes is not None:  # ALiBi needs that entry on every tile.
+                block_q = row_tile
         if _needs_registers(call, reader) and block_q * passes[0].stop > _ROOMY_OUTPUT_REGISTERS * 32 * WARPS:
             block_kv = min(block_kv, _SCORE_REGISTERS // 2 * 32 * WARPS // block_q)
         config = cls(card, tuned, block_q, block_kv, call.group, cache.head_dim, passes, reader)

@@ -49,6 +49,7 @@ _OURS = (
     ("H100", {"kv_lens": (150,) * 20, "q_lens": (4,) * 20}),  # with the body for prompts
     ("A100", _E4M3 | _OPTIONS | {"page_size": 12}),
     ("H100", _PREFILL | _OPTIONS | _E4M3),
+    ("H100", _PREFILL | {"traced_scale": True}),
     ("H100", _PREFILL | _HALF | {"page_size": 12, "head_dim": 128}),
     ("A100", _PREFILL | _HALF | _OPTIONS | _E4M3),
     ("L40S", _PREFILL | _E5M2 | {"key_range": "scattered"}),

@@ -1,4 +1,4 @@
-"""Where the oldest JAX gets other code than the newest."""
+"""The oldest JAX swizzles a buffer that asks for none, so ragged rows need other code there."""
 
 import pytest
 
@@ -10,10 +10,8 @@ pytestmark = needs_linux
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("head_dim", "names"), [(80, ["paged_prefill"]), (64, ["paged_plan", "paged_prefill", "paged_combine"])]
-)
-def test_prefill_of_rows_that_are_no_whole_lines_takes_mma(head_dim, names):
+@pytest.mark.parametrize("head_dim", [80, 64])
+def test_hoppers_prefill_takes_rows_whether_or_not_they_are_whole_lines(head_dim):
     case = Case(
         name="rows",
         kv_lens=(1900, 131),
@@ -24,4 +22,4 @@ def test_prefill_of_rows_that_are_no_whole_lines_takes_mma(head_dim, names):
         page_size=8,
     )
     launches = cases.check(case, jax=JAX_VERSIONS[0], num_sms=4)
-    assert [launch.name for launch in launches] == names
+    assert [launch.name for launch in launches] == ["paged_plan", "paged_prefill", "paged_combine"]
