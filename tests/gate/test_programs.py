@@ -39,7 +39,8 @@ def test_prefill_launches_nothing_but_its_kernels(jax, call, kernels):
 @pytest.mark.parametrize("fields", [{}, {"gpu": "A100"}, {"topk": 8192}], ids=str)
 def test_num_splits_cannot_ask_for_gigabytes(jax, fields):
     call = Call(total_q=4096, batch=256, q_heads=32, kv_heads=8, max_pages=2048, num_splits=64, **fields)
-    assert 0 < program.executable(jax, call).temporary_bytes < 160 * 2**20
+    temporaries = program.executable(jax, call).temporary_bytes
+    assert temporaries < 160 * 2**20 and (temporaries == 0) == ("topk" in fields)  # Its tokens fill the card.
 
 
 @pytest.mark.parametrize("devices", [1, 2])

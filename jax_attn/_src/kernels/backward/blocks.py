@@ -126,9 +126,10 @@ class Thread:
             )
             # Otherwise the stores' addresses would be worked out ahead of the mainloop, and spilled.
             store(dataclasses.replace(self, index=ptx.unforeseen(self.index)), totals, ptx.unforeseen(number))
-            return jnp.where(ptx.any_thread(_may_not_be_finite(totals)), count + 1, jnp.int32(2))
+            again = _may_not_be_finite(totals) | (ptx.load(Pointer(self.inputs.huge), 1, jnp.int32)[0] != 0)
+            return jnp.where(ptx.any_thread(again), count + 1, jnp.int32(2))
 
-        lax.while_loop(lambda count: count < 2, attempt, self.inputs.huge[0])
+        lax.while_loop(lambda count: count < 2, attempt, jnp.int32(0))
 
     @property
     def _gain(self) -> float | Real:
