@@ -32,11 +32,12 @@ def generate(gpu, steps):
 @pytest.mark.parametrize(("gpu", "product", "steps"), [("H100", "wgmma", 8), ("B200", "tcgen05.mma", 0)])
 def test_the_tokens_are_transformers_and_every_layer_passes_the_rule(gpu, product, steps):
     (found, calls), launches = emulator.call(generate, gpu, steps, gpu=gpu, jax=SGLANGS_JAX)
-    launches = [launch for launch in launches if launch.name not in ("paged_plan", "paged_combine")]
-    assert any(opcode.startswith(product) for opcode in launches[1].by_opcode)
+    first = next(launch for launch in launches if launch.name == "paged_prefill")
+    assert any(opcode.startswith(product) for opcode in first.by_opcode)
     assert found.result == Result.PASSED and found.detail.startswith(f"all {3 * (1 + steps)} tokens"), (
         found.detail
     )
     assert calls == [(256, 16)] * LAYERS + [(4, 4)] * steps * LAYERS
-    prefill, decode = ["paged_append", "paged_prefill"] * LAYERS, ["paged_decode"] * LAYERS
-    assert [launch.name for launch in launches] == prefill + steps * decode
+    prefill = ["paged_append", "paged_prefill", *["paged_combine"] * (gpu == "H100")] * LAYERS
+    names = [launch.name for launch in launches if launch.name != "paged_plan"]
+    assert names == prefill + ["paged_decode"] * steps * LAYERS

@@ -345,9 +345,8 @@ class Planner:
                 seq = block - 1
                 queries = sequences.query_tile(seq, jnp.int32(0), 1, cache, mask)
                 warp, warps = div(team.thread, ptx.LANES), THREADS // ptx.LANES
-                end = jnp.where(
-                    sequences.bad_bounds, queries.first_key, queries.end_key
-                )  # It has no rows then.
+                # Under bad bounds no sequence has rows, whose ranges the check might read.
+                end = jnp.where(sequences.bad_bounds, queries.first_key, queries.end_key)
                 share = warps_share(queries, queries.first_key, end, warp, warps)
                 bad = sees_bad_page(meta, cache, mask, share, team.lane)
                 flag = ptx.any_thread(bad).astype(jnp.int32)
