@@ -36,9 +36,8 @@ def split(cache: Pool) -> tuple[Tensor, Tensor | None]:
     parts = cache.split([PACKED_CHANNELS, 4 * PACKED_GROUPS, 2 * ROTARY_CHANNELS], -1)
     dtypes = torch.float8_e4m3fn, torch.float32, torch.bfloat16
     values, scales, rotary = (x.contiguous().view(dtype) for x, dtype in zip(parts, dtypes, strict=True))
-    scales = per_channel(
-        scales, PACKED_CHANNELS // ROTARY_CHANNELS
-    )  # The rotary channels are one more group.
+    # The rotary channels are one more group.
+    scales = per_channel(scales, PACKED_CHANNELS // ROTARY_CHANNELS)
     return torch.cat([values.bfloat16(), rotary], -1), torch.cat(
         [scales, torch.ones_like(scales[..., :1])], -1
     )

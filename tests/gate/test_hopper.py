@@ -25,9 +25,8 @@ def assert_sound_on_hopper(jax, call, assembler):
     if name == "paged_decode":
         assert not call.is_prefill and kernels[name].registers <= 255
         return kernels
-    assert (
-        kernels[name].registers == 168
-    )  # With any other count, the warpgroups' trade of registers would hang.
+    # With any other count, the warpgroups' trade of registers would hang.
+    assert kernels[name].registers == 168
     assert not count(kernels[name].code, ("HMMA", "QMMA"))
     return kernels
 

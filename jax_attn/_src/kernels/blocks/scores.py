@@ -131,9 +131,8 @@ class QueryRows:
     score_mod: ScoreMod
     scale: Scale
     interpret: bool
-    hidden: Callable[[Index], Hidden] = (
-        lambda first_key: []
-    )  # within the rows' ranges, in the tile from there
+    # within the rows' ranges, in the tile from there
+    hidden: Callable[[Index], Hidden] = lambda first_key: []
 
     def scores(self, qk: Fragment, first_key: Index, hidden: Hidden | None) -> Fragment:
         """But for `scale`. `hidden` is None unless the tile is on an edge."""

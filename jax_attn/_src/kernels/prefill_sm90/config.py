@@ -101,9 +101,8 @@ class Config:
         )
         reader = of_values = Reader.of(call, card)
         if reader.converts and not (cache.is_scaled or card.interpret or dtype.itemsize == 1):
-            of_values = dataclasses.replace(
-                reader, q_dtype=np.dtype(jnp.float16)
-            )  # FP8 becomes it the cheapest.
+            # FP8 becomes it the cheapest.
+            of_values = dataclasses.replace(reader, q_dtype=np.dtype(jnp.float16))
             # Queries that pass through registers can follow. The softmax takes each row's unit for free.
             if stages_q and call.softcap is None and call.params.slopes is None and not call.batch_invariant:
                 reader = of_values
