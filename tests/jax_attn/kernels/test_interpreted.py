@@ -37,6 +37,14 @@ jax_attn.paged_attention(q, pool, pool, [[0]], [50], implementation=own).item(0)
 
 @pytest.mark.full
 def test_race_detection_is_on():
-    """In a process of its own, because JAX raises the failure again at exit."""
-    child = subprocess.run([sys.executable, "-c", PLANTED], capture_output=True, text=True, timeout=300)
-    assert child.returncode != 0 and "RACE DETECTED" in child.stderr
+    """In a process of its own, because JAX raises the failure again at exit.
+
+    Without its waits the kernel has other faults too, and the threads' timing decides which comes first.
+    """
+
+    def reports_a_race():
+        child = subprocess.run([sys.executable, "-c", PLANTED], capture_output=True, text=True, timeout=300)
+        assert child.returncode != 0
+        return "RACE DETECTED" in child.stderr
+
+    assert any(reports_a_race() for _ in range(4))
