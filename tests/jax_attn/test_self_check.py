@@ -143,7 +143,7 @@ HARD = [case for case in field.cases("interpreter") if case.steps == 1 and case.
 HARD = [case for case in HARD if "huge" not in case.name]  # There float32's share is all of the allowance.
 SCALED = dataclasses.replace(PREFILL, name="scaled-topk", kv_dtype="int8", scale_groups=2, topk=9)
 HARD += [SCALED, dataclasses.replace(PREFILL, name="fp8-queries", dtype="float8_e4m3fn", kv_scales="heads")]
-HARD += [dataclasses.replace(case, append=False) for case in options.cases("interpreter")[-3:]]
+HARD += options.cases("interpreter")[-3:]
 
 
 @pytest.mark.parametrize(
@@ -157,6 +157,7 @@ def test_the_allowance_is_the_pass_rule(case):
     def allowances(call, _):
         return *self_check.allowances.of_results(call, *attention.attend_and_measure(call)), ()
 
+    case = dataclasses.replace(case, append=False)  # The stand-in only attends.
     want = rule.expect(case, case.inputs())
     most = 2.5 if case.topk else 1.5  # There every key counts as often as the most repeated.
     assert_near_above(in_place_of_dispatch(allowances, case), (want.out_allowance, want.lse_allowance), most)
