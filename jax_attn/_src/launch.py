@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_attn._src.call import Call
 from jax_attn._src.cotangents import Backward, Gradients
-from jax_attn._src.kernels import append, backward, decode_sm80, select
+from jax_attn._src.kernels import append, backward, decode_sm80, mla_sm100, select
 from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.append import NewTokens
 from jax_attn._src.kernels.cards import Target
@@ -32,8 +32,10 @@ def kernel_name(call: Call, target: Target) -> str | None:
 
 
 def variant(call: Call, target: Target) -> tuple[str | None, bool]:
-    """The kernel's name, and whether it holds a second body for prompts."""
+    """The kernel's name, and whether it takes its other form: with a body for prompts, or in pairs."""
     name = kernel_name(call, target)
+    if name == select.name_of(mla_sm100):
+        return name, mla_sm100.Config.of(call, target).blocks > 1
     return name, name == select.name_of(decode_sm80) and bool(decode_sm80.Config.of(call, target).prompts)
 
 

@@ -96,14 +96,14 @@ def run(
 ):
     """`settings` are `seed`, `sms`, `resident_blocks`, `grid_id`, `instruction_limit` and `abort_after`.
 
-    Without `tensor_fences`, a kernel need not have a `tcgen05.fence` round its barriers.
-    `session.Settings` describes them and the other keywords. `gpu` only says how many blocks fit an SM.
+    `session.Settings` describes them, `strict` and the other keywords.
+    `gpu` only says how many blocks fit an SM.
     """
     decoded = program.load(ptx)
     entry, listing = decoded.entry, Listing(decoded.entry.statements, located_ptx)
     _check(entry, request)
     defaults = {"seed": 0, "sms": 1, "resident_blocks": _NEVER, "grid_id": 1, "instruction_limit": 10**9}
-    defaults |= {"abort_after": _NEVER, "tensor_fences": True}
+    defaults |= {"abort_after": _NEVER, "strict": True}
     settings = defaults | {k: v for k, v in settings.items() if v is not None}
     settings |= {"shared_bytes": request.shared_bytes, "registers": _registers(entry, request)}
     everything = [Buffer("the parameters", _parameters(entry, request)), *buffers]

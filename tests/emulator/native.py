@@ -22,7 +22,7 @@ COMPILER = (
 # In the order of Settings in core/machine.h, after the grid, the cluster and the block.
 SETTINGS = (
     *("shared_bytes", "registers", "resident_blocks", "sms"),
-    *("seed", "grid_id", "instruction_limit", "abort_after", "tensor_fences"),
+    *("seed", "grid_id", "instruction_limit", "abort_after", "strict"),
 )
 Known = collections.namedtuple("Known", "number operands")
 

@@ -5,10 +5,9 @@ import struct
 
 from tests.emulator.faults import Fault
 
-# These three are as in core/machine.h.
+# These two are as in core/machine.h.
 ARRAY_SHIFT = 40
 PARAMETERS = 1 << ARRAY_SHIFT
-SHARED_BASE = 1024
 
 # In the order of `special` in core/lanes.cc.
 SPECIAL = (
@@ -44,7 +43,9 @@ class Emitter:
     def __init__(self, entry):
         self.instructions, self.wide, self.constants = [], [], {}
         self._rows, self._spare, self._used = {}, {False: [], True: []}, {False: 0, True: 0}
-        self._symbols = dict.fromkeys(entry.shared_symbols, SHARED_BASE) | {
+        bases = self._allocate(False), self._allocate(True)  # kSharedBaseRows in core/machine.h
+        self._shared = dict.fromkeys(entry.shared_symbols, bases)
+        self._symbols = {
             name: PARAMETERS + offset for name, offset in parameter_offsets(entry.parameters)[0].items()
         }
 
@@ -98,6 +99,8 @@ class Emitter:
         """A row that holds the operand, and is wide only if `bits` is 64."""
         if text[0] == "!":
             return self.apply("not.pred", self.value(text[1:], 1))
+        if text in self._shared:
+            return self._shared[text][bits == 64]
         if (row := self.register(text)) is None and text[0] == "%":
             row = self._special(text)
         if row is None:

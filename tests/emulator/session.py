@@ -44,7 +44,9 @@ class Settings:
     # at a time, from all over the grid. What the others would have written is garbage that counts as defined,
     # and a flag that they would have raised is found raised. So no race in global memory is looked for.
     sample: int = 0
-    tensor_fences: bool = True  # Ask for a `tcgen05.fence` on each side of a barrier, as the ISA does.
+    strict: bool = (
+        True  # Hold to the rules of the ISA that FlashAttention-4 breaks. docs/emulator.md has them.
+    )
     edit: Callable[[str], str] | None = None  # of the PTX, to plant a fault
 
 
@@ -102,7 +104,7 @@ class Session:
             grid_id=next(_GRID_IDS) if settings.grid_id is None else settings.grid_id,
             instruction_limit=settings.instruction_limit,
             abort_after=settings.abort_after,
-            tensor_fences=settings.tensor_fences,
+            strict=settings.strict,
         )
 
     def _operand(self, number, array, writable):

@@ -1,9 +1,11 @@
 """The `tcgen05` kernels' machine code for a B200, from each supported JAX and each assembler."""
 
 import functools
+import math
 
 import pytest
 
+from tests.emulator import host
 from tests.gate import program
 from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
@@ -54,6 +56,7 @@ SAMPLES = [
     ),
     on_b200(head_dim=64, attention_chunk=800, traced=("window_size", "key_range", "tree_mask")),
     on_b200(total_q=64, batch=16, q_heads=64, traced=("sinks", "layer"), **LATENT, **E4M3),
+    on_b200(total_q=None, q_heads=64, packed_latent=True, softcap=30.0, **LATENT),
 ]
 
 
@@ -67,3 +70,10 @@ SAMPLES = [
 def test_the_options_and_sizes_on_every_assembler(jax, call):
     for assembler in ASSEMBLERS:
         assert_sound_on_tcgen05(jax, call, assembler)
+
+
+@pytest.mark.full
+def test_the_pairs_of_a_long_prompt_fit_the_grid():
+    (kernel,) = program.kernels(NEWEST_JAX, on_b200(total_q=2**17, q_heads=128, **LATENT))
+    request = host.evaluate(kernel.host, [0] * 16)
+    assert request.cluster == (2, 1, 1) and max(request.grid[1:]) < 2**16 and math.prod(request.grid) >= 2**18

@@ -115,6 +115,27 @@ def test_the_sample_reaches_prefill_and_its_splits(gpu, kernel, tmp_path):
 
 @pytest.mark.full
 @needs_linux
+def test_the_sample_reaches_blackwells_pairs(tmp_path):
+    shapes = {"q": ((64, 128, 576), "bfloat16"), "k_cache": ((5000, 64, 1, 576), "bfloat16"), "v_cache": None}
+    shapes |= {"page_table": ((64, 512), "int32"), "kv_lens": ((64,), "int32")}
+    run = functools.partial(emulator.call, first_uses, gpu="B200")
+    found, (launched,) = run(tmp_path / "right", "B200", shapes, {"v_head_dim": 512})
+    assert found == ([], True, None) and (launched.name, launched.cluster) == ("paged_mla", (2, 1, 1))
+    edit = without_exponentials("mla")
+    (_, has_kernel, refusal), _ = run(tmp_path / "wrong", "B200", shapes, {"v_head_dim": 512}, edit=edit)
+    assert not has_kernel and re.search("mla_sm100 failed.* differs from XLA", refusal)
+
+
+@pytest.mark.parametrize(("heads", "queries", "paired"), [(2, 300, True), (64, 1, False), (32, 3, True)])
+def test_a_sample_is_in_pairs_only_if_its_call_is(heads, queries, paired):
+    call = call_of(sized(PREFILL, 9, queries, **options.MLA, q_heads=heads))
+    variant = functools.partial(launch.variant, target=CARDS["B200"])
+    small = sample.shrunk(call, variant)
+    assert variant(small) == variant(call) == ("mla_sm100", paired) and len(small.q) <= 200
+
+
+@pytest.mark.full
+@needs_linux
 def test_the_sample_passes_through_shared_prefixes(tmp_path):
     assert emulated(tmp_path, share_prefixes=True) == (([], True, None), ["decode", "decode"])
 

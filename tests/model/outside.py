@@ -25,8 +25,10 @@ class _Prepared(Case):
 def kernels_for(shape, card=H100):
     """On Hopper, FlashAttention-4 has no FP8 and does not split keys. Both are given only plain masks."""
     masked = shape.topk or shape.tree or shape.range_block
-    if masked or shape.quantized or shape.backward or shape.dtype in FP8 or shape.head_dim > 256:
+    if masked or shape.quantized or shape.backward or shape.dtype in FP8:
         return []
+    if shape.head_dim > 256:  # Its two blocks take 128 heads, and do not split the keys.
+        return [FA4] * (card != H100 and shape.latent and shape.q_heads == 128 and not shape.fp8)
     if card != H100:  # Its decode would split the keys, which the controls do not run.
         return [FA4] * (not shape.fp8 and not shape.decode)
     return [FA4] * (not shape.fp8) + [TRITON] * (shape.fp8 or (shape.decode and shape.batch < 16))
@@ -45,7 +47,9 @@ def launches(kernel, shape, card=H100):
     case = _Prepared(
         **{name: getattr(shape, name) for name in ("name", "kv_lens", "q_heads", "kv_heads", "head_dim")},
         q_lens=None if shape.decode else shape.q_lens,
+        **({"latent": True, "v_head_dim": shape.v_head_dim} if shape.latent else {}),
         softcap=shape.softcap,
         prepared=Inputs(q, *pools, table, kv_lens, None if shape.decode else cu_q_lens, None, None),
     )
-    return _CONTROLS[kernel].attend(case, card.name, sample=calls.sample_for(shape, card.name)).launches
+    settings = {"sample": calls.sample_for(shape, card.name)} | ({"blocks": 2} if shape.latent else {})
+    return _CONTROLS[kernel].attend(case, card.name, **settings).launches

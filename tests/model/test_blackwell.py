@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from bench._src.qualify.timed_cases import LONG_PREFILL
+from bench._src.qualify.timed_cases import LONG_PREFILL, MLA_128
 from tests.gate.environments import needs_linux
 from tests.model import calls, outside, timing
 
@@ -22,3 +22,14 @@ def test_the_longest_blocks_of_a_prefill_take_as_long_as_flash_attention_4s(monk
     one_wave = (dataclasses.replace(each, grid=(B200.sms, 1, 1)) for each in (ours, theirs))
     own, other = (timing.of_launch(each, 0, timing.Constants.fitted(B200), B200).us for each in one_wave)
     assert own == pytest.approx(other, rel=0.005)
+
+
+@needs_linux
+@pytest.mark.full
+def test_a_pair_loads_each_latent_key_once_and_shared_memory_nearly_keeps_up(monkeypatch):
+    monkeypatch.setattr(calls, "sample_for", lambda *_: 1)
+    (ours,) = calls.ours(MLA_128, gpu=B200.name)
+    keys, total = MLA_128.kv_lens[0], ours.meter.total
+    assert ours.bytes_read[1] == keys * 576 * 2 and total.tensor == 2 * 128 * keys * (576 + 512)
+    tensor_cycles = total.tensor / (2 * timing.TENSOR_FLOPS)
+    assert not total.conflicts and total.wavefronts <= 1.2 * tensor_cycles  # as counted; the goal is under 1

@@ -204,7 +204,8 @@ def _invariance(scale: Scale) -> Iterator[Task]:
 
 def _variants(scale: Scale, card: str) -> Iterator[Task]:
     """The interpreter runs only prefill, so a rehearsal takes its variants."""
-    cases = {"prefill": PATHS[:1], "decode": (STREAM_K,)} if scale.on_gpu else {"prefill": SMALLEST[:1]}
+    on_gpu = {"prefill": PATHS[:1], "decode": (STREAM_K,), "mla": (feature_cases.MLA,)}
+    cases = on_gpu if scale.on_gpu else {"prefill": SMALLEST[:1]}
     for variant in variants.of(card):
         for case in cases.get(variant.kernel, ()):
             run = partial(variants.parity, variant, case)

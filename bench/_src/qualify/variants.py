@@ -16,6 +16,7 @@ TIMED_ON = {
     "narrow": (timed_cases.MIXED_STEP,),
     "prefill": (timed_cases.LONG_PREFILL,),
     "decode": (timed_cases.LAST_STEP,),
+    "mla": (timed_cases.MLA_128,),
 }
 
 
@@ -26,7 +27,7 @@ class Variant:
 
     @property
     def kernel(self) -> str:
-        return "decode" if self.entry == "decode" else "prefill"
+        return "decode" if self.entry == "decode" else "mla" if self.field == "pairs" else "prefill"
 
     @property
     def name(self) -> str:

@@ -15,7 +15,8 @@ from jax_attn._src.core.pool import LAYOUTS, Cache
 from jax_attn._src.core.rows import encode_tree
 from jax_attn._src.core.scores import ScoreParams
 
-_SEQUENCES = 8, 72  # The second is for a step of decode that is large enough to hold a prompt.
+# The second is for a step of decode that is large enough to hold a prompt, and the third for long prompts.
+_SEQUENCES = 8, 72, 2
 _QUERIES = 200  # More than one tile's, and the last tile is partial.
 _KEYS = 2304  # Enough whole tiles for every kernel to split them.
 _MAX_WINDOW = 8192  # A window or a chunk up to this gets so many more keys, so that its edge is met.

@@ -6,11 +6,14 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.jax_private import interpreter, lowering, versions
 from jax_attn._src.kernels.tuning import Tuning
+
+_SHORT_AXIS = 2**16 - 1  # blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,25 +87,39 @@ class Target:
         *,
         name: str,
         blocks: int,
+        cluster: int = 1,
         warpgroups: int = 1,
         out_type: object = (),
         scratch: object = (),
     ) -> Callable[..., Any]:
-        """`body(block, *inputs, *outputs, scratch)` as a function of the inputs."""
+        """`body(block, *inputs, *outputs, scratch)` as a function of the inputs.
+
+        In clusters, a few more `blocks` may start.
+        """
         settings: dict[str, Any] = {
             "approx_math": True,
             "lowering_semantics": versions.LOWERING,
             "reduction_scratch_bytes": 0,
         }
 
+        grid, shape = {"block": blocks}, {}
+        if cluster > 1:  # It takes CUDA's first axis, and the others are short.
+            layers = pl.cdiv(blocks, cluster * _SHORT_AXIS)
+            grid = {"layer": layers, "block": pl.cdiv(blocks, cluster * layers)}
+            shape = {"cluster": (cluster,), "cluster_names": ("rank",)}
+
         def kernel(*refs: Any) -> None:
-            body(lax.axis_index("block"), *refs)
+            block = lax.axis_index("block")
+            if cluster > 1:
+                block = (lax.axis_index("layer") * grid["block"] + block) * cluster + lax.axis_index("rank")
+            body(block, *refs)
 
         return versions.kernel(
             kernel,
             kernel_name=name,
-            grid=(blocks,),
-            grid_names=("block",),
+            grid=tuple(grid.values()),
+            grid_names=tuple(grid),
+            **shape,
             num_threads=warpgroups,
             thread_name="warpgroup",
             out_type=out_type,

@@ -39,19 +39,18 @@ from jax_attn._src.kernels.schedule.persistent import OneWave, Turns
 
 _BLOCK_KV = 64  # With fewer keys, reading Q from shared memory would take longer than the product.
 _LINE = 64  # columns
-_MAX_DECODE_ROWS = 32  # The decode kernel reads the keys once for so many, and memory limits it.
 
 
 def refusal(call: Call, card: Target) -> str | None:
-    cache, rows = call.cache, pl.cdiv(len(call.q), call.meta.batch) * call.group
+    cache = call.cache
     if max(cache.head_dim, cache.v_head_dim) <= prefill_sm90.MAX_HEAD_DIM:
         return f"a head wider than {prefill_sm90.MAX_HEAD_DIM}"
     if call.meta.topk is not None:
         plain = cache.latent is not None and call.params.slopes is None and not call.batch_invariant
-        if not plain or call.group <= _MAX_DECODE_ROWS:
+        if not plain or call.group <= decode_sm80.WIDE_ROWS:
             return "many heads on a latent pool for topk_indices, without ALiBi or batch_invariant"
-    elif rows <= _MAX_DECODE_ROWS and decode_sm80.refusal(call, card) is None:
-        return "more rows than decode reads the keys once for"
+    elif need := decode_sm80.serves_better(call, card):
+        return need
     return prefill_sm90.consumers_refusal(call, card)
 
 

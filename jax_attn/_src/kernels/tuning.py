@@ -39,6 +39,7 @@ class Tcgen05:
     min_tiles_per_split: int = 4  # A block gets about as many, or more.
     polynomial: bool = True  # An eighth of the exponentials are taken off the special function unit.
     lazy_rescale: bool = True  # The output is rescaled only when a weight would pass 256.
+    pairs: bool = True  # On a latent pool, two blocks share their products.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ RUNTIME = pathlib.Path(__file__).with_name("cuda_runtime.cc")
 SOURCES = pathlib.Path(__file__), RUNTIME, pathlib.Path(host.__file__)
 _ON_LAUNCH = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
 _DLPACK_CUDA, _DLPACK_TYPES = 2, {torch.int32: 0, torch.float32: 2, torch.float16: 2, torch.bfloat16: 4}
+_CLUSTER_ATTRIBUTE = 4
 _recorders = []
 
 
@@ -107,16 +108,24 @@ class _Compiled:
 
         def on_launch(config, parameters):
             values = [ctypes.string_at(parameters[number], size) for number, size in enumerate(sizes)]
-            seen.append((struct.unpack("<6IQ", ctypes.string_at(config, 32)), values))
+            seen.append((_launch_shape(config), values))
 
         self.library.set_on_launch(callback := _ON_LAUNCH(on_launch))
         self.module.host(*tree_map_only(torch.Tensor, recorder.placed, args))
         del callback
-        [(config, values)] = seen
+        [(shape, values)] = seen
         values = [_tensor_map(value) if len(value) == 128 else value for value in values]
-        recorder.launches.append(
-            (self.ptx, host.Request(config[:3], (1, 1, 1), config[3:6], config[6], values))
-        )
+        recorder.launches.append((self.ptx, host.Request(*shape, values)))
+
+
+def _launch_shape(config):
+    """The grid, the cluster, the block and the shared bytes of a `cudaLaunchConfig_t`."""
+    *sizes, shared_bytes, attributes, count = struct.unpack("<6IQ8xQI", ctypes.string_at(config, 52))
+    values = {
+        key: tuple(value)
+        for key, *value in struct.iter_unpack("<I4x3I52x", ctypes.string_at(attributes, 72 * count))
+    }
+    return tuple(sizes[:3]), values.get(_CLUSTER_ATTRIBUTE, (1, 1, 1)), tuple(sizes[3:]), shared_bytes
 
 
 def _tensor_map(encoded):

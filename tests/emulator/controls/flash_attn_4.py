@@ -3,6 +3,7 @@
 import atexit
 import functools
 import importlib.metadata
+import os
 import pathlib
 import site
 
@@ -16,7 +17,8 @@ from tests.gate import cache, environments, worker
 _PACKAGES = ("flash-attn-4", "nvidia-cutlass-dsl")
 
 
-def attend(case, gpu="H100", *, return_lse=False, **settings):
+def attend(case, gpu="H100", *, return_lse=False, blocks=1, **settings):
+    """`blocks` chooses between its kernels for a latent pool: so many share the products."""
     inputs = case.inputs()
     q = inputs.q if case.q_lens else inputs.q[:, None]
     tensors = {
@@ -35,12 +37,12 @@ def attend(case, gpu="H100", *, return_lse=False, **settings):
         "return_lse": return_lse,
     }
     types = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
-    plan = _plan((CARDS[gpu].capability[0], CARDS[gpu].num_sms), types, options)
+    plan = _plan((CARDS[gpu].capability[0], CARDS[gpu].num_sms), types, options, blocks)
     buffers = [
         direct.operand(name, each.contiguous().view(torch.uint8).numpy()) for name, each in tensors.items()
     ]
     buffers += [direct.result(f"result {number}", *size) for number, size in enumerate(plan.results)]
-    settings = {"tensor_fences": False} | settings  # It has none round most of its barriers.
+    settings = {"strict": False} | settings
     launches = [direct.run("flash_attn_4", *each, buffers, gpu, **settings) for each in plan.launches]
     out, *lse = (torch.from_numpy(buffers[number].data) for number in plan.returned)
     out = out.view(q.dtype).reshape(len(q), case.q_heads, -1)
@@ -65,13 +67,13 @@ def _compiler(major, sms):
         FLASH_ATTENTION_ARCH=f"sm_{major}0",
         CUTE_DSL_ARCH=f"sm_{major}0a",
         FLASH_ATTENTION_NUM_SMS=str(sms),
-        FLASH_ATTENTION_MLA_1CTA="1",  # Products that two blocks share are not emulated.
     )
     atexit.register(own.close)
     return own
 
 
-def _record(types, options):
+def _record(types, options, blocks):
+    os.environ["FLASH_ATTENTION_MLA_1CTA"] = str(int(blocks == 1))
     site.addsitedir(importlib.metadata.distribution("nvidia-cutlass-dsl").locate_file(""))  # It has a .pth.
     with cute.recording(types) as recorder:
         from flash_attn.cute import interface

@@ -60,6 +60,7 @@ _OURS = (
     ("A100", _TRAINING),
     ("B200", _PREFILL | {"append": False}),
     ("B200", _LATENT | {"append": False}),
+    ("B200", _LATENT | _PREFILL | {"append": False}),
 )
 
 

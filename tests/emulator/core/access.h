@@ -10,10 +10,10 @@ inline u64 address(Warp& warp, const Instruction& ins, int operand, int lane) {
 
 inline Block& block_at(Warp& warp, u64 shared_address) {
   u64 rank = shared_address >> kRankShift;
-  if (!rank) return warp.block;
-  if (rank > warp.block.cluster.blocks.size())
+  if (rank == u64(warp.block.rank)) return warp.block;
+  if (rank >= warp.block.cluster.blocks.size())
     throw Fault{"bounds", "shared address " + str(shared_address) + " is in no block of the cluster"};
-  Block& block = warp.block.cluster.blocks[rank - 1];
+  Block& block = warp.block.cluster.blocks[rank];
   if (!block.alive) throw Fault{"bounds", "block " + str(block.id) + " has exited, and its memory with it"};
   return block;
 }
@@ -44,7 +44,7 @@ inline Place locate(Warp& warp, int space, u64 at, u64 size, u64 alignment) {
     Block& block = block_at(warp, u32(at));
     if (space == kShared && &block != &warp.block)
       throw Fault{"bounds", "a shared::cta address points into another block"};
-    return place_in(block.shared, at & ((1 << kRankShift) - 1), size, alignment);
+    return place_in(block.shared, at & kSharedOffset, size, alignment);
   }
   u64 nearest = (at + (1ull << (kArrayShift - 1))) >> kArrayShift;
   if (nearest - 1 >= warp.launch.arrays.size())
@@ -205,7 +205,8 @@ class Access {
     u32 first = events_[latest].write;
     const Event& write = events_[first];
     // A load that has landed may be overwritten, even by a block that could not read it.
-    bool landed = write.async && place.memory.shared && event_.kind == Event::kWrite;
+    bool is_load = write.async || write.agent % kAgentsPerWarp == kCopy;
+    bool landed = is_load && place.memory.shared && event_.kind == Event::kWrite;
     Knowledge need = needed(write, place.memory, landed ? kFinished : kVisible);
     if (knows(write, need) || both_strong(write)) return;
     for (u32 k = latest; k != first; k = events_[k].previous) {

@@ -45,12 +45,13 @@ class Clock {
     join_foreign(rest);
   }
 
+  // A block's fence on its shared memory holds for the copies and products that another block starts there.
   Clock only_finished() const {
-    return changed([](u32* times) { std::fill(times + kVisible, times + kKnowledges, 0); });
+    return changed([](u32* times) { times[kVisible] = times[kFencedGlobal] = 0; });
   }
 
   void fence_proxy(Knowledge fenced) {
-    *this = changed([=](u32* times) { times[fenced] = times[kVisible]; });
+    *this = changed([=](u32* times) { times[fenced] = std::max(times[fenced], times[kVisible]); });
   }
 
  private:

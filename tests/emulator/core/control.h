@@ -13,9 +13,13 @@ inline void leave(Warp& warp) {
   if (auto& memory = block.tensor_memory; memory && !memory->allocations.empty())
     throw Fault{"tensor memory",
                 "the block exits without freeing an allocation (@" + str(memory->allocation_pc) + ")"};
-  for (auto& [offset, barrier] : block.mbarriers)
+  for (auto& [offset, barrier] : block.mbarriers) {
     if (barrier.seen < barrier.loaded)
       throw Fault{"wait", "the block exits without a wait for a load (@" + str(barrier.load_pc) + ")"};
+    for (const Completion& each : block.cluster.in_flight)
+      if (each.barrier == &barrier && each.committer && &each.committer->block != &block)
+        throw Fault{"wait", "the block exits without a wait for another's tcgen05.commit"};
+  }
 }
 
 // Leaves the warp's path with only `lanes`; the rest go on to the next instruction.

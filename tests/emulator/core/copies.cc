@@ -112,10 +112,11 @@ static std::vector<Chunk> chunks_of(Warp& warp, const Instruction& ins, int lane
   return chunks_of_a_box(near, map, corner);
 }
 
+// To the block of that `rank`, at the chunks' offsets.
 static void load_into(Warp& warp, const Instruction& ins, const std::vector<Chunk>& chunks, u32 rank,
                       u32 barrier_at, int lane, bool counted) {
-  constexpr u32 kOffset = (1 << kRankShift) - 1;
-  auto [block, barrier] = find_mbarrier(warp, ins, rank << kRankShift | (barrier_at & kOffset));
+  auto [block, barrier] = find_mbarrier(warp, ins, barrier_at);
+  Memory& shared = block_at(warp, rank << kRankShift).shared;
   Event event{u32(block.id), u32(barrier.agent), barrier.phase + 1, u32(ins.pc), Event::kRead, kWeak, true};
   Access source(warp, event);
   event.kind = Event::kWrite;
@@ -129,23 +130,37 @@ static void load_into(Warp& warp, const Instruction& ins, const std::vector<Chun
                  : source.read(place, size, data + chunk.first, undefined + chunk.first);
       place.memory.bytes_read += counted * size;
     }
-    target.write(place_in(block.shared, chunk.near & kOffset, 16, 16), 16, data, undefined);
+    target.write(place_in(shared, chunk.near & kSharedOffset, 16, 16), 16, data, undefined);
   }
   barrier.loads++, barrier.loaded = barrier.phase + 1, barrier.load_pc = ins.pc;
   block.cluster.in_flight.push_back({&barrier, 0, int(16 * chunks.size())});
 }
 
-// space: the source's. mode: 1 for a multicast.
+enum LoadMode { kOneBlock, kMulticast, kForThePair };  // The last may tell the other block's mbarrier.
+
+// space: the source's.
 HANDLER(bulk_load) {
   FOR_LANES (lane, lanes) {
     auto chunks = chunks_of(warp, ins, lane, false);
     u32 near = address(warp, ins, 0, lane), barrier_at = address(warp, ins, 2, lane);
-    if (&block_at(warp, near) != &block_at(warp, barrier_at))
+    if ((near ^ barrier_at) >> kRankShift > u32(ins.mode == kForThePair))
       throw Fault{"mbarrier", "the mbarrier is not in the block that the copy goes to"};
-    if (!ins.mode) load_into(warp, ins, chunks, near >> kRankShift, barrier_at, lane, true);
+    if (ins.mode != kMulticast) load_into(warp, ins, chunks, near >> kRankShift, barrier_at, lane, true);
     Mask ranks = u16(warp.registers.defined(ins.in[3], lane, "the multicast mask"));
     FOR_LANES (rank, ranks)
-      load_into(warp, ins, chunks, rank + 1, barrier_at, lane, int(rank) == std::countr_zero(ranks));
+      load_into(warp, ins, chunks, rank, in_block(rank, barrier_at), lane,
+                int(rank) == std::countr_zero(ranks));
+  }
+  return warp.yields = true;
+}
+
+// It always fails, as it may on a card, so each cluster does its own work. Zeros are the answer that says so.
+// in: the answer's address and the mbarrier's. mode: 1 if every block of the cluster gets it.
+HANDLER(try_cancel) {
+  FOR_LANES (lane, lanes) {
+    u32 near = address(warp, ins, 0, lane), barrier_at = address(warp, ins, 1, lane);
+    FOR_LANES (rank, ins.mode ? (1u << warp.launch.cluster_size()) - 1 : 1u << warp.block.rank)
+      load_into(warp, ins, {{near, 0, 0, 0}}, rank, in_block(rank, barrier_at), lane, false);
   }
   return warp.yields = true;
 }

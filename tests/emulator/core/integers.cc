@@ -132,10 +132,9 @@ static void define_words() {
   define("and", ".pred", [](bool a, bool b) -> bool { return a & b; }, 2);
   define("or", ".pred", [](bool a, bool b) -> bool { return a | b; }, 2);
   define("xor", ".pred", [](bool a, bool b) { return a != b; }, 2);
-  define("mapa", ".b32",
-         [](u32 a, u32 rank) { return (a & ((1 << kRankShift) - 1)) | (rank + 1) << kRankShift; });
+  define("mapa", ".b32", [](u32 a, u32 rank) { return in_block(rank, a); });
   define("mapa", ".b64",
-         [](u64 a, u32 rank) { return (a & ~(0xFFull << kRankShift)) | u64(rank + 1) << kRankShift; });
+         [](u64 a, u32 rank) { return (a & ~(0xFFull << kRankShift)) | u64(rank) << kRankShift; });
   define("shared_to_generic", "", [](u64 a) { return u32(a) | kSharedWindow; });
 }
 

@@ -9,7 +9,11 @@
 constexpr int kArrayShift = 40;
 constexpr u64 kSharedWindow = 0x7Full << 56;  // where generic addresses see shared memory
 constexpr u32 kSharedBase = 1024;             // The first KiB is the system's.
-constexpr int kRankShift = 24;                // An address from mapa holds its block's rank, plus 1.
+constexpr int kRankShift = 24;                // As on a card, a shared address holds its block's rank.
+constexpr int kSharedBaseRows[] = {0, 1};     // These registers hold its first address, in 32 bits and in 64.
+constexpr u32 kSharedOffset = (1 << kRankShift) - 1;
+
+inline u32 in_block(u32 rank, u32 address) { return (address & kSharedOffset) | rank << kRankShift; }
 
 struct Free {
   void operator()(void* memory) const { free(memory); }
@@ -185,7 +189,7 @@ struct Cluster {
 struct Settings {
   s64 grid[3], cluster[3], block[3];
   s64 shared_bytes, registers, resident_blocks, sms, seed, grid_id, instruction_limit, abort_after;
-  s64 tensor_fences;
+  s64 strict;
 };
 
 struct Launch {
@@ -229,4 +233,4 @@ void complete_tensor_operations(Warp&, TensorOperation, u32 time);
 // warpgroups.cc
 void start_wgmma(Warp&, const Instruction&);
 void watch_registers(Warp&, const Instruction&);
-void keep_step(Warp&, const Instruction&, u64 operand = 0, bool or_its_like = false);
+void keep_step(Warp&, const Instruction&, u64 operand = 0);

@@ -5,7 +5,7 @@ constexpr s64 kMbarrierLimit = (1 << 20) - 1;
 
 MbarrierAt find_mbarrier(Warp& warp, const Instruction& ins, u64 at) {
   Block& block = block_at(warp, u32(at));
-  auto found = block.mbarriers.find(at & ((1 << kRankShift) - 1));
+  auto found = block.mbarriers.find(at & kSharedOffset);
   if (found == block.mbarriers.end()) throw Fault{"mbarrier", "no mbarrier has been initialised there"};
   const Event& start = found->second.initialised;
   if (start.time > warp.clock.time(start.block, start.agent, kFinished))
@@ -37,7 +37,8 @@ HANDLER(mbarrier_init) {
     Place place = locate(warp, ins.space, address(warp, ins, 0, lane), 8, 8);
     s64 count = warp.registers.defined(ins.in[1], lane, "the count");
     if (count < 1 || count > kMbarrierLimit) throw Fault{"mbarrier", "a count of " + str(count)};
-    Access(warp, ins, Event::kWrite).touch(place, 8);
+    if (warp.launch.settings.strict || !warp.block.mbarriers.contains(place.offset))
+      Access(warp, ins, Event::kWrite).touch(place, 8);
     std::fill_n(&place.memory.history[place.offset], 8, kMbarrierBytes);
     Event event = Access::by(warp, ins, Event::kWrite, kThread, warp.now);
     warp.block.mbarriers[place.offset] = {warp.block.agents++, event, count, count};

@@ -86,7 +86,7 @@ Meter::Meter(const Program& program, const Weights* weights, Accesses* accesses)
                                                            {"bulk_store", kBulkStore},
                                                            {"wgmma", kWgmma},
                                                            {"tensor_product", kTensorProduct},
-                                                           {"tensor_commit", kMbarrierArrive},
+                                                           {"tensor_commit", kTensorCommit},
                                                            {"commit_copies", kCommitCopies},
                                                            {"wait_for_copies", kWaitForCopies},
                                                            {"arrive_after_copies", kArriveAfterCopies},
@@ -94,6 +94,8 @@ Meter::Meter(const Program& program, const Weights* weights, Accesses* accesses)
                                                            {"mbarrier_arrive", kMbarrierArrive},
                                                            {"mbarrier_wait", kMbarrierWait},
                                                            {"barrier", kBarrier},
+                                                           {"cluster_arrive", kClusterArrive},
+                                                           {"cluster_wait", kClusterWait},
                                                            {"fence", kFence},
                                                            {"branch", kBranch},
                                                            {"branch_by_index", kBranch}})
@@ -154,6 +156,15 @@ bool Meter::run(BlockState& block, Warp& warp, const Instruction& ins, Mask lane
   return true;
 }
 
+Round& Meter::add(BlockState& block, const Instruction& ins, u32 level, const Accesses& counts) {
+  Accesses& total = accesses_[ins.pc];
+  total.wavefronts += counts.wavefronts, total.ideal_wavefronts += counts.ideal_wavefronts;
+  total.sectors += counts.sectors, total.bytes_used += counts.bytes_used, total.tensor += counts.tensor;
+  Round& round = round_at(block, level);
+  round.wavefronts += counts.wavefronts, round.tensor += counts.tensor;
+  return round;
+}
+
 // Raises `level` to that of the result.
 bool Meter::run_with_addresses(BlockState& block, Warp& warp, const Instruction& ins, Mask lanes,
                                u32& level) {
@@ -185,10 +196,11 @@ bool Meter::run_with_addresses(BlockState& block, Warp& warp, const Instruction&
     u64 bytes = 2 * ins.out.size() * 32 / 4 + (ins.in.size() == 6 ? 0 : 16 * 32);
     counts.wavefronts = counts.ideal_wavefronts = (bytes + kWavefront - 1) / kWavefront;
   } else if (kind == kTensorProduct) {
-    ProductShape shape(warp.registers.value(ins.in[3], std::countr_zero(lanes)), ins.count);
+    ProductShape shape(warp.registers.value(ins.in[3], std::countr_zero(lanes)), ins.count, ins.size);
     counts.wavefronts = counts.ideal_wavefronts =
-        (shape.columns + (ins.mode ? 0 : shape.rows)) * 32 / kWavefront;
+        (shape.columns / ins.size + (ins.mode ? 0 : shape.rows)) * 32 / kWavefront;
     counts.tensor = 2 * shape.rows * shape.columns * 16;
+    if (ins.size == 2) add(state_of(warp.block.cluster.blocks[warp.block.rank ^ 1]), ins, level, counts);
   } else {
     int first = std::countr_zero(lanes);
     FOR_LANES (lane, lanes) {
@@ -202,11 +214,7 @@ bool Meter::run_with_addresses(BlockState& block, Warp& warp, const Instruction&
     }
   }
 
-  Accesses& total = accesses_[ins.pc];
-  total.wavefronts += counts.wavefronts, total.ideal_wavefronts += counts.ideal_wavefronts;
-  total.sectors += counts.sectors, total.bytes_used += counts.bytes_used, total.tensor += counts.tensor;
-  Round& round = round_at(block, level);
-  round.wavefronts += counts.wavefronts, round.tensor += counts.tensor;
+  Round& round = add(block, ins, level, counts);
   if (storing) round.stored += kSector * counts.sectors;
   else if (counts.sectors && (kind != kLoad || ins.scope || through_cache(block, spans, level) > level))
     round.loaded += kSector * counts.sectors, round.load_pc = ins.pc, level++;
@@ -229,9 +237,18 @@ bool Meter::run_with_waits(BlockState& block, Warp& warp, const Instruction& ins
       Mbarrier& barrier = mbarrier(lane);
       post(barrier, barrier.phase, kind == kMbarrierArrive ? level : std::max(level, state.copied));
     }
+  auto& in_flight = warp.block.cluster.in_flight;
+  size_t earlier = in_flight.size();
   if (!ins.run(warp, ins, lanes)) return false;
 
   int first = std::countr_zero(lanes);
+  for (size_t k = earlier; kind == kTensorCommit && k < in_flight.size(); k++)
+    post(*in_flight[k].barrier, in_flight[k].barrier->phase, level);
+  if (kind == kClusterArrive || kind == kClusterWait) {
+    u32& highest = cluster_levels_[warp.block.id / warp.launch.cluster_size()];
+    highest = std::max(highest, level);
+    if (kind == kClusterWait) level = highest;
+  }
   if (kind == kCommitCopies) state.copy_groups.push_back(state.copied);
   if (kind == kMbarrierInit)
     FOR_LANES (lane, lanes) phases_.erase(&mbarrier(lane));

@@ -39,7 +39,10 @@ class Meter {
     kMbarrierInit,
     kMbarrierArrive,
     kMbarrierWait,
+    kTensorCommit,
     kBarrier,
+    kClusterArrive,
+    kClusterWait,
     kFence,
     kBranch,
   };
@@ -79,7 +82,9 @@ class Meter {
   std::vector<Kind> kinds_;
   std::map<int, BlockState> blocks_;
   std::map<const Mbarrier*, std::vector<u32>> phases_;  // the level of each
+  std::map<int, u32> cluster_levels_;                   // at each cluster's barrier
 
+  Round& add(BlockState&, const Instruction&, u32 level, const Accesses&);
   bool run_with_addresses(BlockState&, Warp&, const Instruction&, Mask, u32& level);
   bool run_with_waits(BlockState&, Warp&, const Instruction&, Mask, u32 level);
   bool run_barrier(BlockState&, Warp&, const Instruction&, Mask);

@@ -95,12 +95,20 @@ HANDLER(barrier) {
   return true;
 }
 
+// Mosaic GPU frees tensor memory after a relaxed arrival, so even that says which uses of it are complete.
 HANDLER(cluster_arrive) {
   Cluster& cluster = warp.block.cluster;
-  if (warp.cluster_arrivals != warp.cluster_waits)
+  if (warp.cluster_arrivals != warp.cluster_waits && warp.launch.settings.strict)
     throw Fault{"barrier", "the warp arrives twice at the cluster's barrier"};
   if (cluster.meetings.size() == warp.cluster_arrivals) cluster.meetings.emplace_back();
-  release(warp, ins, cluster.meetings[warp.cluster_arrivals++]);
+  Mailbox& meeting = cluster.meetings[warp.cluster_arrivals++];
+  release(warp, ins, meeting);
+  if (warp.tensor.first >= 0) {
+    Clock complete(warp.block.id);
+    for (auto operation : {kTensorLoad, kTensorStore})
+      complete.raise(warp.tensor.waited(operation), warp.tensor.complete[operation]);
+    meeting.post(complete, kCluster);
+  }
   cluster.events++;
   return true;
 }
@@ -121,7 +129,7 @@ HANDLER(set_register_budget) {
   if (ins.count < 24 || ins.count > 256 || ins.count % 8 || (ins.mode ? more < 0 : more > 0))
     throw Fault{"registers", "the warp has " + str(warp.register_budget) + " registers a thread"};
   if (more > warp.block.free_registers) return false;
-  keep_step(warp, ins, 0, true);  // FlashAttention-4 has a copy of it in each warp's branch.
+  if (warp.launch.settings.strict) keep_step(warp, ins);
   warp.block.free_registers -= more, warp.register_budget = ins.count;
   warp.block.cluster.events++;
   return true;

@@ -106,6 +106,8 @@ class Scheduler {
                                               : take_any(spare_registers_);
       Registers& registers = *storage;
       registers.reset();
+      for (int lane = 0; lane < 32; lane++)
+        for (int r : kSharedBaseRows) registers.set(r, lane, {in_block(rank, kSharedBase)});
       Warp& warp = block.warps.emplace_back(launch_, block, number, std::move(storage), registers);
       warp.priority = 1 << random_() % 6, warp.register_budget = settings_.registers;
       warp.clock = Clock(id), warp.clock.raise(warp.agent(kThread), warp.now);

@@ -1,7 +1,8 @@
 // tcgen05: tensor memory's allocation, loads and stores, and the products that accumulate in it.
 //
 // As with a copy, the values move when an operation starts, and any access that could tell is a fault.
-// The core is one unit, so this file sees Described in tensor_cores.cc.
+// An instruction's `size` is its cta_group. The two blocks of a pair have ranks that differ in the lowest
+// bit. The core is one unit, so this file sees Described in tensor_cores.cc.
 #include "access.h"
 
 static TensorAgents& tensor_agents(Warp& warp) {
@@ -16,18 +17,33 @@ void complete_tensor_operations(Warp& warp, TensorOperation operation, u32 time)
   warp.clock.raise(agents.waited(operation), time);
 }
 
+static Block& of_the_pair(Warp& warp, u32 member) {
+  return block_at(warp, ((warp.block.rank & ~1) + member) << kRankShift);
+}
+
+static TensorMemory& tensor_memory(Warp& warp, const Instruction& ins) {
+  auto& memory = warp.block.tensor_memory;
+  if (!memory) memory = std::make_unique<TensorMemory>(), memory->blocks = ins.size;
+  if (memory->blocks != ins.size) throw Fault{"tensor memory", "the kernel uses both kinds of cta_group"};
+  if (warp.launch.cluster_size() % ins.size) throw Fault{"launch", "cta_group::2 needs a cluster of pairs"};
+  return *memory;
+}
+
 // One instruction's use of tensor memory.
 class TensorAccess {
  public:
   TensorUse use;
+  Block* block;  // whose memory
 
   TensorAccess(Warp& warp, const Instruction& ins, TensorOperation operation)
-      : use{&warp, operation, ++tensor_agents(warp).issued[operation], u32(ins.pc)}, warp_(warp) {}
+      : use{&warp, operation, ++tensor_agents(warp).issued[operation], u32(ins.pc)},
+        block(&warp.block),
+        warp_(warp) {}
 
   // An address has its lane in the high half, and its column in the low one.
   void require_allocated(u32 address, u32 columns) const {
     u32 first = address & 0xFFFF;
-    if (TensorMemory* memory = warp_.block.tensor_memory.get())
+    if (TensorMemory* memory = block->tensor_memory.get())
       for (auto [start, width] : memory->allocations)
         if (start <= first && first + columns <= start + width) return;
     throw Fault{"tensor memory",
@@ -40,7 +56,7 @@ class TensorAccess {
   }
 
   TensorMemory::Cell& cell(u32 address, bool writing, bool needs_fences = true) {
-    auto& cell = warp_.block.tensor_memory->cells[address & 0xFFFF][(address >> 16) / kLaneGroup];
+    auto& cell = block->tensor_memory->cells[address & 0xFFFF][(address >> 16) / kLaneGroup];
     check(cell.write, address, needs_fences);
     if (writing) {
       for (const TensorUse& read : cell.reads) check(read, address, needs_fences);
@@ -63,12 +79,13 @@ class TensorAccess {
     if (own && product && use.operation == kProduct) return;
     const TensorAgents& agents = other.warp->tensor;
     auto knows = [&](const Clock& clock, int agent) {
-      return other.time <= clock.time(warp_.block.id, agent, kFinished);
+      return other.time <= clock.time(other.warp->block.id, agent, kFinished);
     };
     auto fault = [&](const char* kind, const char* lack) {
       return Fault{kind, "the use of column " + str(address & 0xFFFF) + " of tensor memory, at lane " +
-                             str(address >> 16) + ", follows one by warp " + str(other.warp->number) + " (@" +
-                             str(other.pc) + "), and " + lack};
+                             str(address >> 16) + ", follows one by warp " + str(other.warp->number) +
+                             " of block " + str(other.warp->block.id) + " (@" + str(other.pc) + "), and " +
+                             lack};
     };
     if (!knows(warp_.clock, agents.waited(other.operation))) {
       if (!product && other.time <= agents.complete[other.operation])
@@ -76,7 +93,7 @@ class TensorAccess {
       throw fault("wait", product ? "no wait for its tcgen05.commit comes before it"
                                   : "no tcgen05.wait for it comes before it");
     }
-    if ((own && !product) || !needs_fences || !warp_.launch.settings.tensor_fences) return;
+    if ((own && !product) || !needs_fences || !warp_.launch.settings.strict) return;
     if (!product && !knows(warp_.clock, agents.fenced(other.operation)))
       throw fault("tcgen05 fence", "no tcgen05.fence::before_thread_sync comes between them");
     if (!knows(warp_.at_tensor_fence, agents.waited(other.operation)))
@@ -87,8 +104,7 @@ class TensorAccess {
 // in: where to put the address, and the columns. The seed says from which end they are taken.
 HANDLER(tensor_allocate) {
   u32 width = uniform(warp, ins.in[1], "the number of columns");
-  if (!warp.block.tensor_memory) warp.block.tensor_memory = std::make_unique<TensorMemory>();
-  TensorMemory& memory = *warp.block.tensor_memory;
+  TensorMemory& memory = tensor_memory(warp, ins);
   if (!memory.may_allocate) throw Fault{"tensor memory", "the block has given up its right to allocate"};
   if (width < 32 || width > memory.last_width || !std::has_single_bit(width))
     throw Fault{"tensor memory", "an allocation of " + str(width) +
@@ -110,8 +126,7 @@ HANDLER(tensor_allocate) {
 }
 
 HANDLER(tensor_relinquish) {
-  if (!warp.block.tensor_memory) warp.block.tensor_memory = std::make_unique<TensorMemory>();
-  warp.block.tensor_memory->may_allocate = false;
+  tensor_memory(warp, ins).may_allocate = false;
   return true;
 }
 
@@ -119,13 +134,23 @@ HANDLER(tensor_relinquish) {
 HANDLER(tensor_free) {
   u32 first = uniform(warp, ins.in[0], "the address"),
       width = uniform(warp, ins.in[1], "the number of columns");
-  TensorMemory* memory = warp.block.tensor_memory.get();
-  if (!memory || !memory->allocations.contains(first) || memory->allocations[first] != width)
+  TensorMemory& memory = tensor_memory(warp, ins);
+  if (!memory.allocations.contains(first) || memory.allocations[first] != width)
     throw Fault{"tensor memory", "there is no allocation of " + str(width) + " columns at " + str(first)};
   TensorAccess access(warp, ins, kTensorStore);
-  for (u32 column = first; column < first + width; column++)
-    for (u32 lane = 0; lane < kTensorLanes; lane += kLaneGroup) access.cell(lane << 16 | column, true, false);
-  memory->allocations.erase(first);
+  auto end_uses = [&](Block& block) {
+    access.block = &block;
+    for (u32 column = first; column < first + width; column++)
+      for (u32 lane = 0; lane < kTensorLanes; lane += kLaneGroup)
+        access.cell(lane << 16 | column, true, false);
+  };
+  // A pair's memory goes as one, so the first of its blocks to get here ends the uses of both.
+  Block& other = warp.block.cluster.blocks[warp.block.rank ^ (ins.size - 1)];
+  if (other.tensor_memory && other.tensor_memory->allocations.contains(first)) {
+    end_uses(warp.block);
+    if (ins.size == 2) end_uses(other);
+  }
+  memory.allocations.erase(first);
   return ++warp.block.cluster.events;
 }
 
@@ -227,50 +252,31 @@ HANDLER(tensor_copy) {
   return true;
 }
 
-// in: the accumulator's address, A's address or descriptor, B's descriptor, the instruction's descriptor, and
-// whether to accumulate. mode: 1 if A is in tensor memory. count: 1 if it is weight-stationary.
-//
-// Of such a product's 64 rows, lanes 0 to 63 get the left half and the others the right half. Each lane
-// takes its row of A from its own tensor memory.
-HANDLER(tensor_product) {
-  auto operand = [&](int k) { return issued_operand(warp, ins, lanes, k); };
-  u32 to = operand(0);
-  ProductShape shape(operand(3), ins.count);
-  if (!shape.is_known || (ins.mode && shape.a_transposed))
-    throw Fault{"unsupported", "the instruction descriptor " + str(operand(3))};
-  if (to >> 16 || (ins.mode && operand(1) >> 16))
-    throw Fault{"tensor memory", "a product's matrices must start at lane 0"};
+// One block's rows. Of 64, lanes 0 to 63 get the left half and the others the right half. Each lane takes its
+// row of A from its own tensor memory.
+static void multiply(TensorAccess& tensor, Access& access, const ProductShape& shape, u32 to, u64 a_at,
+                     bool a_in_tensor_memory, const Panel* b, bool keep) {
   u32 width = shape.columns * shape.rows / kTensorLanes, row_groups = shape.rows / kLaneGroup;
-  TensorAccess tensor(warp, ins, kProduct);
   tensor.require_allocated(to, width);
-  if (ins.mode) tensor.require_allocated(operand(1), 8);
-  Access access = tensor.of_shared_memory();
-
-  Panel b[32];
-  for (u32 panel = 0; panel < shape.columns / 8; panel++) {
-    b[panel] =
-        described_for_tcgen05(operand(2), shape.b_transposed).read(access, warp.block.shared, shape.b, panel);
-    b[panel].arrange(false);
-  }
+  if (a_in_tensor_memory) tensor.require_allocated(a_at, 8);
   for (u32 group = 0; group < kTensorLanes / kLaneGroup; group++) {
     using Line = float __attribute__((vector_size(4 * kLaneGroup)));
     alignas(64) float a[16][kLaneGroup];
     u32 lane = group * kLaneGroup << 16;
     Mask undefined = 0;
-    for (u32 pair = 0; ins.mode && pair < 8; pair++) {
-      auto& cell = tensor.cell(operand(1) + lane + pair, false);
+    for (u32 pair = 0; a_in_tensor_memory && pair < 8; pair++) {
+      auto& cell = tensor.cell(a_at + lane + pair, false);
       u16 bits[2][kLaneGroup];
       for (u32 row = 0; row < kLaneGroup; row++)
         bits[0][row] = cell.values[row], bits[1][row] = cell.values[row] >> 16;
       widen(shape.a, bits[0], a[2 * pair], 2 * kLaneGroup), undefined |= cell.undefined;
     }
-    for (u32 half = 0; !ins.mode && half < 2; half++) {
-      Panel panel = described_for_tcgen05(operand(1), shape.a_transposed)
-                        .read(access, warp.block.shared, shape.a, group % row_groups * 2 + half);
+    for (u32 half = 0; !a_in_tensor_memory && half < 2; half++) {
+      Panel panel = described_for_tcgen05(a_at, shape.a_transposed)
+                        .read(access, tensor.block->shared, shape.a, group % row_groups * 2 + half);
       panel.arrange(true), undefined |= panel.undefined << 8 * half;
       for (int k = 0; k < 16; k++) memcpy(&a[k][8 * half], panel.values[k / 8][k % 8], 32);
     }
-    bool keep = operand(4);
     for (u32 column = 0; column < width; column++) {
       const Panel& panel = b[(group / row_groups * width + column) / 8];
       Line halves[2] = {}, old = {};
@@ -284,17 +290,50 @@ HANDLER(tensor_product) {
       cell.undefined = (keep ? cell.undefined : 0) | (panel.undefined >> column % 8 & 1 ? 0xFFFF : undefined);
     }
   }
+}
+
+// in: the accumulator's address, A's address or descriptor, B's descriptor, the instruction's descriptor, and
+// whether to accumulate. mode: 1 if A is in tensor memory. count: 1 if it is weight-stationary.
+HANDLER(tensor_product) {
+  auto operand = [&](int k) { return issued_operand(warp, ins, lanes, k); };
+  u32 to = operand(0), blocks = tensor_memory(warp, ins).blocks;
+  ProductShape shape(operand(3), ins.count, blocks);
+  if (!shape.is_known || (ins.mode && shape.a_transposed))
+    throw Fault{"unsupported", "the instruction descriptor " + str(operand(3))};
+  if (to >> 16 || (ins.mode && operand(1) >> 16))
+    throw Fault{"tensor memory", "a product's matrices must start at lane 0"};
+  if (warp.block.rank % blocks) throw Fault{"unsupported", "a product that a pair's second block starts"};
+  auto member = [&](u32 number) -> Block& { return blocks == 1 ? warp.block : of_the_pair(warp, number); };
+  TensorAccess tensor(warp, ins, kProduct);
+  Access access = tensor.of_shared_memory();
+
+  Panel b[32];
+  for (u32 panel = 0, each = shape.columns / 8 / blocks; panel < shape.columns / 8; panel++) {
+    b[panel] = described_for_tcgen05(operand(2), shape.b_transposed)
+                   .read(access, member(panel / each).shared, shape.b, panel % each);
+    b[panel].arrange(false);
+  }
+  for (u32 number = 0; number < blocks; number++) {
+    tensor.block = &member(number);
+    multiply(tensor, access, shape, to, operand(1), ins.mode, b, operand(4));
+  }
   return true;
 }
 
-// Arrives at an mbarrier when the warp's products so far are complete. in: its address.
+// Arrives at an mbarrier when the warp's products so far are complete. in: its address, and perhaps a mask of
+// the blocks that hear of it there.
 HANDLER(tensor_commit) {
+  tensor_memory(warp, ins);
   FOR_LANES (lane, lanes) {
-    auto [block, barrier] = find_mbarrier(warp, ins, address(warp, ins, 0, lane));
-    if (&block != &warp.block) throw Fault{"bounds", "the mbarrier is another block's"};
+    u32 at = address(warp, ins, 0, lane), number = ++warp.tensor.commits;
+    if (&block_at(warp, at) != &warp.block) throw Fault{"bounds", "the mbarrier is another block's"};
+    Mask ranks = ins.in.size() > 1 ? u16(warp.registers.defined(ins.in[1], lane, "the multicast mask"))
+                                   : 1 << warp.block.rank;
     Clock clock = warp.clock;
     clock.raise(tensor_agents(warp).waited(kProduct), warp.tensor.issued[kProduct]), warp.tick();
-    block.cluster.in_flight.push_back({&barrier, 1, 0, clock, &warp, ++warp.tensor.commits});
+    FOR_LANES (rank, ranks)
+      warp.block.cluster.in_flight.push_back(
+          {&find_mbarrier(warp, ins, in_block(rank, at)).barrier, 1, 0, clock, &warp, number});
   }
   return warp.yields = true;
 }

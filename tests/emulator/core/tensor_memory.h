@@ -29,7 +29,7 @@ struct TensorMemory {
   std::map<u32, u32> allocations;  // the first column of each, and its width
   u32 last_width = kTensorColumns;
   bool may_allocate = true;
-  int allocation_pc = 0;
+  int allocation_pc = 0, blocks = 0;  // the latter as in its cta_group
 };
 
 // One warp's operations on it. Each kind has an agent, whose time the wait for them raises, and then another,
@@ -42,22 +42,25 @@ struct TensorAgents {
   int fenced(TensorOperation operation) const { return waited(operation) + 1; }
 };
 
-// The instruction descriptor of a dense tcgen05.mma of kind f16: 128 rows, or 64 if it is weight-stationary.
+// The instruction descriptor of a dense tcgen05.mma of kind f16. Each block has 128 rows, or 64 if the
+// product is weight-stationary or of two blocks. Each of those holds half of B's columns.
 struct ProductShape {
-  u32 rows, columns;
-  int a, b;  // 0 for float16 and 1 for bfloat16
+  u32 rows, columns;  // The rows are one block's.
+  int a, b;           // 0 for float16 and 1 for bfloat16
   bool a_transposed, b_transposed, negated, is_known;
 
-  ProductShape(u32 bits, bool stationary)
-      : rows((bits >> 24 & 31) * 16),
+  ProductShape(u32 bits, bool stationary, u32 blocks)
+      : rows((bits >> 24 & 31) * 16 / blocks),
         columns((bits >> 17 & 63) * 8),
         a(bits >> 7 & 7),
         b(bits >> 10 & 7),
         a_transposed(bits >> 15 & 1),
         b_transposed(bits >> 16 & 1),
-        negated((bits >> 13 ^ bits >> 14) & 1),
-        is_known(
-            (bits & 0xE080007F) == 0x10 && a == b && a < 2 && rows == (stationary ? 64 : 128) &&
-            columns <= 256 &&
-            (stationary ? columns >= 64 && std::has_single_bit(columns) : columns && columns % 16 == 0)) {}
+        negated((bits >> 13 ^ bits >> 14) & 1) {
+    bool known_rows = rows == (stationary ? 64 : 128) || (blocks == 2 && rows == 64);
+    bool known_columns =
+        stationary ? columns >= 64 && std::has_single_bit(columns) : columns && columns % (16 * blocks) == 0;
+    is_known =
+        (bits & 0xE080007F) == 0x10 && a == b && a < 2 && known_rows && known_columns && columns <= 256;
+  }
 };

@@ -5,15 +5,14 @@
 #include "machine.h"
 
 // The four warps of a warpgroup must execute the same instructions of this kind, on the same descriptors.
-void keep_step(Warp& warp, const Instruction& ins, u64 operand, bool or_its_like) {
+void keep_step(Warp& warp, const Instruction& ins, u64 operand) {
   if (size_t(warp.number | 3) >= warp.block.warps.size())
     throw Fault{"divergence", "the warpgroup is not whole"};
   auto& steps = warp.block.warpgroup_steps[warp.number / 4];
   u64 step = operand << 20 ^ (operand >> 44) << 20 ^ ins.pc;
   if (warp.warpgroup_steps == steps.size()) steps.push_back(step);
   u64 first = steps[warp.warpgroup_steps++];
-  const Instruction& theirs = warp.launch.program.code[first & 0xFFFFF];
-  if (first != step && !(or_its_like && theirs.run == ins.run && theirs.count == ins.count))
+  if (first != step)
     throw Fault{"divergence", "another warp of the warpgroup executed @" + str(first & 0xFFFFF) +
                                   " here, or had other descriptors"};
 }

@@ -3,6 +3,7 @@
 import re
 
 from tests.emulator.decode.rules import GLOBAL, SHARED, Rules
+from tests.emulator.operands import members
 
 rule = Rules()
 HINT = "<hint:L2::cache_hint>?"
@@ -57,14 +58,35 @@ def _far(e, text, rank, rest):
 
 @rule(
     f"""cp.async.bulk {TENSOR} .shared::(?:cluster|cta) <source:global|shared::cta> (?:.tile)?
-    .mbarrier::complete_tx::bytes <multicast:multicast::cluster>? {HINT}"""
+    .mbarrier::complete_tx::bytes
+    (?: <multicast:multicast::cluster> | (?:.L2::cache_hint)? <pair:cta_group::2> )? (?:.L2::cache_hint)?"""
 )
-def _bulk_load(e, rank, source, multicast, hint):
+def _bulk_load(e, rank, source, multicast, pair):
     near, far, *rest = e.operands
     far, extent = _far(e, far, rank, rest)
     inputs = [e.address(near), far, e.address(rest[0]), e.value(rest[1] if multicast else "0", 16), *extent]
     space = GLOBAL if source == "global" else SHARED
-    e.emit("bulk_load", [], inputs, count=int(rank or 0), mode=bool(multicast), space=space)
+    e.emit("bulk_load", [], inputs, count=int(rank or 0), mode=2 if pair else bool(multicast), space=space)
+
+
+@rule(
+    """clusterlaunchcontrol.try_cancel.async (?:.shared::cta)? .mbarrier::complete_tx::bytes
+    <everyone:multicast::cluster::all>? .b128"""
+)
+def _try_cancel(e, everyone):
+    e.emit("try_cancel", [], list(map(e.address, e.operands)), mode=bool(everyone))
+
+
+@rule("mov.b128")
+def _hold_the_answer(e):
+    """Only the rule below takes such a register, so a word of the answer stands for all of it."""
+    low, _ = members(e.operands[1])
+    e.emit("mov.b32", [e.target(e.operands[0])], [e.value(low)])
+
+
+@rule("clusterlaunchcontrol.query_cancel.(?:is_canceled.pred|get_first_ctaid::[xyz].b32).b128")
+def _read_the_answer(e):
+    e.emit("mov.b32", [e.target(e.operands[0])], [e.value(e.operands[1])])
 
 
 @rule(f"cp.async.bulk {TENSOR} .global.shared::cta (?:.tile)? .bulk_group {HINT}")

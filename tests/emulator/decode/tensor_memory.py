@@ -1,27 +1,27 @@
-"""Blackwell's `tcgen05`, within one block."""
+"""Blackwell's `tcgen05`."""
 
 from tests.emulator.decode.rules import SPACES, WHOLE_WARP, Rules
 from tests.emulator.operands import members
 
 rule = Rules()
 SHAPES = ("32x32b", "16x256b")  # as in core/tensor_memory.cc
-ALONE = "cta_group::1"
+GROUP = "cta_group::(?P<blocks>[12])"
 
 
-@rule(f"tcgen05.alloc.{ALONE}.sync.aligned <space:shared::cta>? .b32")
-def _allocate(e, space):
+@rule(f"tcgen05.alloc.{GROUP}.sync.aligned <space:shared::cta>? .b32")
+def _allocate(e, blocks, space):
     inputs = [e.address(e.operands[0]), e.value(e.operands[1])]
-    e.emit("tensor_allocate", [], inputs, space=SPACES[space], collective=WHOLE_WARP)
+    e.emit("tensor_allocate", [], inputs, space=SPACES[space], size=int(blocks), collective=WHOLE_WARP)
 
 
-@rule(f"tcgen05.dealloc.{ALONE}.sync.aligned.b32")
-def _free(e):
-    e.emit("tensor_free", [], list(map(e.value, e.operands)), collective=WHOLE_WARP)
+@rule(f"tcgen05.dealloc.{GROUP}.sync.aligned.b32")
+def _free(e, blocks):
+    e.emit("tensor_free", [], list(map(e.value, e.operands)), size=int(blocks), collective=WHOLE_WARP)
 
 
-@rule(f"tcgen05.relinquish_alloc_permit.{ALONE}.sync.aligned")
-def _relinquish(e):
-    e.emit("tensor_relinquish", collective=WHOLE_WARP)
+@rule(f"tcgen05.relinquish_alloc_permit.{GROUP}.sync.aligned")
+def _relinquish(e, blocks):
+    e.emit("tensor_relinquish", size=int(blocks), collective=WHOLE_WARP)
 
 
 @rule(
@@ -49,21 +49,22 @@ def _fence(e, when):
     e.emit("tensor_fence", mode=when == "after")
 
 
-@rule(f"tcgen05.mma <stationary:ws>? .{ALONE}.kind::f16")
-def _product(e, stationary):
+@rule(f"tcgen05.mma <stationary:ws>? .{GROUP}.kind::f16")
+def _product(e, stationary, blocks):
     d, a, b, descriptor, keep, *columns_of_zeros = e.operands
-    if any(int(each, 0) for each in columns_of_zeros):
+    if any(int(each, 0) for each in columns_of_zeros) or (stationary and blocks == "2"):
         raise ValueError("other operands")
     left = e.address(a) if a[0] == "[" else e.value(a, 64)
     inputs = [e.address(d), left, e.value(b, 64), e.value(descriptor), e.value(keep, 1)]
-    e.emit("tensor_product", [], inputs, mode=a[0] == "[", count=bool(stationary))
+    e.emit("tensor_product", [], inputs, mode=a[0] == "[", count=bool(stationary), size=int(blocks))
 
 
-@rule(f"tcgen05.cp.{ALONE}.128x256b")
+@rule("tcgen05.cp.cta_group::1.128x256b")
 def _copy(e):
     e.emit("tensor_copy", [], [e.address(e.operands[0]), e.value(e.operands[1], 64)])
 
 
-@rule(f"tcgen05.commit.{ALONE}.mbarrier::arrive::one (?:.shared::cluster)? .b64")
-def _commit(e):
-    e.emit("tensor_commit", [], [e.address(e.operands[0])])
+@rule(f"tcgen05.commit.{GROUP}.mbarrier::arrive::one (?:.shared::cluster)? (?:.multicast::cluster)? .b64")
+def _commit(e, blocks):
+    address, *mask = e.operands
+    e.emit("tensor_commit", [], [e.address(address), *(e.value(each, 16) for each in mask)], size=int(blocks))

@@ -124,6 +124,7 @@ DENSE = {"kv_lens": (256,), "q_lens": (256,), "page_size": 256, "q_heads": 2, "k
 OPTIONS = {"dtype": "float16", "softcap": 1.5, "window_size": (200, 0)}
 LATENT = {"q_heads": 64, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True, "scale": 0.05}
 ONE_BLOCK = {"block_q": 128, "block_kv": 128, "collective": False}
+TWO_BLOCKS = {"block_q": 256, "block_kv": 128, "collective": True}
 control = functools.partial
 QUICK = {
     "jax-matmul-cluster": control(jax_matmul, True),
@@ -150,6 +151,10 @@ CONTROLS = QUICK | {
         attention, flash_attn_4, "B200", {"kv_lens": (500, 171), "q_lens": (150, 3), "page_size": 128}
     ),
     "flash-attn-4-sm100-latent": control(attention, flash_attn_4, "B200", LATENT | {"kv_lens": (300, 171)}),
+    "flash-attn-4-sm100-pair": control(
+        attention, flash_attn_4, "B200", LATENT | DECODE | {"q_heads": 128}, blocks=2
+    ),
+    "tokamax-sm100-pair": control(attention, tokamax, "B200", DENSE, config=TWO_BLOCKS),
     "tokamax-sm80": control(attention, tokamax, "A100", DENSE, config={"block_q": 128}),
     "tokamax-sm90": control(attention, tokamax, "H100", DENSE, config={"block_kv": 128}),
     "tokamax-sm90-persistent": control(

@@ -66,6 +66,6 @@ def test_the_interpreter_agrees_on_a_tile_of_attention():
     # A weight may round the other way in the same program. Ours rounds them before it divides.
     for program, tolerance in (one_tile, 5e-4), (ours, 5e-3):
         # Pallas's `commit_tmem` has no fence round its barrier.
-        emulated, (launch,) = emulator.call(program, inputs, gpu="B200", tensor_fences=program is ours)
+        emulated, (launch,) = emulator.call(program, inputs, gpu="B200", strict=program is ours)
         assert any(opcode.startswith("tcgen05.mma") for opcode in launch.by_opcode)
         np.testing.assert_allclose(emulated, interpreted, rtol=0, atol=tolerance)

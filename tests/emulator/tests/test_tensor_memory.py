@@ -77,3 +77,70 @@ def test_a_planted_fault_is_caught(old, new, fault):
     for seed in range(4):
         with pytest.raises(Fault, match=f"^({fault})"):
             product(BODY.replace(old, new), seed=seed)
+
+
+# Two blocks with 64 rows each, and 16 of B's 32 columns. A is in tensor memory.
+MEET = "barrier.cluster.arrive; barrier.cluster.wait;"
+TELL = "mapa.shared::cluster.u32 r2, smem, 0; mbarrier.arrive.shared::cluster.b64 _, [r2+528];"
+COMMIT_TO_BOTH = "mov.b16 h0, 3; @p3 tcgen05.commit.cta_group::2.mbarrier::arrive::one.multicast::cluster.b64"
+PAIR_SHAPE = SHAPE + (2 << 17)
+PAIR = f"""setp.eq.u32 p0, warp, 0;
+setp.ne.u32 p1, tid, tid; setp.eq.u32 p2, block, 0; and.pred p3, p2, first;
+{(ALLOCATE + RELINQUISH).replace("::1", "::2")} mad.lo.u32 r30, block, 128, tid;
+@first mbarrier.init.shared.b64 [smem+512], 1; @first mbarrier.init.shared.b64 [smem+528], 256; {MEET}
+mad.wide.u32 d1, r30, 4, a1; ld.global.b32 r0, [d1]; mad.lo.u32 r1, tid, 4, smem; st.shared.b32 [r1], r0;
+ld.shared.b32 r40, [smem+520]; mad.lo.u32 r41, warp, {32 << 16}, r40; mov.b64 d0, {B:#x};
+mad.wide.u32 d1, r30, 32, a0;
+ld.global.v4.b32 {registers(0, 4)}, [d1]; ld.global.v4.b32 {registers(4, 4)}, [d1+16];
+mad.wide.u32 d2, r30, 64, a2; {STORE} {STORED} {BEFORE} fence.proxy.async; {TELL}
+@!p2 bra TOLD; {wait("smem+528")} {AFTER} TOLD:
+@p3 tcgen05.mma.cta_group::2.kind::f16 [r40], [r40+16], d0, {PAIR_SHAPE}, p1; {COMMIT_TO_BOTH} [smem+512], h0;
+{DONE} {AFTER} tcgen05.ld.sync.aligned.32x32b.x16.b32 {registers(10, 16)}, [r41]; {LOADED}
+bar.sync 2; {MEET} {FREE.replace("::1", "::2")}
+{"".join(f"st.global.b32 [d2+{4 * n}], r{10 + n};" for n in range(16))}"""
+
+
+def product_of_a_pair(body, cluster=2, **settings):
+    """Each half of a block's lanes has rows of its own, and meets the columns of one block."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-8, 9, shape).astype(np.float32) for shape in ((2, 2, 64, 16), (2, 16, 16)))
+    inputs = (x.astype(ml_dtypes.bfloat16) for x in (a, b.reshape(4, 8, 2, 8).transpose(0, 2, 1, 3)))
+    out = Out((2, 2, 64, 16), np.float32)
+    got, launch = run(body, *inputs, out, threads=128, blocks=2, cluster=cluster, **settings)
+    np.testing.assert_array_equal(got, a @ b.transpose(0, 2, 1))
+    return launch
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_pairs_product_is_right_and_each_block_has_half_of_its_cost(seed):
+    blocks = product_of_a_pair(PAIR, seed=seed, meter=True).meter.blocks
+    assert [rounds["tensor"].sum() for rounds in blocks] == [2 * 64 * 32 * 16] * 2
+
+
+PLANTED_IN_A_PAIR = {
+    "no wait for the second block": (wait("smem+528"), "bar.sync 1;", "race|wait|scope"),
+    "no proxy fence in the second block": ("fence.proxy.async;", "@p2 fence.proxy.async;", "scope"),
+    "no fence in the second block": (BEFORE, f"@p2 {BEFORE}", "tcgen05 fence: .*before_thread_sync"),
+    "no wait for the second block's store": (STORED, f"@p2 {STORED}", "wait: .* no tcgen05.wait"),
+    "a commit to one block": ("h0, 3;", "h0, 1;", "deadlock"),
+    "the second block overwrites B": (
+        DONE,
+        f"@!p2 st.shared.b32 [smem], 77; {DONE}",
+        "wait|proxy fence|race",
+    ),
+    "a release during the other's loads": (f"2; {MEET}", "2;", "race|wait|tensor memory"),
+    "both kinds of cta_group": ("commit.cta_group::2", "commit.cta_group::1", "tensor memory: .* both kinds"),
+}
+
+
+@pytest.mark.parametrize(("old", "new", "fault"), PLANTED_IN_A_PAIR.values(), ids=PLANTED_IN_A_PAIR)
+def test_a_fault_that_is_planted_in_a_pair_is_caught(old, new, fault):
+    assert PAIR.count(old) == 1
+    for seed in range(4):
+        with pytest.raises(Fault, match=f"^({fault})"):
+            product_of_a_pair(PAIR.replace(old, new), seed=seed)
+
+
+def test_a_pair_needs_a_cluster():
+    with pytest.raises(Fault, match=r"^launch: .* cluster of pairs"):
+        product_of_a_pair(PAIR, cluster=1)

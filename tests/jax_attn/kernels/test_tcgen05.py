@@ -127,16 +127,62 @@ def test_a_rising_maximum_with_weights_in_float16(fields, tuned):
         check(case, seed=seed, tuned={"tcgen05": tuned})
 
 
+MLA = dataclasses.replace(BASE, **options.MLA | {"q_lens": None, "q_heads": 128})
+DRAFTS = dataclasses.replace(MLA, q_lens=(9, 0, 4), q_heads=21)
+# Each with the blocks that share a product.
 LATENT = {
-    "128-heads": {"q_lens": None, "q_heads": 128, "append": True},
-    "drafts-from-the-packed-pool": {"q_lens": (3, 0, 2), "q_heads": 48, "packed_latent": True, "sinks": True},
+    "128-heads": (2, MLA, {"append": True}),
+    "64-heads": (1, MLA, {"q_heads": 64, "page_size": 12}),
+    "drafts-from-the-packed-pool": (2, DRAFTS, {"packed_latent": True, "dtype": "float16"} | SCORES),
+    "few-drafts-from-the-packed-pool": (1, DRAFTS, {"q_heads": 12, "packed_latent": True}),
+    "no-rotary-channels": (2, DRAFTS, INT8 | {"head_dim": 512, "page_size": 1, "key_range": "scattered"}),
+    "few-rotary-channels": (
+        2,
+        MLA,
+        {"head_dim": 536, "q_heads": 65, "window_size": (400, 0), "alibi": "heads"},
+    ),
 }
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", LATENT)
-def test_mla(name):
-    case = dataclasses.replace(BASE, **options.MLA | LATENT[name])
-    assert arrivals(check(case, "mla"))
+@pytest.mark.parametrize(("number", "name"), list(enumerate(LATENT)))
+def test_mla(number, name):
+    blocks, case, fields = LATENT[name]
+    case, jax = dataclasses.replace(case, **fields), JAX_VERSIONS[-1 - number % len(JAX_VERSIONS)]
+    launch = check(case, "mla", jax=jax)
+    assert arrivals(launch) and launch.cluster == (blocks, 1, 1)
     for seed, bits in enumerate(RISES[2:5], 1):
-        check(dataclasses.replace(case, edits=(rising(bits), *options.GARBAGE)), "mla", seed=seed)
+        check(dataclasses.replace(case, edits=(rising(bits), *options.GARBAGE)), "mla", seed=seed, jax=jax)
+
+
+def a_hidden_nan(heads):
+    """In the first sequence's last key. A block whose queries are NaN sees no reason to start again."""
+
+    def edit(case, inputs):
+        page, slot = divmod(case.kv_lens[0] - 1, case.page_size)
+        inputs.k_cache[inputs.page_table[0, page], slot] = inputs.q[:, heads] = torch.nan
+        return inputs
+
+    return dataclasses.replace(DRAFTS, edits=(edit,))
+
+
+def test_both_blocks_of_a_pair_start_again_if_one_meets_a_hidden_nan():
+    for seed, heads in enumerate((slice(0), slice(11), slice(11, None))):
+        assert check(a_hidden_nan(heads), "mla", seed=seed).cluster == (2, 1, 1)
+    without_the_vote = functools.partial(re.sub, r"(st\.shared::cluster[^,]*), [^;]*", r"\1, 0")
+    with pytest.raises(emulator.Fault):
+        check(a_hidden_nan(slice(11)), "mla", edit=without_the_vote)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "kind"),
+    [
+        (r"fence\.proxy[^;]*;", "", "proxy fence"),
+        (r"mov\.b16 both, 3", "mov.b16 both, 1", "deadlock"),
+        (r"barrier\.cluster\.arrive; barrier\.cluster\.wait;", "barrier.sync 0;", "race|mbarrier|bounds"),
+    ],
+    ids=["no-fence", "a-commit-to-one-block", "no-barrier-of-the-pair"],
+)
+def test_a_pair_needs_its_synchronisation(pattern, replacement, kind):
+    with pytest.raises(emulator.Fault, match=f"^({kind}):"):
+        check(DRAFTS, "mla", edit=functools.partial(re.sub, pattern, replacement))

@@ -39,6 +39,7 @@ from jax_attn._src.kernels.schedule.stream_k import StreamK
 # can be decode's, plain or speculative, and gives any sequence that turns out longer to `prefill_sm80`.
 _USUAL_QUERIES = 4  # in the mean
 _MAX_ROWS_OF_LONG_DRAFTS = 512  # Larger steps with more than the usual queries mostly hold prompts.
+WIDE_ROWS = 32  # It reads wide keys once for so many rows, and memory limits it.
 
 
 def refusal(call: Call, card: Target) -> str | None:
@@ -61,6 +62,12 @@ def refusal(call: Call, card: Target) -> str | None:
     if call.meta.cu_q_lens is None or (tokens <= MAX_QUERIES and fits):
         return None
     return "few queries a sequence"
+
+
+def serves_better(call: Call, card: Target) -> str | None:
+    """As the refusal of a kernel for wide heads, which comes first."""
+    few = pl.cdiv(len(call.q), call.meta.batch) * call.group <= WIDE_ROWS
+    return "more rows than decode reads the keys once for" if few and refusal(call, card) is None else None
 
 
 def fuses_append(call: Call, card: Target) -> bool:

@@ -2,8 +2,11 @@
 
 import dataclasses
 
+import jax.numpy as jnp
+
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.kernels.jax_private.primitives import asm
+from jax_attn._src.kernels.ops import cluster
 from jax_attn._src.kernels.ops.ptx import SmemAddress
 from jax_attn._src.kernels.ops.refs import Index
 
@@ -17,6 +20,7 @@ class Barriers:
     address: SmemAddress
     count: int
     arrivals: int  # that end a turn
+    in_first_block: bool = False  # Every block of the cluster arrives there.
 
     def initialise(self) -> None:
         for index in range(self.count):
@@ -26,7 +30,11 @@ class Barriers:
         return self.address + rem(turn, self.count) * BYTES
 
     def arrive(self, turn: Index) -> None:
-        asm("mbarrier.arrive.shared.b64 _, [$0];", self.at(turn))
+        """Another block may then start products on this one's fenced memory, but not read it."""
+        if self.in_first_block:
+            asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", cluster.in_block(jnp.int32(0), self.at(turn)))
+        else:
+            asm("mbarrier.arrive.shared.b64 _, [$0];", self.at(turn))
 
     def arrive_after_copies(self, turn: Index) -> None:
         """When this thread's `cp.async`s so far have landed."""

@@ -1,5 +1,7 @@
 """Blackwell's float32 arithmetic on two numbers in one instruction."""
 
+from collections.abc import Iterator
+
 import jax.numpy as jnp
 
 from jax_attn._src.kernels.jax_private.primitives import asm
@@ -11,6 +13,10 @@ type Pair = list[Real]
 _COEFFICIENTS = 0.6931513, 0.24016444, 0.05579994, 0.009016995, 0.0018671467
 _BIAS = 127
 _ANCHOR = 1.5 * 2**23 + _BIAS  # A sum with this is whole, and its last bits are a float32's exponent.
+
+
+def of(values: list[Real]) -> Iterator[Pair]:
+    return (values[at : at + 2] for at in range(0, len(values), 2))
 
 
 def add(x: Pair, y: Pair) -> Pair:

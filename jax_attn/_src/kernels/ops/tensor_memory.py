@@ -26,14 +26,14 @@ _ELECT = ".reg .pred leader; elect.sync _|leader, -1;"
 type TmemAddress = Array  # int32 []
 
 
-def allocate(result: SmemAddress) -> None:
-    """All of it. The whole warp calls this, and later `free`."""
-    asm(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {COLUMNS};", result)
-    asm("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
+def allocate(result: SmemAddress, blocks: int) -> None:
+    """All of it. A whole warp calls this, and later `free`. In a pair of `blocks`, a warp of each does."""
+    asm(f"tcgen05.alloc.cta_group::{blocks}.sync.aligned.shared::cta.b32 [$0], {COLUMNS};", result)
+    asm(f"tcgen05.relinquish_alloc_permit.cta_group::{blocks}.sync.aligned;")
 
 
-def free(address: TmemAddress) -> None:
-    asm(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {COLUMNS};", address)
+def free(address: TmemAddress, blocks: int) -> None:
+    asm(f"tcgen05.dealloc.cta_group::{blocks}.sync.aligned.b32 $0, {COLUMNS};", address)
 
 
 def of_warp(address: TmemAddress, warp: Index) -> TmemAddress:
@@ -77,10 +77,13 @@ def acquire() -> None:
     asm("tcgen05.fence::after_thread_sync;")
 
 
-def commit(barrier: SmemAddress) -> None:
-    """Arrives there when the warp's products so far are complete."""
-    name = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64"
-    asm(f"{{ {_ELECT} @leader {name} [$0]; }}", barrier)
+def commit(barrier: SmemAddress, blocks: int) -> None:
+    """Arrives there, in each of the `blocks`, when the warp's products so far are complete."""
+    name = f"tcgen05.commit.cta_group::{blocks}.mbarrier::arrive::one.shared::cluster"
+    text = f"@leader {name}.b64 [$0];"
+    if blocks > 1:
+        text = f".reg .b16 both; mov.b16 both, 3; @leader {name}.multicast::cluster.b64 [$0], both;"
+    asm(f"{{ {_ELECT} {text} }}", barrier)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,13 +108,20 @@ class InShared:
 class Product:
     """Of 128 rows, one a lane. Or of 64: then lanes 0 to 63 get the left half, and the others the right.
 
-    A left operand in tensor memory has two numbers a column. Of 64 rows, each half of the lanes has a copy.
+    A left operand in tensor memory has two numbers a column. Of 64 rows, each half of the lanes has its own.
+    In a pair, each block has so many rows, and half of the right operand's columns. The first starts it.
     """
 
     rows: int
     columns: int
     dtype: np.dtype
     negated: Predicate | bool = False
+    blocks: int = 1
+
+    @property
+    def own_columns(self) -> int:
+        """Of the right operand, in one block's shared memory."""
+        return self.columns // self.blocks
 
     def start(
         self,
@@ -122,7 +132,7 @@ class Product:
         adds: Predicate | bool,
     ) -> None:
         """Over all `depths`. Unless it `adds`, it overwrites. One warp's products run in order."""
-        name = f"tcgen05.mma{'.ws' * (self.rows < LANES)}.cta_group::1.kind::f16"
+        name = f"tcgen05.mma{'.ws' * (self.blocks * self.rows < LANES)}.cta_group::{self.blocks}.kind::f16"
         code = [f"{{ {_ELECT} .reg .b32 low; .reg .b64 a, b;"]
         for depth in depths[::DEPTH]:
             a = f"[$1+{depth // 2}]"
@@ -137,5 +147,5 @@ class Product:
 
     def _descriptor(self, transposed: bool) -> Index:
         kinds = 1 << 4 | (self.dtype == jnp.bfloat16) * (1 << 7 | 1 << 10)
-        bits = kinds | transposed << 16 | self.columns // 8 << 17 | self.rows // 16 << 24
+        bits = kinds | transposed << 16 | self.columns // 8 << 17 | self.blocks * self.rows // 16 << 24
         return jnp.where(self.negated, jnp.int32(bits | 1 << 13), jnp.int32(bits))

@@ -2,14 +2,17 @@
 
 The first one or two take the softmax, a row for each thread, and store the output. The next gathers keys and
 values into rings in shared memory. One warp of the last starts the products.
+
+Two blocks may be a pair, whose work tiles differ only in their heads. The first then starts the products of
+both, and the two go through the same passes.
 """
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,38 +21,41 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_attn._src.call import Call
 from jax_attn._src.core.integers import div, rem
-from jax_attn._src.core.pool import Cache, Pool
+from jax_attn._src.core.pool import Cache
 from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.epilogue import Output, store_row
 from jax_attn._src.kernels.blocks.kv_format import Reader
 from jax_attn._src.kernels.blocks.kv_tile import KVTile
 from jax_attn._src.kernels.blocks.mask import gaps
-from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather
+from jax_attn._src.kernels.blocks.paged_kv import WarpGather
 from jax_attn._src.kernels.blocks.scores import RowScores, negates
 from jax_attn._src.kernels.blocks.sequences import Sequences
 from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
 from jax_attn._src.kernels.cards import Target
-from jax_attn._src.kernels.ops import mbarrier, ptx, tensor_memory
+from jax_attn._src.kernels.ops import cluster, mbarrier, ptx, tensor_memory
 from jax_attn._src.kernels.ops.mbarrier import Barriers
 from jax_attn._src.kernels.ops.parked import PARKING_BYTES, Parked
 from jax_attn._src.kernels.ops.ptx import THREADS, SmemAddress
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate, SmemRef
-from jax_attn._src.kernels.ops.tensor_memory import InShared, Product, TmemAddress
+from jax_attn._src.kernels.ops.tensor_memory import Product, TmemAddress
 from jax_attn._src.kernels.ops.tiles import TileLayout
+from jax_attn._src.kernels.prefill_sm100 import kv_pipeline
+from jax_attn._src.kernels.prefill_sm100.kv_pipeline import Ring
 from jax_attn._src.kernels.prefill_sm100.softmax import RowSoftmax
 from jax_attn._src.kernels.schedule.longest_first import LongestFirst
 from jax_attn._src.kernels.schedule.work import Tiling, WorkTile
 
 WARPS = 4  # of a warpgroup
-CONTROL_BYTES = PARKING_BYTES + 512  # the parked work tile, tensor memory's address, and the barriers
+CONTROL_BYTES = PARKING_BYTES + 512  # the parked work tile, tensor memory's address, a vote, and the barriers
 _JOBS_BARRIER, _COMBINE_BARRIER = 6, 7  # between those of Mosaic GPU and of `ptx.sync_warps`
 _REGISTERS = {"softmax": 200, "gather": 72, "products": 40}  # with two warpgroups for the softmax
 _STORED_AT_ONCE = 64  # columns
 
 type Work = WorkTile[SplitInfo]
 type Fetch = Callable[[], Work]  # from shared memory, so that it holds no register in between
+type Rings = tuple[tuple[TileLayout, int], ...]  # a tile and the slots: for K, and for V unless it is in K
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +68,9 @@ class Config:
     group: int
     q: TileLayout
     softmax_groups: int
-    rings: tuple[tuple[TileLayout, int], ...]  # a tile and the slots: for K, and for V unless it is in K
+    rings: Rings
     own_bytes: int = 0
+    blocks: int = 1  # or 2, for a pair
 
     @property
     def block_kv(self) -> int:
@@ -71,7 +78,8 @@ class Config:
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling.of(self.q.rows, self.group, self.block_kv, self.tuned.min_tiles_per_split)
+        heads = pl.cdiv(self.group, self.blocks)
+        return Tiling.of(self.q.rows, heads, self.block_kv, self.tuned.min_tiles_per_split)
 
     def after(self, rings: int) -> int:
         """The offset of what follows so many rings."""
@@ -82,18 +90,29 @@ class Config:
         return self.after(len(self.rings)) + self.own_bytes + CONTROL_BYTES
 
 
-class Mainloop(Protocol):
+@dataclasses.dataclass(frozen=True)
+class Mainloop(abc.ABC):
     """What a kernel adds. `done` counts the KV tiles of earlier passes, for the barriers' phases."""
 
+    thread: Thread
+
     @property
+    @abc.abstractmethod
     def barriers(self) -> Sequence[Barriers]: ...
 
+    def each_piece(self, tile: KVTile, turn: Index, visit: Callable[[KVTile], None]) -> None:
+        """In a gathering thread: what the block holds of this turn's tile."""
+        visit(tile)
+
+    @abc.abstractmethod
     def prepare_q(self, tmem: TmemAddress) -> None:
         """In a softmax thread, whose copies of Q have landed."""
 
+    @abc.abstractmethod
     def multiply(self, tmem: TmemAddress, work: Work, done: Index) -> None:
         """In the products' warp."""
 
+    @abc.abstractmethod
     def attend(self, tmem: TmemAddress, work: Fetch, done: Index) -> Predicate:
         """In a softmax thread. It ends with `Thread.store`, and returns what that does."""
 
@@ -102,7 +121,7 @@ def run(
     call: Call, config: Config, mainloop: Callable[[Thread], Mainloop], name: str
 ) -> tuple[Array, Array | None, Cache]:
     tiling = config.tiling
-    scheduler = LongestFirst.plan(call, tiling, config.card.num_sms, call.meta.batch)
+    scheduler = LongestFirst.plan(call, tiling, config.card.num_sms, call.meta.batch, config.blocks)
 
     def kernel(
         block: Index, call: Call, out: GmemRef, lse: GmemRef | None, partials: Partials | None, smem: SmemRef
@@ -119,39 +138,12 @@ def run(
         kernel,
         name=name,
         blocks=scheduler.blocks,
+        cluster=config.blocks,
         warpgroups=config.softmax_groups + 2,
         out_type=(*Output.declare(call), scheduler.declare_partials(call)),
         scratch=ptx.raw_buffer(config.shared_bytes),
     )(call)
     return out, lse, call.cache
-
-
-@dataclasses.dataclass(frozen=True)
-class Ring:
-    """The block's KV tile number n has slot n % slots."""
-
-    layout: TileLayout
-    address: SmemAddress
-    filled: Barriers
-    read: Barriers
-
-    def slot(self, turn: Index) -> SmemAddress:
-        return self.address + rem(turn, self.filled.count) * self.layout.size
-
-    def operand(self, turn: Index, *, transposed: bool, landed: bool = False) -> InShared:
-        """Waits for it, unless it is known to have `landed`."""
-        if not landed:
-            self.filled.wait(turn)
-            ptx.fence_for_wgmma()  # A `cp.async` arrives without one.
-        return InShared(self.layout, self.slot(turn), transposed)
-
-    def free(self, turn: Index) -> None:
-        """Once the products so far are complete."""
-        tensor_memory.commit(self.read.at(turn))
-
-    def wait_for_products(self, turn: Index) -> None:
-        self.read.wait(turn)
-        tensor_memory.acquire()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +181,7 @@ class Thread:
             return start
 
         softmax = job("softmax", lambda: self._softmax(mainloop, parked))
-        gather = job("gather", lambda: self._each_pass(parked, lambda work, done: self._gather(work(), done)))
+        gather = job("gather", lambda: self._each_pass(parked, functools.partial(self._gather, mainloop)))
         products = job("products", lambda: self._products(mainloop, parked, multiplies))
         lax.cond(
             warp < groups * WARPS, softmax, lambda: lax.cond(warp < (groups + 1) * WARPS, gather, products)
@@ -202,6 +194,11 @@ class Thread:
         return rem(self.index, ptx.LANES)
 
     @property
+    def rank(self) -> Index:
+        """In a pair."""
+        return cluster.rank()
+
+    @property
     def own_bytes(self) -> SmemAddress:
         return self.smem + self.config.after(len(self.config.rings))
 
@@ -210,18 +207,30 @@ class Thread:
         rings, first = [], 1
         for number, (layout, slots) in enumerate(self.config.rings):
             filled, read = self._barriers(first, slots, THREADS), self._barriers(first + slots, slots, 1)
-            rings.append(Ring(layout, self.smem + self.config.after(number), filled, read))
-            first += 2 * slots
+            relayed = dataclasses.replace(self._barriers(first + 2 * slots, slots, 1), in_first_block=True)
+            address = self.smem + self.config.after(number)
+            rings.append(Ring(layout, address, filled, read, relayed if self.config.blocks > 1 else None))
+            first += (1 + self.config.blocks) * slots
         return rings
 
     def barriers(self, first: Index | int, count: int, arrivals: int) -> Barriers:
         """The mainloop's, from its `first` on."""
-        return self._barriers(first + 1 + 2 * sum(slots for _, slots in self.config.rings), count, arrivals)
+        of_rings = (1 + self.config.blocks) * sum(slots for _, slots in self.config.rings)
+        return self._barriers(first + 1 + of_rings, count, arrivals)
+
+    def for_the_products(self, barriers: Barriers) -> Barriers:
+        """That warp alone waits for them, so in a pair both blocks arrive at the first's."""
+        blocks = self.config.blocks
+        return dataclasses.replace(barriers, arrivals=blocks * barriers.arrivals, in_first_block=blocks > 1)
+
+    def commit(self, barriers: Barriers, turn: Index) -> None:
+        """Arrives in each block when the products so far are complete."""
+        tensor_memory.commit(barriers.at(turn), self.config.blocks)
 
     def product(self, rows: int, columns: int, signed_for: Work | None = None) -> Product:
         """The scores get the gain's sign from their product."""
         negated = signed_for is not None and negates(self.call, signed_for.rows.kv_head)
-        return Product(rows, columns, self.config.reader.q_dtype, negated)
+        return Product(rows, columns, self.config.reader.q_dtype, negated, self.config.blocks)
 
     def row(self, work: Work, row: Index, output: TmemAddress, columns: int) -> tuple[RowScores, RowSoftmax]:
         scores = RowScores.of(self.call, work.rows, row, self._unit)
@@ -268,8 +277,8 @@ class Thread:
     # The jobs.
 
     def _prepare(self, mainloop: Mainloop) -> None:
-        tensor_memory.allocate(self._control + PARKING_BYTES)
-        of_rings = (each for ring in self.rings for each in (ring.filled, ring.read))
+        tensor_memory.allocate(self._control + PARKING_BYTES, self.config.blocks)
+        of_rings = (each for ring in self.rings for each in ring.barriers)
         every = [self._q_is_ready, *of_rings, *mainloop.barriers]
 
         @pl.when(self.lane == 0)
@@ -286,10 +295,10 @@ class Thread:
                 return parked.load() if token is None else parked.load().only(token)
 
             spoiled = body(fetch, done)
-            self._meet()
             if token is None:
+                self._meet()
                 return jnp.int32(-1), done
-            spoiled = jnp.bool_(False) if spoiled is None else spoiled
+            spoiled = self._meet_and_tell(jnp.bool_(False) if spoiled is None else spoiled)
             following = fetch().token_after(self.call, spoiled, self._all_jobs)
             return following, done + fetch().tiles.count
 
@@ -315,63 +324,52 @@ class Thread:
             combine.run(functools.partial(output.each_vector, part=part), output.store)
 
     def _products(self, mainloop: Mainloop, parked: Parked[Work], multiplies: Predicate) -> None:
+        def multiply(work: Work, done: Index) -> None:
+            self._q_is_ready.wait(jnp.int32(0))
+            tensor_memory.acquire()
+            mainloop.multiply(self._tmem(), work, done)
+
+        def relay(work: Work, done: Index) -> None:
+            (ring,) = self.rings
+            pl.when(self.lane == 0)(lambda: pl.loop(done, done + work.tiles.count)(ring.relay))
+
         def one_pass(work: Fetch, done: Index) -> None:
             @pl.when(multiplies)
             def _() -> None:
-                self._q_is_ready.wait(jnp.int32(0))
-                tensor_memory.acquire()
-                mainloop.multiply(self._tmem(), work(), done)
+                if self.config.blocks == 1:
+                    multiply(work(), done)
+                else:
+                    lax.cond(self.rank == 0, lambda: multiply(work(), done), lambda: relay(work(), done))
+                    ptx.sync_warp()
 
         self._each_pass(parked, one_pass)
-        pl.when(multiplies)(lambda: tensor_memory.free(self._tmem()))
+        pl.when(multiplies)(lambda: tensor_memory.free(self._tmem(), self.config.blocks))
 
-    def _gather(self, work: Work, done: Index) -> None:
-        """K runs a tile ahead of V, as the products do. An 8-bit tile is widened a step after its start."""
-        call, config, rows, count = self.call, self.config, self.config.block_kv // WARPS, work.tiles.count
-        first_row, converts = rem(self.warp, WARPS) * rows, config.reader.converts
+    def _gather(self, mainloop: Mainloop, fetch: Fetch, done: Index) -> None:
+        call, config, rows, work = self.call, self.config, self.config.block_kv // WARPS, fetch()
         keys = work.queries.table_start, work.rows.kv_head, *work.key_range(call, config.block_kv)
-        in_a_gap = gaps(call.meta, call.mask, work.readers(call))
+        first_row, in_a_gap = rem(self.warp, WARPS) * rows, gaps(call.meta, call.mask, work.readers(call))
         gather = WarpGather(call.meta, call.cache, *keys, first_row, rows, self.lane, in_a_gap)
-
-        def advance(ring: Ring, pool: Pool, step: Index, lookup: PageLookup) -> None:
-            def tile(step: Index) -> KVTile:
-                own = dataclasses.replace(gather, lane=ptx.unforeseen(self.lane))
-                return KVTile(own, pool, config.reader, ring.layout, ring.slot(done + step))
-
-            def widen() -> None:
-                ptx.wait_for_copies(in_flight=len(self.rings) - 1)
-                tile(step - 1).widen()
-                ptx.fence_for_wgmma()
-                ring.filled.arrive(done + step - 1)
-
-            def start() -> None:
-                ring.read.wait(done + step, earlier=True)
-                tile(step).start(lookup)
-                if not converts:
-                    ring.filled.arrive_after_copies(done + step)
-
-            if converts:
-                pl.when((step > 0) & (step <= count))(widen)
-            pl.when((step >= 0) & (step < count))(start)
-            if converts:
-                ptx.commit_copies()
-
-        def look_up(step: Index | int) -> PageLookup:
-            return gather.look_up((work.tiles.start + step) * config.block_kv)
-
-        def each_ring(step: Index, lookups: list[PageLookup]) -> list[PageLookup]:
-            following = look_up(step + 1)
-            for lag, (ring, pool) in enumerate(zip(self.rings, call.cache.pools(), strict=False)):
-                advance(ring, pool, step - lag, lookups[lag])
-            return [following, *lookups[:-1]]
-
-        steps = count + (len(self.rings) - 1 + converts)
-        lax.fori_loop(jnp.int32(0), steps, each_ring, [look_up(0)] * len(self.rings))
+        kv_pipeline.fill(self.rings, gather, config.reader, mainloop.each_piece, work.tiles, done)
 
     def _meet(self) -> None:
+        """Of the block, or of the pair."""
         tensor_memory.release()
-        ptx.sync_block(self._all_jobs)
+        if self.config.blocks == 1:
+            ptx.sync_block(self._all_jobs)
+        else:
+            cluster.sync()
         tensor_memory.acquire()
+
+    def _meet_and_tell(self, holds: Predicate) -> Predicate:
+        """In a pair, the result also holds if `holds` does for a thread of the other block."""
+        if self.config.blocks == 1:
+            self._meet()
+            return holds
+        vote, own = self._control + PARKING_BYTES + 4, ptx.any_thread(holds, self._all_jobs).astype(jnp.int32)
+        pl.when(self.index == 0)(lambda: cluster.store(cluster.in_block(self.rank ^ 1, vote), own))
+        self._meet()
+        return holds | (ptx.load(vote, 1, jnp.int32)[0] != 0)
 
     @property
     def _all_jobs(self) -> ptx.Meeting:
@@ -389,7 +387,7 @@ class Thread:
 
     @property
     def _q_is_ready(self) -> Barriers:
-        return self._barriers(0, 1, self.config.softmax_groups * THREADS)
+        return self.for_the_products(self._barriers(0, 1, self.config.softmax_groups * THREADS))
 
     @property
     def _unit(self) -> float:

@@ -4,7 +4,6 @@ The two buffers belong to two tiles of 128 queries, or to alternate KV tiles if 
 The weights take the place of their scores. Tensor memory holds the buffers, and then the outputs.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -19,17 +18,16 @@ from jax_attn._src.kernels.ops.ptx import LANES, THREADS, Packed
 from jax_attn._src.kernels.ops.refs import Index, Predicate
 from jax_attn._src.kernels.ops.tensor_memory import InShared, TmemAddress
 from jax_attn._src.kernels.ops.tiles import LINE
-from jax_attn._src.kernels.prefill_sm100.block import WARPS, Fetch, Ring, Thread, Work
+from jax_attn._src.kernels.prefill_sm100 import block
+from jax_attn._src.kernels.prefill_sm100.block import WARPS, Fetch, Work
+from jax_attn._src.kernels.prefill_sm100.kv_pipeline import Ring
 from jax_attn._src.kernels.prefill_sm100.softmax import WORD, Statistics, largest, masked_scores
 
 ROWS = tensor_memory.LANES
 BUFFERS, BUFFER_COLUMNS = 2, 128
 
 
-@dataclasses.dataclass(frozen=True)
-class Mainloop:
-    thread: Thread
-
+class Mainloop(block.Mainloop):
     @property
     def barriers(self) -> list[Barriers]:
         return [each for tile in range(self._query_tiles) for each in self._barriers(tile)]
@@ -46,7 +44,7 @@ class Mainloop:
             q = InShared(config.q, thread.smem + tile * config.q.size // self._query_tiles)
             k = k_ring.operand(turn, transposed=False, landed=tile > 0)
             qk.start(self._buffer(tmem, tile, turn), q, k, range(thread.call.cache.head_dim), False)
-            tensor_memory.commit(self._barriers(tile)[0].at(turn))
+            thread.commit(self._barriers(tile)[0], turn)
 
         def values(tile: int, turn: Index) -> None:
             v = v_ring.operand(turn, transposed=True, landed=tile > 0)

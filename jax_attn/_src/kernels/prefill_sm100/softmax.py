@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +75,7 @@ def _without(scores: list[Real], bits: Index) -> list[Real]:
 def largest(scores: list[Real]) -> Real:
     """The assembler joins every two steps of a chain in one instruction, for which ptxas 12.8 has no name."""
     chains = scores[:_CHAINS]
-    for i, pair in enumerate(_in_pairs(scores[_CHAINS:])):
+    for i, pair in enumerate(pairs.of(scores[_CHAINS:])):
         chains[i % _CHAINS] = functools.reduce(ptx.maximum, pair, chains[i % _CHAINS])
     return functools.reduce(ptx.maximum, chains)
 
@@ -138,7 +138,7 @@ class RowSoftmax:
         shift, sums = -self.scale.rounded_product(old.row_max, slope), list(old.sums)
         for at in range(0, len(scores), WORD):
             packed = []
-            for i, pair in enumerate(_in_pairs(scores[at : at + WORD])):
+            for i, pair in enumerate(pairs.of(scores[at : at + WORD])):
                 exponents = pairs.fma(pair, [slope] * 2, [shift] * 2)
                 # The special function unit alone would take as long as the products.
                 by_polynomial = self.tuned.polynomial and i % 8 == 7
@@ -159,9 +159,5 @@ class RowSoftmax:
         @pl.loop(0, self.columns, step=_RESCALED_AT_ONCE)
         def _(column: Index) -> None:
             old = tensor_memory.load(self.output + column, _RESCALED_AT_ONCE)
-            new = [x for pair in _in_pairs(old) for x in pairs.multiply(pair, [alpha] * 2)]
+            new = [x for pair in pairs.of(old) for x in pairs.multiply(pair, [alpha] * 2)]
             tensor_memory.store(self.output + column, new)
-
-
-def _in_pairs(values: list[Real]) -> Iterator[Pair]:
-    return (values[at : at + 2] for at in range(0, len(values), 2))

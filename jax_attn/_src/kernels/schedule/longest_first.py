@@ -39,9 +39,12 @@ class LongestFirst:
     shares: int  # The quota of KV tiles for a block is the launch's work divided by this,
     min_quota: int  # or this.
     max_splits: int
+    cluster: int  # So many neighbours have the same queries and keys, and differ in their head tile.
 
     @classmethod
-    def plan(cls, call: Call, tiling: Tiling, resident_blocks: int, sequences: int) -> "LongestFirst":
+    def plan(
+        cls, call: Call, tiling: Tiling, resident_blocks: int, sequences: int, cluster: int = 1
+    ) -> "LongestFirst":
         """For at most so many sequences that have queries."""
         head_tiles = call.cache.kv_heads * pl.cdiv(call.group, tiling.heads)
         work_tiles = max_query_tiles(call.q.shape[0], sequences, tiling.tokens) * head_tiles
@@ -52,7 +55,7 @@ class LongestFirst:
             min_quota = 1
         max_splits = min((max_cost + min_quota // 2) // min_quota, pl.cdiv(shares, head_tiles))
         max_splits = 1 if call.num_splits == 1 else max(max_splits, 1)
-        return cls(tiling, head_tiles, work_tiles, resident_blocks, shares, min_quota, max_splits)
+        return cls(tiling, head_tiles, work_tiles, resident_blocks, shares, min_quota, max_splits, cluster)
 
     @property
     def partials(self) -> int:
@@ -157,7 +160,7 @@ class LongestFirst:
         """The fewest head tiles that fill the card twice. Their keys are what L2 must hold at a time."""
         heads = jnp.int32(self.head_tiles)
         for fewer in range(self.head_tiles // 2, 0, -1):
-            if self.head_tiles % fewer == 0:
+            if self.head_tiles % fewer == 0 and fewer % self.cluster == 0:
                 fills = query_tiles >= pl.cdiv(2 * self.resident_blocks, fewer)
                 heads = jnp.where(fills, jnp.int32(fewer), heads)
         return heads
