@@ -15,7 +15,7 @@ from jax_attn._src.core.rows import QueryRow
 from jax_attn._src.kernels.blocks.mask import query_row
 from jax_attn._src.kernels.blocks.paged_kv import PageLookup, WarpGather
 from jax_attn._src.kernels.ops.refs import Index
-from jax_attn._src.scheduler.tiles import KVTiles, QueryTile
+from jax_attn._src.scheduler.tiles import KeyBounds, KVTiles, QueryTile
 
 
 def most_tiles(meta: Metadata, block_kv: int) -> int:
@@ -23,10 +23,20 @@ def most_tiles(meta: Metadata, block_kv: int) -> int:
 
 
 def kv_tiles(meta: Metadata, queries: QueryTile, block_kv: int) -> KVTiles:
-    """The same for every token of a sequence: all the places, unless the sequence has no keys."""
     zero = jnp.int32(0)
-    stop = jnp.where(queries.end_key > 0, jnp.int32(most_tiles(meta, block_kv)), zero)
-    return KVTiles(zero, zero, zero, stop)
+    return KVTiles(zero, zero, zero, _unless_empty(queries, most_tiles(meta, block_kv), zero))
+
+
+def with_bounds(meta: Metadata, queries: QueryTile) -> QueryTile:
+    """They count places."""
+    zero = 0 * queries.end_key
+    bounds = KeyBounds(zero, zero, zero, _unless_empty(queries, meta.selection, zero), zero)
+    return dataclasses.replace(queries, bounds=bounds)
+
+
+def _unless_empty(queries: QueryTile, count: int, zero: Index) -> Index:
+    """Every token of a sequence has all the places, unless the sequence has no keys."""
+    return jnp.where(queries.end_key > 0, jnp.int32(count), zero)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,6 +24,7 @@ from jax_attn._src.core.mask import Mask
 from jax_attn._src.core.metadata import Metadata
 from jax_attn._src.core.pool import Cache
 from jax_attn._src.kernels import tuning
+from jax_attn._src.kernels.blocks import topk
 from jax_attn._src.kernels.blocks.mask import with_bounds
 from jax_attn._src.kernels.blocks.pack_gqa import HeadMajor, PackedRows
 from jax_attn._src.kernels.blocks.paged_kv import sees_bad_page, warps_share
@@ -39,7 +40,7 @@ from jax_attn._src.scheduler.costs import CostModel
 from jax_attn._src.scheduler.hybrid import BlockSchedule, Hybrid, Work, fits_int32
 from jax_attn._src.scheduler.stream_k import MAX_SHARES, UNSPLIT, SplitPoint, WorkRange
 from jax_attn._src.scheduler.team import Columns, Team, XLATeam, last, last_where
-from jax_attn._src.scheduler.tiles import KeyBounds, QueryTile, max_kv_tiles, max_query_tiles, query_tiles
+from jax_attn._src.scheduler.tiles import QueryTile, max_kv_tiles, max_query_tiles, query_tiles
 
 # Query tiles that should read the same keys at the same time. With fewer, memory limits the tensor cores.
 _SHARING = 4
@@ -239,12 +240,7 @@ class Turns:
 
 
 def _bounded(meta: Metadata, mask: Mask, queries: QueryTile) -> QueryTile:
-    """Under top-k, the bounds count the places of the selection."""
-    if meta.topk is None:
-        return with_bounds(meta, mask, queries)
-    zero = 0 * queries.end_key
-    places = jnp.where(queries.end_key > 0, jnp.int32(meta.selection), zero)
-    return dataclasses.replace(queries, bounds=KeyBounds(zero, zero, zero, places, zero))
+    return with_bounds(meta, mask, queries) if meta.topk is None else topk.with_bounds(meta, queries)
 
 
 def _blank(meta: Metadata) -> QueryTile:
@@ -270,7 +266,7 @@ class Planner:
         spread = max(pack.tokens, 0 if call.meta.tree is None else call.meta.tree.shape[1])
         longest = max_kv_tiles(call.mask, spread, call.meta.capacity(call.cache), block_kv)
         if call.meta.topk is not None:
-            longest = pl.cdiv(call.meta.selection, block_kv)
+            longest = topk.most_tiles(call.meta, block_kv)
         splits = min(call.num_splits or (longest if longest > 2 * least else 1), longest)
         model = CostModel.counted(block_kv)
         if not fits_int32(model, work_tiles, longest) or (splits > 1 and call.num_splits):
