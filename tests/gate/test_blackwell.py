@@ -1,7 +1,6 @@
 """The `tcgen05` kernels' machine code for a B200, from each supported JAX and each assembler."""
 
 import functools
-import math
 
 import pytest
 
@@ -24,6 +23,8 @@ def assert_sound_on_tcgen05(jax, call, assembler):
     kernel = assert_sound(jax, call, assembler)["paged_mla" if call.latent else "paged_prefill"]
     assert kernel.architecture == "sm_100a"
     assert count(kernel.code, "UTCHMMA") and not count(kernel.code, "HMMA")
+    if "cta_group::2" in kernel.ptx:
+        assert "barrier.cluster.wait" in kernel.ptx.partition("tcgen05.alloc")[0]
     if count(kernel.code, "USETMAXREG"):
         assert kernel.registers == 128  # With any other count, the warpgroups' trade of registers would hang.
     else:
@@ -76,4 +77,4 @@ def test_the_options_and_sizes_on_every_assembler(jax, call):
 def test_the_pairs_of_a_long_prompt_fit_the_grid():
     (kernel,) = program.kernels(NEWEST_JAX, on_b200(total_q=2**17, q_heads=128, **LATENT))
     request = host.evaluate(kernel.host, [0] * 16)
-    assert request.cluster == (2, 1, 1) and max(request.grid[1:]) < 2**16 and math.prod(request.grid) >= 2**18
+    assert request.cluster == (2, 1, 1) and request.grid[0] >= 2**18  # CUDA's other axes end at 65,535.

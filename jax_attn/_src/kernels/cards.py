@@ -13,8 +13,6 @@ from jax_attn._src.kernels import tuning
 from jax_attn._src.kernels.jax_private import interpreter, lowering, versions
 from jax_attn._src.kernels.tuning import Tuning
 
-_SHORT_AXIS = 2**16 - 1  # blocks
-
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -92,34 +90,25 @@ class Target:
         out_type: object = (),
         scratch: object = (),
     ) -> Callable[..., Any]:
-        """`body(block, *inputs, *outputs, scratch)` as a function of the inputs.
-
-        In clusters, a few more `blocks` may start.
-        """
+        """`body(block, *inputs, *outputs, scratch)` as a function of the inputs. Clusters are whole."""
         settings: dict[str, Any] = {
             "approx_math": True,
             "lowering_semantics": versions.LOWERING,
             "reduction_scratch_bytes": 0,
         }
 
-        grid, shape = {"block": blocks}, {}
-        if cluster > 1:  # It takes CUDA's first axis, and the others are short.
-            layers = pl.cdiv(blocks, cluster * _SHORT_AXIS)
-            grid = {"layer": layers, "block": pl.cdiv(blocks, cluster * layers)}
-            shape = {"cluster": (cluster,), "cluster_names": ("rank",)}
+        clusters = {"cluster": (cluster,), "cluster_names": ("rank",)} if cluster > 1 else {}
 
         def kernel(*refs: Any) -> None:
             block = lax.axis_index("block")
-            if cluster > 1:
-                block = (lax.axis_index("layer") * grid["block"] + block) * cluster + lax.axis_index("rank")
-            body(block, *refs)
+            body(block * cluster + lax.axis_index("rank") if clusters else block, *refs)
 
         return versions.kernel(
             kernel,
             kernel_name=name,
-            grid=tuple(grid.values()),
-            grid_names=tuple(grid),
-            **shape,
+            grid=(pl.cdiv(blocks, cluster),),
+            grid_names=("block",),
+            **clusters,
             num_threads=warpgroups,
             thread_name="warpgroup",
             out_type=out_type,

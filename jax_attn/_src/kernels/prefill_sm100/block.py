@@ -277,6 +277,7 @@ class Thread:
     # The jobs.
 
     def _prepare(self, mainloop: Mainloop) -> None:
+        """A pair's allocation needs both blocks to have started. Mosaic GPU's prologue waits for that."""
         tensor_memory.allocate(self._control + PARKING_BYTES, self.config.blocks)
         of_rings = (each for ring in self.rings for each in ring.barriers)
         every = [self._q_is_ready, *of_rings, *mainloop.barriers]
