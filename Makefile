@@ -21,10 +21,10 @@ setup: .venv/installed
 gate: $(if $(filter Linux,$(shell uname)),$(GATES))
 
 test: lint gate
-	$(BIN)/pytest -n $(WORKERS) -m "not full"
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not full"
 
 test-full: lint gate
-	$(BIN)/pytest -n $(WORKERS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 # These files are not named test_*, so the two targets above pass over them.
 test-stacks: gate $(patsubst %,.venv-stacks/%/installed,sglang-jax levanter tunix)

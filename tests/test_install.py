@@ -63,28 +63,18 @@ def test_the_lower_bounds_are_the_oldest_versions_that_the_gate_checks():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installation_works_without_torch_outside_the_checkout(source, tmp_path):
-    """Installs what is committed."""
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", requirement, cwd=tmp_path)
-        (requirement,) = tmp_path.glob("*.whl")
+def test_an_installation_works_without_torch_outside_the_checkout(tmp_path):
+    """Installs what is committed: from its git URL, and then as a wheel."""
+    url, install = f"git+{ROOT.as_uri()}", ("env/bin/pip", "install", "--no-compile")
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    run(
-        "env/bin/pip",
-        "install",
-        "--no-compile",
-        "--constraint",
-        ROOT / "constraints.txt",
-        requirement,
-        cwd=tmp_path,
-    )
+    run(*install, "--constraint", ROOT / "constraints.txt", url, cwd=tmp_path)
     assert run("env/bin/python", "-c", INTERPRETED, cwd=tmp_path).stdout == "(2, 8, 128)\n"
     assert "[generate]" in run("env/bin/attn-generate", "--prompt=x", cwd=tmp_path, status=2).stderr
     for tool in ("attn-parity", "attn-bench"):
         assert "[all]" in run(f"env/bin/{tool}", "run", cwd=tmp_path, status=2).stderr
-    if source == "wheel":  # Beside a serving stack that pins the oldest JAX.
-        pins = (f"{name}=={JAX_VERSIONS[0]}" for name in ("jax", "jaxlib"))
-        run("env/bin/pip", "install", "--no-compile", requirement, *pins, cwd=tmp_path)
-        assert run("env/bin/python", "-c", EXAMPLE, cwd=tmp_path).stdout == "(2, 8, 128)\n"
+
+    run("env/bin/pip", "wheel", "--no-deps", url, cwd=tmp_path)
+    run("env/bin/pip", "uninstall", "--yes", "jax-attn", cwd=tmp_path)
+    pins = (f"{name}=={JAX_VERSIONS[0]}" for name in ("jax", "jaxlib"))  # as a serving stack has them
+    run(*install, *tmp_path.glob("*.whl"), *pins, cwd=tmp_path)
+    assert run("env/bin/python", "-c", EXAMPLE, cwd=tmp_path).stdout == "(2, 8, 128)\n"

@@ -109,7 +109,7 @@ def _sections(elf, *prefixes):
 def disassemble(cubin, *flags):
     with tempfile.NamedTemporaryFile() as file:
         pathlib.Path(file.name).write_bytes(cubin)
-        return _run(environments.nvdisasm(), "-c", *flags, file.name).stdout
+        return _run(environments.nvdisasm(), "-c", "--no-dataflow", *flags, file.name).stdout
 
 
 def _run(*command, cwd=None):

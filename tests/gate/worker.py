@@ -1,6 +1,7 @@
 """Calls a function in a lasting child process that has a given JAX and its CUDA plugin."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -77,10 +78,17 @@ def call(jax, function, /, *args, limit=LIMIT, **kwargs):
     return _WORKERS[jax].call(function, *args, limit=limit, **kwargs)
 
 
+def dismiss():
+    """Frees their memory. The next call starts another."""
+    for each in _WORKERS.values():
+        each.close()
+
+
 def _variables():
     return {
         "JAX_PLATFORMS": "cpu",  # The CUDA plugin then loads without a driver.
         "PYTHONPATH": str(environments.ROOT),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "False",
         "PYTHONUNBUFFERED": "1",
         # Mosaic GPU takes the first ptxas on PATH, before any from pip.
         "PATH": f"{environments.ROOT / 'tests/gate/bin'}:{os.environ['PATH']}",
@@ -115,4 +123,5 @@ def _serve(connection):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # as in ../conftest.py
     _serve(Connection(int(sys.argv[1])))

@@ -12,6 +12,7 @@ import jax_attn
 from jax_attn._src.xla import ordered_sums
 from tests.jax_attn.calls import assert_same_bits
 
+pytestmark = pytest.mark.optimised
 # Two forks of a prompt of 9 tokens, a sequence that holds one page twice, and one without keys.
 TABLE = np.int32([[5, 1, 3, -1], [5, 1, 0, 6], [2, 2, -1, -1], [-1] * 4])
 KV_LENS, CU_Q_LENS = np.int32([11, 14, 6, 0]), np.int32([0, 11, 16, 18, 19])

@@ -20,6 +20,7 @@ from tests.jax_attn.calls import (
     on_both_in_full,
 )
 
+pytestmark = pytest.mark.optimised
 LONG = Case(name="long", kv_lens=(1100, 40, 300), q_lens=(1, 30, 3), q_heads=3, kv_heads=1, head_dim=64)
 
 

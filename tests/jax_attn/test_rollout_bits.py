@@ -13,6 +13,7 @@ from jax_attn._src.kernels.blocks import segments
 from tests import emulator
 from tests.gate.environments import needs_linux
 
+pytestmark = pytest.mark.optimised
 EXAMPLE = str(pathlib.Path(__file__).parents[2] / "examples/policy_gradient.py")
 
 

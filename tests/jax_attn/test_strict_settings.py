@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,8 @@ FP8 = {"kv_dtype": "float8_e4m3fn"}
 @pytest.fixture(autouse=True)
 def strict():
     """Set for the process, because the interpreter's threads do not see a `with` block."""
+    gc.collect()
+    gc.freeze()  # The leak checker collects after every trace, and would walk all that earlier tests left.
     before = {name: getattr(jax.config, name) for name in STRICT}
     for name, value in STRICT.items():
         jax.config.update(name, value)

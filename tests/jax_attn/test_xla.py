@@ -17,6 +17,7 @@ from parity._src import runner
 from parity._src.cases import options
 from tests.jax_attn.calls import PREFILL, assert_same_bits
 
+pytestmark = pytest.mark.optimised
 # Loops of several turns at small sizes, traced on the one and static on the other.
 SMALL = blocking.Platform(
     block_q=16, block_kv=(16, 32), elements=2**13, static_turns=1, invariant=(8, 32), branches=True

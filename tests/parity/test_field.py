@@ -14,8 +14,10 @@ from parity._src import bridge, runner
 from parity._src.cases import field
 from tests import emulator
 from tests.emulator import batches, covering
+from tests.gate import worker
 from tests.gate.environments import needs_linux
 
+pytestmark = pytest.mark.optimised
 on_both = pytest.mark.parametrize("implementation", ["xla", pytest.param("H100", marks=needs_linux)])
 
 # Compiling takes the time, so the sample has whole families of cases that share a shape.
@@ -66,10 +68,12 @@ def test_the_compiled_kernels_match_the_reference(gpu, kernel, cases):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kernel", ["decode", "prefill"])
-def test_a_pool_past_32_bit_offsets(kernel):
-    result = runner.run_case(by_name("full")[f"huge-pool-{kernel}"], "xla")
-    assert result.status == "passed", result.record()
+def test_a_pool_past_32_bit_offsets():
+    """Each case needs 10 GB, so they are one test, and cannot run side by side."""
+    worker.dismiss()
+    for kernel in "decode", "prefill":
+        result = runner.run_case(by_name("full")[f"huge-pool-{kernel}"], "xla")
+        assert result.status == "passed", result.record()
 
 
 def arrays(inputs):

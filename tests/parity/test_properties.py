@@ -11,6 +11,7 @@ from tests import emulator
 from tests.emulator import covering
 from tests.gate.environments import needs_linux
 
+pytestmark = pytest.mark.optimised
 GROUPS = (1, 5, 128, 7, 2, 33, 8, 127, 3, 64, 4, 65, 16)
 PAGE_SIZES = (16, 32, 64, 128, 256)
 

@@ -1,36 +1,40 @@
 """`flash_attn_with_kvcache` on flash-attn's own grid, judged as flash-attn judges itself."""
 
-import jax
+import itertools
+
 import pytest
 import torch
 
 from jax_attn import compat
 from tests.jax_attn.compat.kvcache_grid import GRID, Point, check, sample
 
-SAMPLE = sample(300, seed=0)
+DRAWN = sample(1000, seed=0)
 BEYOND = sample(16, seed=1, batch_idx=(True,), dtype=(torch.float16, torch.bfloat16))
 
 
-def covering(points, axes):
-    """A few of the points, among which each value of each axis occurs."""
+def values(point, axes, together=1):
+    return set(itertools.combinations([(axis, getattr(point, axis)) for axis in axes], together))
 
-    def values(point):
-        return {(axis, getattr(point, axis)) for axis in axes}
 
-    missing, chosen = set().union(*map(values, points)), []
+def covering(points, axes, together=1):
+    """A few of the points, which hold the values of any so many axes in every combination that all do."""
+    held = {point: values(point, axes, together) for point in points}
+    missing, chosen = set().union(*held.values()), []
     while missing:
-        chosen.append(max(points, key=lambda point: len(values(point) & missing)))
-        missing -= values(chosen[-1])
+        chosen.append(max(points, key=lambda point: len(held[point] & missing)))
+        missing -= held[chosen[-1]]
     return chosen
 
 
+SAMPLE = covering(DRAWN, GRID, together=2)
 QUICK = covering(SAMPLE, GRID) + covering(BEYOND, ("dtype", "leftpad", "append"))
 
 
-def test_the_sample_reaches_every_value_of_the_grid():
-    assert {axis: {getattr(point, axis) for point in SAMPLE} for axis in GRID} == {
-        axis: set(values) for axis, values in GRID.items()
-    }
+def test_the_sample_has_every_two_values_of_the_grid_that_flash_attn_does_not_skip():
+    each = [[(axis, value) for value in GRID[axis]] for axis in GRID]
+    every = {pair for axes in itertools.combinations(each, 2) for pair in itertools.product(*axes)}
+    allowed = {pair for pair in every if not Point(**{"lengths": None, "append": True} | dict(pair)).skipped}
+    assert set().union(*(values(point, GRID, 2) for point in SAMPLE)) == allowed
 
 
 @pytest.mark.parametrize(
@@ -41,8 +45,6 @@ def test_the_sample_reaches_every_value_of_the_grid():
     ],
 )
 def test_the_grid(point, record_property):
-    if point.seed % 50 == 0:  # No compiled call is used twice, and each holds memory.
-        jax.clear_caches()
     record_property("share", check(point))
 
 

@@ -173,14 +173,14 @@ def every_fp8_value(dtype, gpu):
             q, pool, pool, k_new, v_new, table, ones, implementation=implementation, **options
         )
 
+    kernels = jax_attn.Pallas(gpu=gpu, num_sms=4)
     stored = [
-        [np.asarray(x).astype(np.float32) for x in step(each, k_new, v_new)[2:]]
-        for each in (jax_attn.Pallas(gpu=gpu), "xla")
+        [np.asarray(x).astype(np.float32) for x in step(each, k_new, v_new)[2:]] for each in (kernels, "xla")
     ]
     values = np.clip(codes.astype(np.float32), finite[0], finite[-1])
     k_new, v_new = np.zeros((2, 256, 2, 128), np.float32)
     k_new[:, 0, 0], v_new[:, 1] = values, [np.roll(values, i)[:128] for i in range(256)]
-    out, lse, _, _ = step(jax_attn.Pallas(gpu=gpu), k_new, v_new)
+    out, lse, _, _ = step(kernels, k_new, v_new)
     return stored, (np.asarray(out)[:, 1], v_new[:, 1]), (np.asarray(lse)[:, 0], values)
 
 

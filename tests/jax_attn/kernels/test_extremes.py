@@ -16,6 +16,7 @@ from parity._src.cases.case import Case
 from tests import emulator
 from tests.gate.environments import needs_linux
 
+pytestmark = pytest.mark.optimised
 PROMPTS = Case(name="", kv_lens=(1300, 70), q_lens=(40, 3), q_heads=4, kv_heads=1, head_dim=64)
 DRAFTS = dataclasses.replace(PROMPTS, q_lens=(4, 3))
 AMONG_EMPTY_SLOTS = {"kv_lens": (1300, 70) + (0,) * 18, "q_lens": (70, 3) + (0,) * 18}

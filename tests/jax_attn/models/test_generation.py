@@ -15,6 +15,7 @@ from parity import assert_matches
 from tests.jax_attn.models import checkpoints
 from tests.jax_attn.models.checkpoints import SMOL
 
+pytestmark = pytest.mark.optimised
 _rng = random.Random(0)
 PROMPTS = [[_rng.randrange(256) for _ in range(length)] for length in (21, 1, 9, 14)]
 PROMPTS.append(PROMPTS[0][:17])  # It can reuse the first one's pages.

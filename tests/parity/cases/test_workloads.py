@@ -5,6 +5,8 @@ import pytest
 from parity._src import runner
 from parity._src.cases import suites, workloads
 
+pytestmark = pytest.mark.optimised
+
 
 def test_prefill_replays_each_recorded_call_both_ways():
     cases = workloads.prefill("full")

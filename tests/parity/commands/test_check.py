@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from tests.parity import ports
 from tests.parity.saving import refusal, saved, with_output
 
+pytestmark = pytest.mark.optimised
+
 
 def test_flags_override_the_file(verdict):
     case = dataclasses.replace(ports.PREFILL, window_size=(15, 3), causal=False, scale=0.3)
