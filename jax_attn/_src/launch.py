@@ -31,11 +31,12 @@ def kernel_name(call: Call, target: Target) -> str | None:
     return name if len(call.q) else None
 
 
-def variant(call: Call, target: Target) -> tuple[str | None, bool]:
-    """The kernel's name, and whether it takes its other form: with a body for prompts, or in pairs."""
+def variant(call: Call, target: Target) -> tuple[object, ...]:
+    """The kernel's name, and the choices in its code that follow from the call's size."""
     name = kernel_name(call, target)
     if name == select.name_of(mla_sm100):
-        return name, mla_sm100.Config.of(call, target).blocks > 1
+        config = mla_sm100.Config.of(call, target)
+        return name, config.blocks, config.streams
     return name, name == select.name_of(decode_sm80) and bool(decode_sm80.Config.of(call, target).prompts)
 
 

@@ -57,6 +57,7 @@ SAMPLES = [
     ),
     on_b200(head_dim=64, attention_chunk=800, traced=("window_size", "key_range", "tree_mask")),
     on_b200(total_q=64, batch=16, q_heads=64, traced=("sinks", "layer"), **LATENT, **E4M3),
+    on_b200(total_q=64, batch=32, q_heads=64, traced=("tree_mask",), return_lse=True, **LATENT),
     on_b200(total_q=None, q_heads=64, packed_latent=True, softcap=30.0, **LATENT),
 ]
 

@@ -126,12 +126,15 @@ def test_the_sample_reaches_blackwells_pairs(tmp_path):
     assert not has_kernel and re.search("mla_sm100 failed.* differs from XLA", refusal)
 
 
-@pytest.mark.parametrize(("heads", "queries", "paired"), [(2, 300, True), (64, 1, False), (32, 3, True)])
-def test_a_sample_is_in_pairs_only_if_its_call_is(heads, queries, paired):
+@pytest.mark.parametrize(
+    ("heads", "queries", "blocks", "streams"),
+    [(2, 300, 2, False), (64, 1, 1, True), (32, 3, 2, True), (128, 2, 2, False)],
+)
+def test_a_latent_sample_has_its_calls_blocks_and_schedule(heads, queries, blocks, streams):
     call = call_of(sized(PREFILL, 9, queries, **options.MLA, q_heads=heads))
     variant = functools.partial(launch.variant, target=CARDS["B200"])
     small = sample.shrunk(call, variant)
-    assert variant(small) == variant(call) == ("mla_sm100", paired) and len(small.q) <= 200
+    assert variant(small) == variant(call) == ("mla_sm100", blocks, streams) and len(small.q) <= 200
 
 
 @pytest.mark.full

@@ -155,6 +155,35 @@ def test_mla(number, name):
         check(dataclasses.replace(case, edits=(rising(bits), *options.GARBAGE)), "mla", seed=seed, jax=jax)
 
 
+STEPS = {
+    "pairs": ({"q_heads": 128}, 0),
+    "drafts-in-pairs": ({"q_heads": 32, "append": True} | E4M3, 4),
+    "drafts-alone": ({"q_heads": 20, "window_size": (200, 0)}, 3),
+}
+
+
+@pytest.mark.parametrize("name", [name if name == "pairs" else full(name) for name in STEPS])
+def test_a_block_takes_a_range_of_a_steps_work_tiles(name):
+    """Random lengths on few SMs. Some drafts fill several query tiles, and a NaN needs further passes."""
+    (fields, mean), batch = STEPS[name], 7
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        kv_lens = (int(rng.integers(65, 500)), *rng.choice([0, 1, 64, 130, 500], batch - 1).tolist())
+        q_lens = (3, *rng.multinomial(batch * mean - 3 - 4 * seed, [1 / 6] * 6).tolist()) if mean else None
+        rows = {"q_lens": q_lens, "padded_rows": 4 * seed} if mean else {}
+        case = padded(kv_lens, 512, **options.MLA | fields | rows)
+        if mean and not case.append:
+            case = dataclasses.replace(case, edits=a_hidden_nan(slice(0)).edits)
+        assert check(case, "mla", seed=seed, num_sms=6, garbage="random").grid == (6, 1, 1)
+
+
+@pytest.mark.full
+def test_empty_slots_are_shared_out_as_the_work_that_they_are():
+    """Each has Q to load and zeros to store. Were it only a KV tile, a pair would get 14 of them."""
+    launch = check(padded((2048, *[0] * 23), 2048, **options.MLA, q_heads=128), "mla", num_sms=8, meter=True)
+    assert max(rounds["stored"].sum() for rounds in launch.meter.blocks) < 9 * 64 * 512 * 2
+
+
 def a_hidden_nan(heads):
     """In the first sequence's last key. A block whose queries are NaN sees no reason to start again."""
 

@@ -22,7 +22,6 @@ from jax_attn._src.kernels import prefill_sm80, prefill_sm90
 from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.append import NewTokens, SharedAppend
 from jax_attn._src.kernels.blocks.epilogue import Output
-from jax_attn._src.kernels.blocks.split_kv import Partials
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.decode_sm80.config import (
     MAX_QUERIES,
@@ -91,11 +90,8 @@ def tuning_space(card: Target, head_dim: int) -> list[Mapping[str, int]]:
 
 
 def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
-    total_q, pools, partials, flags = call.q.shape[0], call.cache.arrays, None, None
+    total_q, pools, flags = call.q.shape[0], call.cache.arrays, None
     scheduler = StreamK.plan(call, config.tiling, config.resident_blocks)
-    if scheduler.max_splits > 1:
-        rows = config.tokens * config.heads
-        partials = Partials.declare(2 * scheduler.blocks, scheduler.max_splits, rows, config.channels)
     if call.new and total_q > WARPS:
         flags = SharedAppend.declare(total_q, min(scheduler.blocks, config.resident_blocks))
     most_prompts = min(call.meta.batch, total_q // (config.max_queries + 1))
@@ -105,7 +101,12 @@ def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
         functools.partial(kernel, config, scheduler, prompts, written),
         name="paged_decode",
         blocks=scheduler.blocks,
-        out_type=(*Output.declare(call), partials, prompts and prompts.partials, flags),
+        out_type=(
+            *Output.declare(call),
+            scheduler.declare_partials(call),
+            prompts and prompts.partials,
+            flags,
+        ),
         scratch=ptx.raw_buffer(config.shared_bytes),
     )(call.with_pools(() if written else pools))
     return out, lse, call.with_pools(jax.tree.map(jax.freeze, written) or pools).cache

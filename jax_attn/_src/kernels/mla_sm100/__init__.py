@@ -44,9 +44,11 @@ class Config(block.Config):
         head_dim = call.cache.head_dim
         tuned = dataclasses.replace(card.tuning(head_dim).tcgen05, polynomial=False)
         shared = card, tuned, Reader.of(call, card), call.group, TileLayout(ROWS, 2 * head_dim), 1
-        if tuned.pairs and call.group > 1 and pl.cdiv(len(call.q), call.meta.batch) * call.group > ROWS:
-            return cls(*shared, *Paired.shared_memory(head_dim), blocks=2)
-        return cls(*shared, *Alone.shared_memory(head_dim))
+        tokens = pl.cdiv(len(call.q), call.meta.batch)
+        paired = tuned.pairs and call.group > 1 and tokens * call.group > ROWS
+        config = cls(*shared, *(Paired if paired else Alone).shared_memory(head_dim), blocks=1 + paired)
+        # A sequence's several query tiles had better run side by side, so that L2 serves their keys.
+        return dataclasses.replace(config, streams=tokens <= config.tiling.tokens)
 
 
 def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:

@@ -1,7 +1,7 @@
-"""A block of the `tcgen05` kernels, which takes one work tile. Each warpgroup has one job.
+"""A block of the `tcgen05` kernels. It takes one work tile, or in decode a range of them.
 
-The first one or two take the softmax, a row for each thread, and store the output. The next gathers keys and
-values into rings in shared memory. One warp of the last starts the products.
+Each warpgroup has one job. The first one or two take the softmax, a row for each thread, and store the
+output. The next gathers keys and values into rings in shared memory. One warp of the last multiplies.
 
 Two blocks may be a pair, whose work tiles differ only in their heads. The first then starts the products of
 both, and the two go through the same passes.
@@ -13,6 +13,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -45,6 +46,7 @@ from jax_attn._src.kernels.prefill_sm100 import kv_pipeline
 from jax_attn._src.kernels.prefill_sm100.kv_pipeline import Ring
 from jax_attn._src.kernels.prefill_sm100.softmax import RowSoftmax
 from jax_attn._src.kernels.schedule.longest_first import LongestFirst
+from jax_attn._src.kernels.schedule.stream_k import StreamK
 from jax_attn._src.kernels.schedule.work import Tiling, WorkTile
 
 WARPS = 4  # of a warpgroup
@@ -52,6 +54,7 @@ CONTROL_BYTES = PARKING_BYTES + 512  # the parked work tile, tensor memory's add
 _JOBS_BARRIER, _COMBINE_BARRIER = 6, 7  # between those of Mosaic GPU and of `ptx.sync_warps`
 _REGISTERS = {"softmax": 200, "gather": 72, "products": 40}  # with two warpgroups for the softmax
 _STORED_AT_ONCE = 64  # columns
+_OVERHEAD = 5  # KV tiles take as long as a work tile's Q, its output, and filling the pipeline.
 
 type Work = WorkTile[SplitInfo]
 type Fetch = Callable[[], Work]  # from shared memory, so that it holds no register in between
@@ -71,6 +74,7 @@ class Config:
     rings: Rings
     own_bytes: int = 0
     blocks: int = 1  # or 2, for a pair
+    streams: bool = False  # By stream-K. A block with two warpgroups for the softmax cannot.
 
     @property
     def block_kv(self) -> int:
@@ -92,7 +96,7 @@ class Config:
 
 @dataclasses.dataclass(frozen=True)
 class Mainloop(abc.ABC):
-    """What a kernel adds. `done` counts the KV tiles of earlier passes, for the barriers' phases."""
+    """What a kernel adds. `done` counts the block's earlier KV tiles, for the barriers' phases."""
 
     thread: Thread
 
@@ -120,8 +124,12 @@ class Mainloop(abc.ABC):
 def run(
     call: Call, config: Config, mainloop: Callable[[Thread], Mainloop], name: str
 ) -> tuple[Array, Array | None, Cache]:
-    tiling = config.tiling
-    scheduler = LongestFirst.plan(call, tiling, config.card.num_sms, call.meta.batch, config.blocks)
+    tiling, sms = config.tiling, config.card.num_sms
+    scheduler = (
+        StreamK.plan(call, tiling, sms, config.blocks, _OVERHEAD)
+        if config.streams
+        else LongestFirst.plan(call, tiling, sms, call.meta.batch, config.blocks)
+    )
 
     def kernel(
         block: Index, call: Call, out: GmemRef, lse: GmemRef | None, partials: Partials | None, smem: SmemRef
@@ -130,9 +138,11 @@ def run(
         warp = ptx.shuffle(div(index, ptx.LANES), jnp.int32(0))  # ptxas then knows that the lanes agree.
         thread = Thread(call, config, out, lse, partials, ptx.shared_address(smem), index, warp)
         sequences = Sequences.checked(call.meta, call.q.shape[0], thread.lane)
-        scheduler.for_own(
-            call, sequences, block, thread.lane, functools.partial(thread.run, mainloop(thread))
-        )
+        place = call, sequences, block, thread.lane
+        if isinstance(scheduler, StreamK):
+            thread.run_each(mainloop(thread), functools.partial(scheduler.for_each, *place))
+        else:
+            scheduler.for_own(*place, functools.partial(thread.run_one, mainloop(thread)))
 
     out, lse, _ = config.card.launch(
         kernel,
@@ -146,6 +156,11 @@ def run(
     return out, lse, call.cache
 
 
+class _Done(NamedTuple):
+    work_tiles: Index
+    kv_tiles: Index
+
+
 @dataclasses.dataclass(frozen=True)
 class Thread:
     call: Call
@@ -157,35 +172,22 @@ class Thread:
     index: Index
     warp: Index
 
-    def run(self, mainloop: Mainloop, work: Work) -> None:
-        config, groups, warp = self.config, self.config.softmax_groups, self.warp
-        multiplies = warp == (groups + 1) * WARPS
-        pl.when(warp < groups * WARPS)(
-            lambda: work.rows.start_copies(self.call.q, config.q, self.smem, self.index, groups * THREADS)
-        )
-        pl.when(multiplies)(lambda: self._prepare(mainloop))
-        if combine := self._combine(work):
-            combine.prepare()
-        work = work.checked(self.call, config.block_kv, self.index, (groups + 2) * WARPS)
-        parked = Parked.store(work, self._control, self.index)
-        self._meet()
+    def run_one(self, mainloop: Mainloop, work: Work) -> None:
+        self._start_q(work)
+        self._prepare(mainloop)
+        self._attend(mainloop, work, _Done(jnp.int32(0), jnp.int32(0)), last=True)
 
-        def job(name: str, body: Callable[[], None]) -> Callable[[], None]:
-            def start() -> None:
-                if groups > 1:
-                    plgpu.set_max_registers(
-                        _REGISTERS[name], action="increase" if name == "softmax" else "decrease"
-                    )
-                body()
+    def run_each(
+        self, mainloop: Mainloop, for_each: Callable[[Callable[[Work, _Done], _Done], _Done], _Done]
+    ) -> None:
+        def attend(work: Work, done: _Done) -> _Done:
+            self._start_q(work)
+            return _Done(done.work_tiles + 1, self._attend(mainloop, work, done, last=False))
 
-            return start
-
-        softmax = job("softmax", lambda: self._softmax(mainloop, parked))
-        gather = job("gather", lambda: self._each_pass(parked, functools.partial(self._gather, mainloop)))
-        products = job("products", lambda: self._products(mainloop, parked, multiplies))
-        lax.cond(
-            warp < groups * WARPS, softmax, lambda: lax.cond(warp < (groups + 1) * WARPS, gather, products)
-        )
+        self._prepare(mainloop)
+        for_each(attend, _Done(jnp.int32(0), jnp.int32(0)))
+        self._meet()  # There may have been none.
+        self._free()
 
     # For the mainloop.
 
@@ -276,82 +278,130 @@ class Thread:
 
     # The jobs.
 
+    def _start_q(self, work: Work) -> None:
+        config, threads = self.config, self.config.softmax_groups * THREADS
+        pl.when(self.warp < threads // ptx.LANES)(
+            lambda: work.rows.start_copies(self.call.q, config.q, self.smem, self.index, threads)
+        )
+
     def _prepare(self, mainloop: Mainloop) -> None:
         """A pair's allocation needs both blocks to have started. Mosaic GPU's prologue waits for that."""
-        tensor_memory.allocate(self._control + PARKING_BYTES, self.config.blocks)
         of_rings = (each for ring in self.rings for each in ring.barriers)
         every = [self._q_is_ready, *of_rings, *mainloop.barriers]
 
-        @pl.when(self.lane == 0)
-        def _() -> None:
+        def initialise() -> None:
             for barriers in every:
                 barriers.initialise()
             mbarrier.fence_initialisation()
 
-    def _each_pass(self, parked: Parked[Work], body: Callable[[Fetch, Index], Predicate | None]) -> None:
+        @pl.when(self._multiplies)
+        def _() -> None:
+            tensor_memory.allocate(self._control + PARKING_BYTES, self.config.blocks)
+            pl.when(self.lane == 0)(initialise)
+
+    def _free(self) -> None:
+        pl.when(self._multiplies)(lambda: tensor_memory.free(self._tmem(), self.config.blocks))
+
+    def _attend(self, mainloop: Mainloop, work: Work, done: _Done, *, last: bool) -> Index:
+        """Returns the KV tiles that are then done. The jobs need not join again after the `last`."""
+        config, groups, warp = self.config, self.config.softmax_groups, self.warp
+        if combine := self._combine(work):
+            combine.prepare()
+        work = work.checked(self.call, config.block_kv, self.index, (groups + 2) * WARPS)
+        parked = Parked.store(work, self._control, self.index)
+        self._meet()
+
+        def job(name: str, body: Callable[[Mainloop, Parked[Work], _Done], Index]) -> Callable[[], Index]:
+            def start() -> Index:
+                if groups > 1:
+                    action = "increase" if name == "softmax" else "decrease"
+                    plgpu.set_max_registers(_REGISTERS[name], action=action)
+                kv_tiles = body(mainloop, parked, done)
+                if last and name == "products":
+                    self._free()
+                return kv_tiles
+
+            return start
+
+        others = job("gather", self._gather), job("products", self._products)
+        return lax.cond(
+            warp < groups * WARPS,
+            job("softmax", self._softmax),
+            lambda: lax.cond(warp < (groups + 1) * WARPS, *others),
+        )
+
+    def _each_pass(
+        self, parked: Parked[Work], done: _Done, body: Callable[[Fetch, Index], Predicate | None]
+    ) -> Index:
         """One for all the tokens, and if that is spoiled one for each. The whole block meets after each."""
 
         def one_pass(token: Index | None, done: Index) -> tuple[Index, Index]:
             def fetch() -> Work:
                 return parked.load() if token is None else parked.load().only(token)
 
-            spoiled = body(fetch, done)
+            spoiled, following = body(fetch, done), jnp.int32(-1)
             if token is None:
                 self._meet()
-                return jnp.int32(-1), done
-            spoiled = self._meet_and_tell(jnp.bool_(False) if spoiled is None else spoiled)
-            following = fetch().token_after(self.call, spoiled, self._all_jobs)
+            else:
+                spoiled = self._meet_and_tell(jnp.bool_(False) if spoiled is None else spoiled)
+                following = fetch().token_after(self.call, spoiled, self._all_jobs)
             return following, done + fetch().tiles.count
 
         if not self.call.hides_within_a_sequence:
-            one_pass(None, jnp.int32(0))
-            return
+            return one_pass(None, done.kv_tiles)[1]
 
         def again(state: tuple[Predicate, Index, Index]) -> tuple[Predicate, Index, Index]:
             token, done = one_pass(*state[1:])
             return token >= 0, token, done
 
-        lax.while_loop(lambda state: state[0], again, (jnp.bool_(True), jnp.int32(-1), jnp.int32(0)))
+        return lax.while_loop(lambda state: state[0], again, (jnp.bool_(True), jnp.int32(-1), done.kv_tiles))[
+            2
+        ]
 
-    def _softmax(self, mainloop: Mainloop, parked: Parked[Work]) -> None:
+    def _softmax(self, mainloop: Mainloop, parked: Parked[Work], done: _Done) -> Index:
         tmem = tensor_memory.of_warp(self._tmem(), self.warp)
         ptx.wait_for_copies(in_flight=0)
         mainloop.prepare_q(tmem)
         ptx.fence_for_wgmma()
-        self._q_is_ready.arrive(jnp.int32(0))
-        self._each_pass(parked, functools.partial(mainloop.attend, tmem))
+        self._q_is_ready.arrive(done.work_tiles)
+        kv_tiles = self._each_pass(parked, done, functools.partial(mainloop.attend, tmem))
         if combine := self._combine(work := parked.load()):
             output, part = self._output(work), (div(self.warp, WARPS), self.config.softmax_groups)
             combine.run(functools.partial(output.each_vector, part=part), output.store)
+        return kv_tiles
 
-    def _products(self, mainloop: Mainloop, parked: Parked[Work], multiplies: Predicate) -> None:
-        def multiply(work: Work, done: Index) -> None:
-            self._q_is_ready.wait(jnp.int32(0))
+    def _products(self, mainloop: Mainloop, parked: Parked[Work], done: _Done) -> Index:
+        def multiply(work: Work, first: Index) -> None:
+            self._q_is_ready.wait(done.work_tiles)
             tensor_memory.acquire()
-            mainloop.multiply(self._tmem(), work, done)
+            mainloop.multiply(self._tmem(), work, first)
 
-        def relay(work: Work, done: Index) -> None:
+        def relay(work: Work, first: Index) -> None:
             (ring,) = self.rings
-            pl.when(self.lane == 0)(lambda: pl.loop(done, done + work.tiles.count)(ring.relay))
+            pl.when(self.lane == 0)(lambda: pl.loop(first, first + work.tiles.count)(ring.relay))
 
-        def one_pass(work: Fetch, done: Index) -> None:
-            @pl.when(multiplies)
+        def one_pass(work: Fetch, first: Index) -> None:
+            @pl.when(self._multiplies)
             def _() -> None:
                 if self.config.blocks == 1:
-                    multiply(work(), done)
+                    multiply(work(), first)
                 else:
-                    lax.cond(self.rank == 0, lambda: multiply(work(), done), lambda: relay(work(), done))
+                    lax.cond(self.rank == 0, lambda: multiply(work(), first), lambda: relay(work(), first))
                     ptx.sync_warp()
 
-        self._each_pass(parked, one_pass)
-        pl.when(multiplies)(lambda: tensor_memory.free(self._tmem(), self.config.blocks))
+        return self._each_pass(parked, done, one_pass)
 
-    def _gather(self, mainloop: Mainloop, fetch: Fetch, done: Index) -> None:
-        call, config, rows, work = self.call, self.config, self.config.block_kv // WARPS, fetch()
-        keys = work.queries.table_start, work.rows.kv_head, *work.key_range(call, config.block_kv)
-        first_row, in_a_gap = rem(self.warp, WARPS) * rows, gaps(call.meta, call.mask, work.readers(call))
-        gather = WarpGather(call.meta, call.cache, *keys, first_row, rows, self.lane, in_a_gap)
-        kv_pipeline.fill(self.rings, gather, config.reader, mainloop.each_piece, work.tiles, done)
+    def _gather(self, mainloop: Mainloop, parked: Parked[Work], done: _Done) -> Index:
+        call, config, rows = self.call, self.config, self.config.block_kv // WARPS
+
+        def one_pass(fetch: Fetch, first: Index) -> None:
+            work = fetch()
+            keys = work.queries.table_start, work.rows.kv_head, *work.key_range(call, config.block_kv)
+            first_row, in_a_gap = rem(self.warp, WARPS) * rows, gaps(call.meta, call.mask, work.readers(call))
+            gather = WarpGather(call.meta, call.cache, *keys, first_row, rows, self.lane, in_a_gap)
+            kv_pipeline.fill(self.rings, gather, config.reader, mainloop.each_piece, work.tiles, first)
+
+        return self._each_pass(parked, done, one_pass)
 
     def _meet(self) -> None:
         """Of the block, or of the pair."""
@@ -371,6 +421,10 @@ class Thread:
         pl.when(self.index == 0)(lambda: cluster.store(cluster.in_block(self.rank ^ 1, vote), own))
         self._meet()
         return holds | (ptx.load(vote, 1, jnp.int32)[0] != 0)
+
+    @property
+    def _multiplies(self) -> Predicate:
+        return self.warp == (self.config.softmax_groups + 1) * WARPS
 
     @property
     def _all_jobs(self) -> ptx.Meeting:

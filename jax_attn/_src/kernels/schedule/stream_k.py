@@ -18,7 +18,7 @@ from jax_attn._src.kernels.blocks import topk
 from jax_attn._src.kernels.blocks.mask import with_bounds
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.sequences import Sequences
-from jax_attn._src.kernels.blocks.split_kv import SplitInfo
+from jax_attn._src.kernels.blocks.split_kv import Partials, SplitInfo
 from jax_attn._src.kernels.ops.refs import Index
 from jax_attn._src.kernels.schedule.work import Search, Tiling, WorkTile
 from jax_attn._src.scheduler.stream_k import MAX_SHARES, MAX_TILES, Quota
@@ -39,15 +39,21 @@ class StreamK:
     ranges: int
     max_splits: int
     exact: bool = False  # The caller chose the number of splits.
+    overhead: int = 0  # What a work tile costs beside its keys, in KV tiles. These places follow its last.
 
     @classmethod
-    def plan(cls, call: Call, tiling: Tiling, resident_blocks: int) -> "StreamK":
+    def plan(
+        cls, call: Call, tiling: Tiling, resident_blocks: int, cluster: int = 1, overhead: int = 0
+    ) -> "StreamK":
+        """The blocks of a `cluster` go side by side."""
         total_q, batch, head_tiles = (
             call.q.shape[0],
             call.meta.batch,
             call.cache.kv_heads * pl.cdiv(call.group, tiling.heads),
         )
-        side_by_side = math.gcd(head_tiles, _SIDE_BY_SIDE, pl.next_power_of_2(resident_blocks // 8 or 1))
+        side_by_side = math.gcd(
+            head_tiles, _SIDE_BY_SIDE, pl.next_power_of_2(max(resident_blocks // 8, cluster))
+        )
         repeats = head_tiles // side_by_side
         work_tiles = max_query_tiles(total_q, batch, tiling.tokens) * repeats
         # Under a window, a tree's deepest node may be far from its last, and the keys of both are read.
@@ -60,17 +66,24 @@ class StreamK:
         splits = min(call.num_splits or pl.cdiv(max_cost, tiling.min_tiles_per_split), max_cost)
         if call.meta.topk is not None and call.num_splits:  # Each of a prompt's tokens would leave partials.
             splits = min(splits, max(MAX_SHARES // (to_split * side_by_side), 1))
-        if splits == 1 or call.batch_invariant or work_tiles * max_cost >= MAX_TILES:
+        if splits == 1 or call.batch_invariant or work_tiles * (max_cost + overhead) >= MAX_TILES:
             return cls(tiling, side_by_side, repeats, unsplit, max_splits=1)
         if call.num_splits is not None:
             ranges = to_split * splits
             return cls(tiling, side_by_side, repeats, ranges, min(ranges, max_cost), exact=True)
-        ranges = min(work_tiles * splits, resident_blocks // side_by_side)
-        return cls(tiling, side_by_side, repeats, ranges, min(ranges, splits + 1))
+        splits += pl.cdiv(overhead, tiling.min_tiles_per_split)
+        ranges = min(work_tiles * splits, max(resident_blocks // side_by_side, 1))
+        return cls(tiling, side_by_side, repeats, ranges, min(ranges, splits + 1), overhead=overhead)
 
     @property
     def blocks(self) -> int:
         return self.ranges * self.side_by_side
+
+    def declare_partials(self, call: Call) -> Partials | None:
+        if self.max_splits == 1:
+            return None
+        rows = self.tiling.tokens * self.tiling.heads
+        return Partials.declare(2 * self.blocks, self.max_splits, rows, call.cache.v_head_dim)
 
     def for_each[T](
         self,
@@ -96,7 +109,7 @@ class StreamK:
                 quota.ranges_of(start, cost) if self.max_splits > 1 else _unsplit(start, quota)
             )
             first_block = first_range * self.side_by_side + rem(block, self.side_by_side)
-            split = SplitInfo(number - first_range, splits, first_block, self.side_by_side)
+            split = SplitInfo(number - first_range, splits, first_block, jnp.int32(self.side_by_side))
 
             def own_part() -> T:
                 first = jnp.where(split.index == 0, jnp.int32(0), place - start)
@@ -123,8 +136,8 @@ class StreamK:
     def _skipped(self, call: Call, sequences: Sequences, seq: Index, distance: Index) -> tuple[Index, Index]:
         """The work tiles that need no visit on the way so far into a sequence, and their cost."""
         if call.meta.topk is None:
-            skipped = jnp.where(sequences.is_padding(seq), distance, jnp.int32(0))  # Its tiles cost 1 each.
-            return skipped, skipped
+            skipped = div(jnp.where(sequences.is_padding(seq), distance, jnp.int32(0)), self._keyless_cost)
+            return skipped, skipped * self._keyless_cost
         each = self._token_cost(call, sequences, jnp.clip(seq, 0, len(sequences) - 1))
         skipped = lax.div(distance, each)
         return skipped, skipped * each
@@ -145,7 +158,11 @@ class StreamK:
 
     def _cost(self, call: Call, queries: QueryTile) -> Index:
         """Where nothing is split, each work tile gets a block, and the hardware balances them."""
-        return self._kv_tiles(call, queries).cost if self.max_splits > 1 else jnp.int32(1)
+        return self._kv_tiles(call, queries).cost + self.overhead if self.max_splits > 1 else jnp.int32(1)
+
+    @property
+    def _keyless_cost(self) -> int:
+        return 1 + self.overhead if self.max_splits > 1 else 1
 
     def _token_cost(self, call: Call, sequences: Sequences, seq: Index) -> Index:
         """Under top-k, of any work tile of this sequence."""
@@ -159,7 +176,7 @@ class StreamK:
         if call.meta.topk is not None:
             return tiles * self.repeats * self._token_cost(call, sequences, seq)
         keyless = jnp.where(sequences.is_padding(seq), tiles, jnp.int32(0))
-        return lax.fori_loop(keyless, tiles, add, keyless * self.repeats)
+        return lax.fori_loop(keyless, tiles, add, keyless * (self.repeats * self._keyless_cost))
 
 
 def _unsplit(start: Index, quota: Quota) -> tuple[Index, Index]:
