@@ -1,6 +1,7 @@
 """The way into the kernels, for a call with queries and for an append alone, which has no query heads."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -38,6 +39,14 @@ def variant(call: Call, target: Target) -> tuple[object, ...]:
         config = mla_sm100.Config.of(call, target)
         return name, config.blocks, config.streams
     return name, name == select.name_of(decode_sm80) and bool(decode_sm80.Config.of(call, target).prompts)
+
+
+def for_a_sample(call: Call, target: Target) -> Target:
+    """On a whole card, no block of a small call would take a second work tile as it does in a large one."""
+    streams = (
+        kernel_name(call, target) == select.name_of(mla_sm100) and mla_sm100.Config.of(call, target).streams
+    )
+    return dataclasses.replace(target, num_sms=6) if streams else target
 
 
 def attend(call: Call, target: Target) -> select.Results:

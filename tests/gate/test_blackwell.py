@@ -76,6 +76,6 @@ def test_the_options_and_sizes_on_every_assembler(jax, call):
 
 @pytest.mark.full
 def test_the_pairs_of_a_long_prompt_fit_the_grid():
-    (kernel,) = program.kernels(NEWEST_JAX, on_b200(total_q=2**17, q_heads=128, **LATENT))
+    kernel, _ = program.kernels(NEWEST_JAX, on_b200(total_q=2**17, q_heads=128, **LATENT))
     request = host.evaluate(kernel.host, [0] * 16)
     assert request.cluster == (2, 1, 1) and request.grid[0] >= 2**18  # CUDA's other axes end at 65,535.

@@ -56,6 +56,7 @@ def _refusal(
             small, backward = sample.for_gradients(call), backward._replace(splits=min(backward.splits, 2))
         else:
             small = sample.shrunk(call, functools.partial(launch.variant, target=target))
+            target = launch.for_a_sample(small, target)
         key = _key(small, target, backward, device)
         if key not in _REFUSALS:
             fault = _fault(small, target, backward, key)

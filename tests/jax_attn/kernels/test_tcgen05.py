@@ -21,7 +21,8 @@ full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 def check(case, kernel="prefill", **settings):
     """Gives the launch that attends."""
-    *_, launch = emulator.check(case, "B200", kernel=kernel, **{"num_sms": 16} | settings)
+    launches = emulator.check(case, "B200", kernel=kernel, **{"num_sms": 16} | settings)
+    (launch,) = (each for each in launches if each.name == f"paged_{kernel}")
     assert any(opcode.startswith("tcgen05.mma") for opcode in launch.by_opcode)
     return launch
 
@@ -132,7 +133,7 @@ DRAFTS = dataclasses.replace(MLA, q_lens=(9, 0, 4), q_heads=21)
 # Each with the blocks that share a product.
 LATENT = {
     "128-heads": (2, MLA, {"append": True}),
-    "64-heads": (1, MLA, {"q_heads": 64, "page_size": 12}),
+    "64-heads": (1, MLA, {"q_heads": 64, "page_size": 12, "num_splits": 3}),
     "drafts-from-the-packed-pool": (2, DRAFTS, {"packed_latent": True, "dtype": "float16"} | SCORES),
     "few-drafts-from-the-packed-pool": (1, DRAFTS, {"q_heads": 12, "packed_latent": True}),
     "no-rotary-channels": (2, DRAFTS, INT8 | {"head_dim": 512, "page_size": 1, "key_range": "scattered"}),
@@ -150,7 +151,10 @@ def test_mla(number, name):
     blocks, case, fields = LATENT[name]
     case, jax = dataclasses.replace(case, **fields), JAX_VERSIONS[-1 - number % len(JAX_VERSIONS)]
     launch = check(case, "mla", jax=jax)
-    assert arrivals(launch) and launch.cluster == (blocks, 1, 1)
+    partials = (
+        n for name, n in zip(launch.arguments, launch.bytes_written, strict=True) if "float32" in name
+    )
+    assert max(partials) > 2**14 and launch.cluster == (blocks, 1, 1)  # The keys were split.
     for seed, bits in enumerate(RISES[2:5], 1):
         check(dataclasses.replace(case, edits=(rising(bits), *options.GARBAGE)), "mla", seed=seed, jax=jax)
 
@@ -179,9 +183,9 @@ def test_a_block_takes_a_range_of_a_steps_work_tiles(name):
 
 @pytest.mark.full
 def test_empty_slots_are_shared_out_as_the_work_that_they_are():
-    """Each has Q to load and zeros to store. Were it only a KV tile, a pair would get 14 of them."""
+    """A block stores 64 KiB for each of at most 8, and a partial. By KV tiles alone, one would get 14."""
     launch = check(padded((2048, *[0] * 23), 2048, **options.MLA, q_heads=128), "mla", num_sms=8, meter=True)
-    assert max(rounds["stored"].sum() for rounds in launch.meter.blocks) < 9 * 64 * 512 * 2
+    assert max(rounds["stored"].sum() for rounds in launch.meter.blocks) < (8 + 2) * 2**16 + 2**13
 
 
 def a_hidden_nan(heads):

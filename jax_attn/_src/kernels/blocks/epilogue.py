@@ -14,7 +14,7 @@ from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.core.scores import ScoreParams
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.softmax import RowState
-from jax_attn._src.kernels.blocks.split_kv import Combine
+from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
 from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, VECTORS_APART, Real, SmemAddress
@@ -74,7 +74,7 @@ class Output:
         return jax.ShapeDtypeStruct((*rows, call.cache.v_head_dim), call.out_dtype), lse
 
     def each_vector(
-        self, visit: Callable[[Index, Index], None], part: tuple[Index, int] | None = None
+        self, visit: Callable[[Index, Index], None], part: tuple[Index, Index | int] | None = None
     ) -> None:
         """Shares out the rows and their channels among the block's threads, or the ith `part` of n."""
         across, (first, step) = self.out_ref.shape[-1] // VECTOR, part or (jnp.int32(0), 1)
@@ -96,6 +96,17 @@ class Output:
         ptx.store_vectors(target, out, dtype)
         if (lse_ref := self.lse_ref) is not None:
             pl.when(channel == 0)(lambda: ptx.store(Pointer(lse_ref).plus(vector, 4), [lse]))
+
+    def combine(self, partials: Partials, split: SplitInfo, part: tuple[Index, Index | int]) -> None:
+        """Stores that `part` of the rows, from the partials that an earlier launch left."""
+
+        def visit(row: Index, channel: Index) -> None:
+            def load(member: Index) -> RowState:
+                return partials.load(jnp.int32(0), split.partial(member), row, channel)
+
+            self.store(row, channel, partials.combined(load, split.count))
+
+        self.each_vector(visit, part)
 
     def send(self, combine: Combine | None, row: Index, channel: Index, state: RowState) -> None:
         """Of a row's state over this block's keys: to a partial if other blocks have the rest."""

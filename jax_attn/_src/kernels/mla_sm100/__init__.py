@@ -48,7 +48,9 @@ class Config(block.Config):
         paired = tuned.pairs and call.group > 1 and tokens * call.group > ROWS
         config = cls(*shared, *(Paired if paired else Alone).shared_memory(head_dim), blocks=1 + paired)
         # A sequence's several query tiles had better run side by side, so that L2 serves their keys.
-        return dataclasses.replace(config, streams=tokens <= config.tiling.tokens)
+        streams = tokens <= config.tiling.tokens and call.num_splits is None
+        # One block would combine its 64 rows one after another, with a trip to L2 for each.
+        return dataclasses.replace(config, streams=streams, combines=False)
 
 
 def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:

@@ -33,13 +33,7 @@ class Alone(Mainloop):
         return self.thread.own_bytes
 
     def prepare_q(self, tmem: TmemAddress) -> None:
-        self.meet()
-
-        @pl.loop(0, _Q_CHANNELS // LINE_CHANNELS)
-        def _(line: Index) -> None:
-            self.move_q(line, tmem + Q + line * (LINE_CHANNELS // 2))
-
-        tensor_memory.release()
+        self.move_q(tmem, _Q_CHANNELS // LINE_CHANNELS, lambda i: i)
 
     def multiply(self, tmem: TmemAddress, work: Work, done: Index) -> None:
         thread, (ring,), qk = self.thread, self.thread.rings, self.thread.product(ROWS, KEYS, work)

@@ -7,10 +7,11 @@ holds the output, and then Q and the scores.
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jax_attn._src.core.integers import div, rem
 from jax_attn._src.kernels.ops import ptx, tensor_memory
@@ -65,13 +66,19 @@ class Mainloop(block.Mainloop):
     def half(self) -> Index:
         return div(self.thread.warp, ROWS // ptx.LANES)
 
-    def move_q(self, line: Index, target: TmemAddress) -> None:
-        """A line of this thread's row, from shared memory."""
+    def move_q(self, tmem: TmemAddress, count: int, line: Callable[[Index], Index]) -> None:
+        """So many lines of this thread's row, from shared memory. `line` says which is the ith."""
         q = self.thread.config.q
-        start = self.thread.smem + line * q.line_stride
-        chunks = (start + q.offset(self._row, jnp.int32(chunk)) for chunk in range(q.chunks))
-        words = [word for chunk in chunks for word in ptx.load(chunk, CHUNK // 4, jnp.int32)]
-        tensor_memory.store(target, words)
+
+        @pl.loop(0, count)
+        def _(i: Index) -> None:
+            self.meet()  # The first is for the copies. The rest keep ptxas from loading all lines at once.
+            start = self.thread.smem + line(i) * q.line_stride
+            chunks = (start + q.offset(self._row, jnp.int32(chunk)) for chunk in range(q.chunks))
+            words = [word for chunk in chunks for word in ptx.load(chunk, CHUNK // 4, jnp.int32)]
+            tensor_memory.store(tmem + Q + i * len(words), words)
+
+        tensor_memory.release()
 
     def add_values(self, tmem: TmemAddress, turn: Index, done: Index) -> None:
         """In the products' warp. This frees the turn's keys."""
@@ -105,7 +112,7 @@ class Mainloop(block.Mainloop):
             first_key, products = kv_tile * KEYS + half * WORD, self.products(tmem, turn)
             scores = masked_scores(row, products, first_key, tiles.is_on_an_edge(kv_tile))
             own = largest(scores)
-            top = ptx.maximum(own, *self.of_the_other_half([own], _MAXIMA))
+            top = ptx.maximum(own, *self.offer([own], _MAXIMA)())
             statistics = softmax.weigh(softmax.raised(statistics, top, turn > done, wait), scores, store)
             ptx.fence_for_wgmma()
             tensor_memory.release()
@@ -113,7 +120,7 @@ class Mainloop(block.Mainloop):
             return statistics
 
         state = lax.fori_loop(tiles.start, tiles.stop, step, Statistics.empty(row.scale)).state(row.scale)
-        (other_sum,) = self.of_the_other_half([state.row_sum], _SUMS)
+        (other_sum,) = self.offer([state.row_sum], _SUMS)()
         state = dataclasses.replace(state, row_sum=state.row_sum + other_sum)
         thread.wait_for_output(softmax, work(), done)
 
@@ -128,15 +135,22 @@ class Mainloop(block.Mainloop):
         """Of the softmax's threads."""
         ptx.sync_warps(block.WARPS, jnp.int32(0))
 
-    def of_the_other_half(self, values: list[Real], area: int) -> list[Real]:
-        """The `values` of the thread that shares this row. A barrier must pass before `area` is reused."""
+    def offer(self, values: list[Real], area: int) -> Callable[[], list[Real]]:
+        """To the thread that shares this row. The result waits for that one's `values`, and gives them.
+
+        Another barrier must pass before `area` is used again.
+        """
         width = min(len(values), VECTOR)
         own, other = (self.scratch + 4 * width * i for i in (self.thread.index, self.thread.index ^ ROWS))
         offsets = {at: area + 4 * THREADS * at for at in range(0, len(values), width)}
         for at, offset in offsets.items():
             ptx.store(own, values[at : at + width], offset)
-        self.meet()
-        return [x for offset in offsets.values() for x in ptx.load(other, width, jnp.float32, offset)]
+
+        def take() -> list[Real]:
+            self.meet()
+            return [x for offset in offsets.values() for x in ptx.load(other, width, jnp.float32, offset)]
+
+        return take
 
     @property
     def _row(self) -> Index:

@@ -47,6 +47,10 @@ def _rotary_layout(head_dim: int) -> TileLayout:
     return TileLayout(KEYS // 2, 2 * (head_dim - CHANNELS))
 
 
+def _sums(xs: list[Real], ys: list[Real]) -> list[Real]:
+    return [z for x, y in zip(pairs.of(xs), pairs.of(ys), strict=True) for z in pairs.add(x, y)]
+
+
 class Paired(Mainloop):
     @staticmethod
     def shared_memory(head_dim: int) -> tuple[Rings, int]:
@@ -78,14 +82,8 @@ class Paired(Mainloop):
 
     def prepare_q(self, tmem: TmemAddress) -> None:
         lines = _OWN_CHANNELS // LINE_CHANNELS
-        self.meet()
-
-        @pl.loop(0, lines + (self._rotary_channels > 0))
-        def _(i: Index) -> None:
-            line = i + jnp.where(i < lines, self.half, jnp.int32(1)) * lines
-            self.move_q(line, tmem + Q + i * (LINE_CHANNELS // 2))
-
-        tensor_memory.release()
+        count = lines + (self._rotary_channels > 0)
+        self.move_q(tmem, count, lambda i: i + jnp.where(i < lines, self.half, jnp.int32(1)) * lines)
         self.meet()  # Its place is the scratch from here on.
 
     def multiply(self, tmem: TmemAddress, work: Work, done: Index) -> None:
@@ -111,16 +109,13 @@ class Paired(Mainloop):
             pl.when(step >= 0)(lambda: self.add_values(tmem, done + step, done))
 
     def products(self, tmem: TmemAddress, turn: Index) -> list[Real]:
-        starts = [_PARTS + (1 - self.half) * WORD, _PARTS + self.half * WORD]
-        starts += [jnp.int32(_ROTARY_PARTS)] * (self._rotary_channels > 0)
-        to_trade, *kept = (tensor_memory.load(tmem + start, WORD) for start in starts)
+        traded = self.offer(tensor_memory.load(tmem + _PARTS + (1 - self.half) * WORD, WORD), SCRATCH_BYTES)
+        own = tensor_memory.load(tmem + _PARTS + self.half * WORD, WORD)
+        if self._rotary_channels:
+            own = _sums(own, tensor_memory.load(tmem + _ROTARY_PARTS, WORD))
         tensor_memory.release()
         self._loaded.arrive(turn)
-        parts = [*kept, self.of_the_other_half(to_trade, SCRATCH_BYTES)]
-        total = parts[0]
-        for part in parts[1:]:
-            total = [x for a, b in zip(pairs.of(total), pairs.of(part), strict=True) for x in pairs.add(a, b)]
-        return total
+        return _sums(own, traded())
 
     def wait_for_values(self, turn: Index, done: Index) -> None:
         pl.when(turn > done)(lambda: self.thread.rings[0].wait_for_products(turn - 1))

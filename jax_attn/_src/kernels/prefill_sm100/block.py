@@ -45,6 +45,7 @@ from jax_attn._src.kernels.ops.tiles import TileLayout
 from jax_attn._src.kernels.prefill_sm100 import kv_pipeline
 from jax_attn._src.kernels.prefill_sm100.kv_pipeline import Ring
 from jax_attn._src.kernels.prefill_sm100.softmax import RowSoftmax
+from jax_attn._src.kernels.schedule.combine import combined
 from jax_attn._src.kernels.schedule.longest_first import LongestFirst
 from jax_attn._src.kernels.schedule.stream_k import StreamK
 from jax_attn._src.kernels.schedule.work import Tiling, WorkTile
@@ -75,6 +76,7 @@ class Config:
     own_bytes: int = 0
     blocks: int = 1  # or 2, for a pair
     streams: bool = False  # By stream-K. A block with two warpgroups for the softmax cannot.
+    combines: bool = True  # Or else a second launch does.
 
     @property
     def block_kv(self) -> int:
@@ -140,19 +142,28 @@ def run(
         sequences = Sequences.checked(call.meta, call.q.shape[0], thread.lane)
         place = call, sequences, block, thread.lane
         if isinstance(scheduler, StreamK):
-            thread.run_each(mainloop(thread), functools.partial(scheduler.for_each, *place))
+            thread.run_each(mainloop, functools.partial(scheduler.for_each, *place))
         else:
             scheduler.for_own(*place, functools.partial(thread.run_one, mainloop(thread)))
 
-    out, lse, _ = config.card.launch(
+    partials = scheduler.declare_partials(call)
+    if partials and not config.combines:
+        _, rows, channels = partials.accs.shape
+        usual_splits = pl.cdiv(sms, config.blocks * call.meta.batch)
+        partials = Partials.declare_for_later(len(partials), usual_splits, rows, channels)
+    out, lse, partials = config.card.launch(
         kernel,
         name=name,
         blocks=scheduler.blocks,
         cluster=config.blocks,
         warpgroups=config.softmax_groups + 2,
-        out_type=(*Output.declare(call), scheduler.declare_partials(call)),
+        out_type=(*Output.declare(call), partials),
         scratch=ptx.raw_buffer(config.shared_bytes),
     )(call)
+    if partials and not config.combines:
+        out, lse = combined(
+            call, config.card, scheduler, partials, (out, lse), kv_tile.unit(call, config.reader)
+        )
     return out, lse, call.cache
 
 
@@ -178,13 +189,16 @@ class Thread:
         self._attend(mainloop, work, _Done(jnp.int32(0), jnp.int32(0)), last=True)
 
     def run_each(
-        self, mainloop: Mainloop, for_each: Callable[[Callable[[Work, _Done], _Done], _Done], _Done]
+        self,
+        mainloop: Callable[[Thread], Mainloop],
+        for_each: Callable[[Callable[[Work, _Done], _Done], _Done], _Done],
     ) -> None:
         def attend(work: Work, done: _Done) -> _Done:
-            self._start_q(work)
-            return _Done(done.work_tiles + 1, self._attend(mainloop, work, done, last=False))
+            own = dataclasses.replace(self, index=ptx.unforeseen(self.index))
+            own._start_q(work)
+            return _Done(done.work_tiles + 1, own._attend(mainloop(own), work, done, last=False))
 
-        self._prepare(mainloop)
+        self._prepare(mainloop(self))
         for_each(attend, _Done(jnp.int32(0), jnp.int32(0)))
         self._meet()  # There may have been none.
         self._free()
@@ -305,7 +319,7 @@ class Thread:
     def _attend(self, mainloop: Mainloop, work: Work, done: _Done, *, last: bool) -> Index:
         """Returns the KV tiles that are then done. The jobs need not join again after the `last`."""
         config, groups, warp = self.config, self.config.softmax_groups, self.warp
-        if combine := self._combine(work):
+        if config.combines and (combine := self._combine(work)):
             combine.prepare()
         work = work.checked(self.call, config.block_kv, self.index, (groups + 2) * WARPS)
         parked = Parked.store(work, self._control, self.index)
@@ -365,7 +379,7 @@ class Thread:
         ptx.fence_for_wgmma()
         self._q_is_ready.arrive(done.work_tiles)
         kv_tiles = self._each_pass(parked, done, functools.partial(mainloop.attend, tmem))
-        if combine := self._combine(work := parked.load()):
+        if self.config.combines and (combine := self._combine(work := parked.load())):
             output, part = self._output(work), (div(self.warp, WARPS), self.config.softmax_groups)
             combine.run(functools.partial(output.each_vector, part=part), output.store)
         return kv_tiles

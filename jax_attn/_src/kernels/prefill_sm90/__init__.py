@@ -21,7 +21,6 @@ from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.epilogue import Output
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.segments import Segments
-from jax_attn._src.kernels.blocks.softmax import RowState
 from jax_attn._src.kernels.blocks.split_kv import Partials, SplitInfo
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.ops import ptx
@@ -154,15 +153,8 @@ def _combine(
         rows = PackedRows.of(queries, info.kv_head, group, group)
         output = Output(params, out_ref, lse_ref, rows, rem(ptx.thread(), ptx.THREADS), value_unit=1.0)
         split = SplitInfo(jnp.int32(0), info.splits, div(block, workers), 1)
-
-        def combine(row: Index, channel: Index) -> None:
-            def load(member: Index) -> RowState:
-                return partials.load(jnp.int32(0), split.partial(member), row, channel)
-
-            output.store(row, channel, partials.combined(load, info.splits))
-
         part = rem(block, workers) * _COMBINING_WARPGROUPS + lax.axis_index("warpgroup")
-        output.each_vector(combine, (part, workers * _COMBINING_WARPGROUPS))
+        output.combine(partials, split, (part, workers * _COMBINING_WARPGROUPS))
 
     params = ScoreParams(v_scale=call.params.v_scale, sinks=call.params.sinks)
     launch = card.launch(

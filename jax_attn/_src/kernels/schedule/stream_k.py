@@ -39,7 +39,7 @@ class StreamK:
     ranges: int
     max_splits: int
     exact: bool = False  # The caller chose the number of splits.
-    overhead: int = 0  # What a work tile costs beside its keys, in KV tiles. These places follow its last.
+    overhead: int = 0  # What a work tile costs beside its keys, in KV tiles. No split starts there.
 
     @classmethod
     def plan(
@@ -71,8 +71,10 @@ class StreamK:
         if call.num_splits is not None:
             ranges = to_split * splits
             return cls(tiling, side_by_side, repeats, ranges, min(ranges, max_cost), exact=True)
-        splits += pl.cdiv(overhead, tiling.min_tiles_per_split)
-        ranges = min(work_tiles * splits, max(resident_blocks // side_by_side, 1))
+        ranges = min(
+            work_tiles * (splits + pl.cdiv(overhead, tiling.min_tiles_per_split)),
+            max(resident_blocks // side_by_side, 1),
+        )
         return cls(tiling, side_by_side, repeats, ranges, min(ranges, splits + 1), overhead=overhead)
 
     @property
@@ -106,7 +108,9 @@ class StreamK:
             queries = self._query_tile(call, sequences, seq, div(index, self.repeats))
             count, cost = sequences.tiles(seq, self.tiling.tokens), self._cost(call, queries)
             first_range, splits = (
-                quota.ranges_of(start, cost) if self.max_splits > 1 else _unsplit(start, quota)
+                quota.ranges_of(start, cost - self.overhead)
+                if self.max_splits > 1
+                else _unsplit(start, quota)
             )
             first_block = first_range * self.side_by_side + rem(block, self.side_by_side)
             split = SplitInfo(number - first_range, splits, first_block, jnp.int32(self.side_by_side))
