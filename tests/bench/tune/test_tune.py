@@ -160,7 +160,8 @@ def test_every_move_is_a_valid_entry_near_the_first_ones_bytes(tmp_path, card, h
     tuned = dataclasses.asdict(tuning.look_up(card, head_dim))
     for kernel in map(select.name_of, select.KERNELS):
         name, moves = space.ENTRIES[kernel], space.moves(kernel, CARDS[card], head_dim)
-        assert {field for move in moves for field in move} == tuned[name].keys() or kernel.startswith("mla")
+        fields = {field for move in moves for field in move}
+        assert fields == tuned[name].keys() - {"pairs"} or kernel.startswith("mla")  # Only MLA has pairs.
         assert max(size(tuned[name] | move) for move in moves) <= 2 * size(tuned[name])
         entries = {str(number): {name: {"values": move}} for number, move in enumerate(moves)}
         (tmp_path / "table").write_text(json.dumps({"format_version": 3, "head_dim": entries}))
