@@ -46,7 +46,7 @@ def for_a_sample(call: Call, target: Target) -> Target:
     streams = (
         kernel_name(call, target) == select.name_of(mla_sm100) and mla_sm100.Config.of(call, target).streams
     )
-    return dataclasses.replace(target, num_sms=6) if streams else target
+    return dataclasses.replace(target, num_sms=8) if streams else target
 
 
 def attend(call: Call, target: Target) -> select.Results:

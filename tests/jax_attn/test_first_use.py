@@ -119,9 +119,10 @@ def test_the_sample_reaches_blackwells_pairs(tmp_path):
     shapes = {"q": ((64, 128, 576), "bfloat16"), "k_cache": ((5000, 64, 1, 576), "bfloat16"), "v_cache": None}
     shapes |= {"page_table": ((64, 512), "int32"), "kv_lens": ((64,), "int32")}
     run = functools.partial(emulator.call, first_uses, gpu="B200")
-    found, (launched, _) = run(tmp_path / "right", "B200", shapes, {"v_head_dim": 512})
+    found, (launched, combine) = run(tmp_path / "right", "B200", shapes, {"v_head_dim": 512})
     assert found == ([], True, None) and (launched.name, launched.cluster) == ("paged_mla", (2, 1, 1))
-    assert launched.grid == (6, 1, 1)  # Three pairs for seven sequences with keys.
+    assert launched.grid == (8, 1, 1)  # Four pairs for seven sequences with keys.
+    assert combine.name == "paged_combine" and sum(combine.bytes_written)
     edit = without_exponentials("mla")
     (_, has_kernel, refusal), _ = run(tmp_path / "wrong", "B200", shapes, {"v_head_dim": 512}, edit=edit)
     assert not has_kernel and re.search("mla_sm100 failed.* differs from XLA", refusal)

@@ -149,7 +149,7 @@ def run(
     partials = scheduler.declare_partials(call)
     if partials and not config.combines:
         _, rows, channels = partials.accs.shape
-        usual_splits = pl.cdiv(sms, config.blocks * call.meta.batch)
+        usual_splits = call.num_splits or pl.cdiv(sms, config.blocks * call.meta.batch)
         partials = Partials.declare_for_later(len(partials), usual_splits, rows, channels)
     out, lse, partials = config.card.launch(
         kernel,
