@@ -328,8 +328,8 @@ class Thread:
         def job(name: str, body: Callable[[Mainloop, Parked[Work], _Done], Index]) -> Callable[[], Index]:
             def start() -> Index:
                 if groups > 1:
-                    action = "increase" if name == "softmax" else "decrease"
-                    plgpu.set_max_registers(_REGISTERS[name], action=action)
+                    count = _REGISTERS[name]
+                    plgpu.set_max_registers(count, action="increase" if name == "softmax" else "decrease")
                 kv_tiles = body(mainloop, parked, done)
                 if last and name == "products":
                     self._free()
