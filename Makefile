@@ -10,7 +10,7 @@ GATE_PTXAS := 12.8.61 12.9.86 13.0.48 13.0.88 13.5.37
 GATES := $(patsubst %,.venv-gate/%/installed,$(GATE_JAX) $(GATE_PTXAS:%=assemblers/%) disassembler controls)
 WORKERS ?= 2
 
-.PHONY: compare setup gate test test-full test-stacks model lint hardware pack-fa4
+.PHONY: compare setup gate test test-full pytest test-stacks model lint hardware pack-fa4
 
 # The report is written even if parity fails, because it shows where.
 compare: setup
@@ -20,13 +20,14 @@ setup: .venv/installed
 
 gate: $(if $(filter Linux,$(shell uname)),$(GATES))
 
-test: lint gate
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "not full"
+# Lint runs beside the tests, because mypy uses one core.
+test test-full: .venv/installed-dev gate
+	$(MAKE) --no-print-directory -j2 lint pytest $(if $(filter test,$@),MARKS="not full")
 
-test-full: lint gate
-	$(BIN)/pytest -n $(WORKERS) --dist worksteal
+pytest: .venv/installed-dev gate
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal -m "$(MARKS)"
 
-# These files are not named test_*, so the two targets above pass over them.
+# These files are not named test_*, so the targets above pass over them.
 test-stacks: gate $(patsubst %,.venv-stacks/%/installed,sglang-jax levanter tunix)
 	$(BIN)/pytest tests/stacks/engines.py tests/stacks/h100.py
 

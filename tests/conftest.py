@@ -21,7 +21,7 @@ gc.set_threshold(50_000)
 def llvm_passes(request):
     """Nearly every call is compiled to run once, so LLVM's passes are off, also in commands. XLA's stay on.
 
-    They are on in a module that is marked `optimised`, and in the gate's and the emulator's workers.
+    They are on in a module that is marked `optimised`, and for the kernels and all that the gate compiles.
     """
     import jax
 

@@ -3,25 +3,32 @@
 import dataclasses
 
 import cloudpickle
+from jax import config
 
 from jax_attn import Pallas
 from jax_attn._tools import CARDS, Candidate
 from tests.gate import environments, worker
 
 NEWEST_JAX = environments.JAX_VERSIONS[-1]
+_NO_LLVM_PASSES = "jax_disable_most_optimizations"  # for the code round the kernels, as the caller has it
 
 
 def call(function, /, *args, jax=NEWEST_JAX, **settings):
     """Gives `function(*args)` and the launches. Closures will do, which a case's edits are."""
-    return cloudpickle.loads(worker.call(jax, _serve, cloudpickle.dumps((function, args, settings))))
+    request = cloudpickle.dumps((function, args, settings, config.read(_NO_LLVM_PASSES)))
+    return cloudpickle.loads(worker.call(jax, _serve, request))
 
 
 def _serve(request):
     from tests.emulator.lowering import emulated
 
-    function, args, settings = cloudpickle.loads(request)
-    with emulated(**settings) as launches:
-        result = function(*args)
+    function, args, settings, no_passes = cloudpickle.loads(request)
+    config.update(_NO_LLVM_PASSES, no_passes)
+    try:
+        with emulated(**settings) as launches:
+            result = function(*args)
+    finally:
+        config.update(_NO_LLVM_PASSES, False)
     return cloudpickle.dumps((result, launches))
 
 

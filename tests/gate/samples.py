@@ -139,4 +139,3 @@ _LEFT_OUT = (
     ],
 )
 ON_HOPPER, ON_MMA_CARDS = list(_on_hopper()), list(map(_off_tcgen05, _on_mma_cards()))
-HOPPERS_ROUTES = list(_hoppers_routes())

@@ -7,7 +7,7 @@ import pytest
 from tests.gate import program
 from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
-from tests.gate.samples import HOPPERS_ROUTES, ON_HOPPER, PACKED_192_128
+from tests.gate.samples import ON_HOPPER, PACKED_192_128
 from tests.gate.sass import count, overlapped_exponentials
 from tests.gate.soundness import assemblers_in_turn, assemblies, assert_sound, sampled
 
@@ -79,7 +79,7 @@ def test_the_gate_sees_a_lost_overlap():
 )
 def test_every_option_and_size(jax, call):
     """Lowering is the dearest stage, so the versions of JAX take turns."""
-    for assembler in ASSEMBLERS if call in HOPPERS_ROUTES else assemblers_in_turn(ON_HOPPER.index(call) // 2):
+    for assembler in assemblers_in_turn(ON_HOPPER.index(call) // 2):
         assert_sound_on_hopper(jax, call, assembler)
 
 
@@ -95,8 +95,12 @@ POOLS = [
 @pytest.mark.parametrize("total_q", [1000, None])
 @pytest.mark.parametrize("head_dim", [32, 64, 80, 96, 128, 192, 256])
 def test_every_head_dim_lowers_with_every_class_of_pool(head_dim, total_q):
-    """Each takes another route through shared memory. The versions of JAX share the pools between them."""
-    for index, pool in enumerate(POOLS, start=head_dim // 16):
+    """Each takes another route through shared memory. The versions of JAX share the pools between them.
+
+    Decode has one route, so there the head sizes share them too.
+    """
+    pools = POOLS if total_q else [POOLS[head_dim // 48 % len(POOLS)]]
+    for index, pool in enumerate(pools, start=head_dim // 16):
         sizes = {"head_dim": head_dim, "max_pages": 8192 // pool.get("page_size", 64), "batch": 2}
         call = Call(total_q=total_q, append=True, **sizes, **pool)
         assert program.lowering(in_turn(index), call).transfers_out_of_phase == [], call

@@ -16,8 +16,6 @@ from tests.jax_attn.calls import (
     on_both_in_full,
 )
 
-pytestmark = pytest.mark.optimised
-
 
 def step(case):
     return arrays(

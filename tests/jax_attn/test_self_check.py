@@ -20,7 +20,6 @@ from parity._src import bridge, gradient_rule, rule
 from parity._src.cases import field, options
 from tests.jax_attn.calls import DECODE, METADATA, PREFILL, arrays, assert_passes, either_kernel
 
-pytestmark = pytest.mark.optimised
 CHECKED = jax_attn.Pallas(interpret=True, check=True)
 STEP = ("q", "k_cache", "v_cache", "k_new", "v_new", *METADATA)
 step = functools.partial(jax_attn.append_and_attend, return_lse=True, implementation=CHECKED)

@@ -11,7 +11,6 @@ from parity._src import runner
 from parity._src.cases import suites
 from parity._src.commands import run_table
 
-pytestmark = pytest.mark.optimised
 CASES = {case.name: case for name in ("topk", "scaled", "training") for case in suites.SUITES[name]("cpu")}
 QUICK = ("topk/deepseek-decode",)
 ON_XLA = (

@@ -52,6 +52,14 @@ def test_xla_matches_the_reference(case):
     assert result.status == "passed", result.record()
 
 
+def has_a_turn(gpu, number, name, kernel):
+    """Every card has the same decode kernel, so beside the H100 one other group takes each of its batches."""
+    if gpu == "H100" or name.endswith("speculative"):
+        return gpu == "H100"
+    in_the_sample = any(fnmatch(name, pattern) for pattern in SAMPLE[gpu])
+    return in_the_sample or kernel == "prefill" or number // 2 % 2 == (gpu == "L40S")
+
+
 @needs_linux
 @pytest.mark.parametrize(
     ("gpu", "kernel", "cases"),
@@ -59,7 +67,7 @@ def test_xla_matches_the_reference(case):
         sampled(gpu, name, covering.in_turn(gpu, number), *batch)
         for gpu in covering.GPUS
         for number, (name, batch) in enumerate(batches.field_batches().items())
-        if gpu == "H100" or not name.endswith("speculative")
+        if has_a_turn(gpu, number, name, batch[0])
     ],
 )
 def test_the_compiled_kernels_match_the_reference(gpu, kernel, cases):

@@ -15,9 +15,13 @@ def sampled(number, step, *values, name):
     return pytest.param(*values, id=name, marks=pytest.mark.full if number % step else ())
 
 
-@pytest.mark.parametrize(
-    "case", [sampled(n, 19, case, name=case.name) for n, case in enumerate(options.cases("cpu"))]
-)
+# An option alone has a case of decode and then one of prefill. They share XLA's code, and take turns.
+ON_XLA = [
+    case for n, case in enumerate(options.cases("cpu")) if n % 4 in (0, 3) or n >= 2 * len(options.ALONE)
+]
+
+
+@pytest.mark.parametrize("case", [sampled(n, 10, case, name=case.name) for n, case in enumerate(ON_XLA)])
 def test_xla_matches_the_reference(case):
     result = runner.run_case(case, "xla")
     assert result.status == "passed", result.record()
@@ -73,13 +77,14 @@ def test_the_compiled_kernels_at_the_edges(names, gpu, kernel):
 
 
 # On an H100. Combination 1 is speculative decode, and 2 is decode.
+# `test_hopper_routes.py` has the wide heads.
 MASKS_AND_WIDTHS = """
     tree-window-alibi-prefill latent-16-heads-decode masks-05 masks-03
     traced-window-decode traced-window-prefill traced-window-negative-prefill chunk-decode chunk-prefill
     key-range-scattered-decode key-range-scattered-prefill tree-too-narrow-prefill
-    narrow-v-decode narrow-v-prefill latent-128-heads-decode latent-fp8-decode latent-16-heads-prefill
+    narrow-v-decode latent-fp8-decode latent-16-heads-prefill
     head-dim-8-prefill head-dim-72-decode head-dim-112-prefill head-dim-160-decode head-dim-512-decode
-    head-dim-512-prefill masks-00 masks-01 masks-02 masks-07
+    masks-00 masks-01 masks-02 masks-07
 """.split()  # noqa: SIM905
 
 

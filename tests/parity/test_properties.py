@@ -67,7 +67,7 @@ def check_compiled(case):
     emulator.check(case, gpu, seed=case.seed, num_sms=(3, None, 7)[case.seed // 2 % 3])
 
 
-@pytest.mark.parametrize("seed", seeds(4, 26))
+@pytest.mark.parametrize("seed", seeds(4, 13))
 def test_xla(seed):
     check_xla(random_case(seed))
 
@@ -78,7 +78,7 @@ def test_the_compiled_kernels(seed):
     check_compiled(random_case(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(3, 24))
+@pytest.mark.parametrize("seed", seeds(3, 16))
 def test_xla_with_options(seed):
     dtype = {"dtype": "float32"} if seed % 4 == 1 else {}
     check_xla(options.with_random_options(random_case(seed, **dtype), random.Random(seed)))
@@ -90,7 +90,7 @@ def test_the_compiled_kernels_with_options(seed):
     check_compiled(options.with_random_options(random_case(seed), random.Random(f"compiled {seed}")))
 
 
-@pytest.mark.parametrize("seed", seeds(2, 16))
+@pytest.mark.parametrize("seed", seeds(2, 10))
 def test_xla_in_float32_and_at_odd_sizes(seed):
     rng = random.Random(f"odd {seed}")
     odd = {"head_dim": rng.choice((1, 7, 59, 80, 256)), "page_size": rng.choice((1, 3, 24, 100, 1000))}

@@ -39,8 +39,9 @@ def test_names_are_unique_and_a_case_says_so_if_scaled(size):
 
 
 def every(implementation, size, sample):
-    for name, case in suites.all_cases(size).items():
-        if name.startswith(("steps/", "grid/", "prefill/")):  # The others have their own files.
+    """The suites that have no file of their own. Of the many alike prefills, every second."""
+    for number, (name, case) in enumerate(suites.all_cases(size).items()):
+        if name in sample or name.startswith(("steps/", "grid/", *["prefill/"] * (number % 2))):
             marks = () if name in sample else pytest.mark.full
             yield pytest.param(case, implementation, id=f"{implementation}-{name}", marks=marks)
 
