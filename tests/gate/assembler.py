@@ -43,7 +43,7 @@ class Assembly:
     def sass(self):
         """Assemblers that are close often give the same code, and nvdisasm is as slow as they are."""
         key = cache.key(self.architecture, *_sections(self.cubin, b".text", b".debug_line"))
-        return cache.remembered("sass", key, lambda: disassemble(self.cubin, "-g"))
+        return cache.remembered("sass", key, lambda: disassemble(self.cubin, "-g", "--no-dataflow"))
 
     @functools.cached_property
     def code(self):
@@ -109,7 +109,7 @@ def _sections(elf, *prefixes):
 def disassemble(cubin, *flags):
     with tempfile.NamedTemporaryFile() as file:
         pathlib.Path(file.name).write_bytes(cubin)
-        return _run(environments.nvdisasm(), "-c", "--no-dataflow", *flags, file.name).stdout
+        return _run(environments.nvdisasm(), "-c", *flags, file.name).stdout
 
 
 def _run(*command, cwd=None):

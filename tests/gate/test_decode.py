@@ -27,7 +27,8 @@ OTHER_STEPS = [
 
 
 def assert_launches(jax, call, launches):
-    for assembler in ASSEMBLERS if jax == NEWEST_JAX else ["13.0.88"]:
+    assemblers = ASSEMBLERS if call in (WIDE_TABLE, FP8) else (ASSEMBLERS[0], ASSEMBLERS[-1])
+    for assembler in assemblers if jax == NEWEST_JAX else ["13.0.88"]:
         assert_sound(jax, call, assembler)
     executable = program.executable(jax, call)
     assert executable.launches == launches

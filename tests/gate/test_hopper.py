@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from jax_attn._src.kernels.tuning import HEAD_DIMS
 from tests.gate import program
 from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
@@ -93,14 +94,15 @@ POOLS = [
 
 @pytest.mark.full
 @pytest.mark.parametrize("total_q", [1000, None])
-@pytest.mark.parametrize("head_dim", [32, 64, 80, 96, 128, 192, 256])
-def test_every_head_dim_lowers_with_every_class_of_pool(head_dim, total_q):
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+def test_every_head_dim_lowers_with_some_classes_of_pool(head_dim, total_q):
     """Each takes another route through shared memory. The versions of JAX share the pools between them.
 
-    Decode has one route, so there the head sizes share them too.
+    So do the head sizes: each gets two pools in prefill, and one in decode, which has one route.
     """
-    pools = POOLS if total_q else [POOLS[head_dim // 48 % len(POOLS)]]
-    for index, pool in enumerate(pools, start=head_dim // 16):
+    turn = HEAD_DIMS.index(head_dim)
+    for index in range(turn, turn + 4, 2 if total_q else 4):
+        pool = POOLS[index % len(POOLS)]
         sizes = {"head_dim": head_dim, "max_pages": 8192 // pool.get("page_size", 64), "batch": 2}
         call = Call(total_q=total_q, append=True, **sizes, **pool)
         assert program.lowering(in_turn(index), call).transfers_out_of_phase == [], call

@@ -7,9 +7,11 @@ from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
 from tests.gate.soundness import assemblies
 
-pytestmark = [needs_linux, pytest.mark.full, pytest.mark.parametrize("jax", JAX_VERSIONS[-2:])]
+pytestmark = [needs_linux, pytest.mark.full]
+on_two_versions = pytest.mark.parametrize("jax", JAX_VERSIONS[-2:])
 
 
+@on_two_versions
 def test_the_layers_of_a_step_share_one_work_list(jax):
     one, three = (
         program.executable(jax, Call(layers=layers, traced=("layer",))).launches for layers in (1, 3)
@@ -32,18 +34,20 @@ def test_the_layers_of_a_step_share_one_work_list(jax):
     ],
     ids=["short-prompt", "head-dim-80", "long-prompt", "mixed-step"],
 )
+@on_two_versions
 def test_prefill_launches_nothing_but_its_kernels(jax, call, kernels):
     assert sorted(program.executable(jax, call).launches) == sorted(f"paged_{name}" for name in kernels)
 
 
 @pytest.mark.parametrize("fields", [{}, {"gpu": "A100"}, {"topk": 8192}], ids=str)
-def test_num_splits_cannot_ask_for_gigabytes(jax, fields):
+def test_num_splits_cannot_ask_for_gigabytes(fields):
     call = Call(total_q=4096, batch=256, q_heads=32, kv_heads=8, max_pages=2048, num_splits=64, **fields)
-    temporaries = program.executable(jax, call).temporary_bytes
+    temporaries = program.executable(JAX_VERSIONS[-1], call).temporary_bytes
     assert temporaries < 160 * 2**20 and (temporaries == 0) == ("topk" in fields)  # Its tokens fill the card.
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@on_two_versions
 def test_a_model_step_copies_and_gathers_no_pool(jax, devices):
     step = model.ModelStep(devices)
     kernels, executable = assemblies(jax, step, ASSEMBLERS[-1]), program.executable(jax, step)

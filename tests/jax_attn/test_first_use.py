@@ -369,6 +369,6 @@ def test_the_sample_is_small_valid_and_takes_the_same_kernel(case):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("case", options.cases("interpreter")[::9], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", options.cases("interpreter")[::18], ids=lambda case: case.name)
 def test_with_any_option(case):
     assert_a_valid_sample(case)

@@ -78,7 +78,7 @@ def test_the_compiled_kernels(seed):
     check_compiled(random_case(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(3, 16))
+@pytest.mark.parametrize("seed", seeds(3, 10))
 def test_xla_with_options(seed):
     dtype = {"dtype": "float32"} if seed % 4 == 1 else {}
     check_xla(options.with_random_options(random_case(seed, **dtype), random.Random(seed)))

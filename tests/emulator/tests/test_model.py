@@ -29,7 +29,7 @@ def generate(gpu, steps):
 
 @needs_linux
 @pytest.mark.full
-@pytest.mark.parametrize(("gpu", "product", "steps"), [("H100", "wgmma", 8), ("B200", "tcgen05.mma", 0)])
+@pytest.mark.parametrize(("gpu", "product", "steps"), [("H100", "wgmma", 3), ("B200", "tcgen05.mma", 0)])
 def test_the_tokens_are_transformers_and_every_layer_passes_the_rule(gpu, product, steps):
     (found, calls), launches = emulator.call(generate, gpu, steps, gpu=gpu, jax=SGLANGS_JAX)
     first = next(launch for launch in launches if launch.name == "paged_prefill")

@@ -42,6 +42,9 @@ ROUTES = {
         MLA | {"q_heads": 64, "topk": 40, "topk_block_size": 3, "packed_latent": True},
     ),
 }
+# These take the same loads from pages of any size, so each gets one.
+GATHERED = dict.fromkeys(("72-40", "scaled-pool", "mla-drafts-fp8", "mla-topk"), 1)
+GATHERED |= dict.fromkeys(("fp8-pool", "mla-chunks-scaled", "mla-topk-packed"), 64)
 QUICK = {("fp8-queries", 64), ("mla-topk", 1)}
 
 
@@ -50,7 +53,7 @@ QUICK = {("fp8-queries", 64), ("mla-topk", 1)}
     [
         pytest.param(name, size, marks=() if (name, size) in QUICK else pytest.mark.full)
         for name in ROUTES
-        for size in (1, 64)
+        for size in ([GATHERED[name]] if name in GATHERED else [1, 64])
     ],
 )
 def test_a_route_is_right_and_takes_no_mma(name, page_size):
