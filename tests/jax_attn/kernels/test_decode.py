@@ -163,6 +163,7 @@ def every_fp8_value(dtype, gpu):
     every = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).astype(np.float32)
     k_new, v_new = every.reshape(256, 2, 128), np.resize(near, (256, 2, 128))
     pool, table, ones = np.zeros((256, 1, 2, 128), dtype), np.arange(256)[:, None], np.ones(256, np.int32)
+    table = np.pad(table, ((0, 0), (0, 1023)))  # Or else each head gets a block, and all wait for all.
     q = np.zeros((256, 2, 128), jnp.bfloat16)
     q[:, 0, 0] = 1
 
