@@ -44,9 +44,7 @@ class Settings:
     # at a time, from all over the grid. What the others would have written is garbage that counts as defined,
     # and a flag that they would have raised is found raised. So no race in global memory is looked for.
     sample: int = 0
-    strict: bool = (
-        True  # Hold to the rules of the ISA that FlashAttention-4 breaks. docs/emulator.md has them.
-    )
+    strict: bool = True  # Hold to the ISA's rules that FlashAttention-4 breaks: see docs/emulator.md.
     edit: Callable[[str], str] | None = None  # of the PTX, to plant a fault
 
 

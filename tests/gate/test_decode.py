@@ -10,7 +10,7 @@ from tests.gate.call import Call
 from tests.gate.environments import ASSEMBLERS, JAX_VERSIONS, needs_linux
 from tests.gate.samples import DECODE, STEPS
 from tests.gate.sass import count
-from tests.gate.soundness import assert_sound, sampled
+from tests.gate.soundness import assemblers_in_turn, assert_sound, sampled
 
 pytestmark = needs_linux
 NEWEST_JAX = JAX_VERSIONS[-1]
@@ -27,7 +27,7 @@ OTHER_STEPS = [
 
 
 def assert_launches(jax, call, launches):
-    assemblers = ASSEMBLERS if call in (WIDE_TABLE, FP8) else (ASSEMBLERS[0], ASSEMBLERS[-1])
+    assemblers = ASSEMBLERS if call in (WIDE_TABLE, FP8) else assemblers_in_turn(0)
     for assembler in assemblers if jax == NEWEST_JAX else ["13.0.88"]:
         assert_sound(jax, call, assembler)
     executable = program.executable(jax, call)

@@ -14,7 +14,7 @@ def matmul(a, b, cluster, **settings):
 
 
 def blackwell_matmul(a, b, **settings):
-    """Each block does its own tile, because cluster launch control is not emulated."""
+    """Each block does its own tile, without cluster launch control."""
     return emulator.call(_blackwell_matmul, a, b, gpu="B200", **settings)
 
 
