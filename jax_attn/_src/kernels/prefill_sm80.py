@@ -271,7 +271,7 @@ class _Thread:
                 one_pass((jnp.bool_(True), lookup))
         thread, work = self._anew(keys.load()), parked.load()
         if combine := thread._combine(work):
-            combine.run(thread._output(work).each_vector, thread._output(work).store)
+            thread._output(work).combine_if_last(combine)
 
     def _pass(
         self, columns: slice, keys: Parked[_Keys], parked: Parked[Work], state: tuple[Predicate, PageLookup]

@@ -14,11 +14,13 @@ from jax_attn._src.core.integers import cdiv, div, rem
 from jax_attn._src.core.scores import ScoreParams
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.softmax import RowState
-from jax_attn._src.kernels.blocks.split_kv import Combine, Partials, SplitInfo
+from jax_attn._src.kernels.blocks.split_kv import Combine, Split
 from jax_attn._src.kernels.jax_private.primitives import Pointer
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, VECTORS_APART, Real, SmemAddress
 from jax_attn._src.kernels.ops.refs import GmemRef, Index, Predicate
+
+_COMBINED_VECTORS = 8  # at most, for a thread at a time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,16 +76,28 @@ class Output:
         return jax.ShapeDtypeStruct((*rows, call.cache.v_head_dim), call.out_dtype), lse
 
     def each_vector(
-        self, visit: Callable[[Index, Index], None], part: tuple[Index, Index | int] | None = None
+        self,
+        visit: Callable[[Index, Index], None],
+        part: tuple[Index, Index | int] | None = None,
+        vectors: int = 1,
     ) -> None:
-        """Shares out the rows and their channels among the block's threads, or the ith `part` of n."""
-        across, (first, step) = self.out_ref.shape[-1] // VECTOR, part or (jnp.int32(0), 1)
+        """Shares out the rows and their channels among the block's threads, or the ith `part` of n.
+
+        A visit is for so many `vectors`, which lie `VECTORS_APART`.
+        """
+        across, (first, step) = self.out_ref.shape[-1] // (vectors * VECTOR), part or (jnp.int32(0), 1)
+
+        def channel(place: Index) -> Index:
+            if vectors == 1:
+                return place * VECTOR
+            lanes = VECTORS_APART // VECTOR
+            return div(place, lanes) * (vectors * VECTORS_APART) + rem(place, lanes) * VECTOR
 
         @pl.loop(first, cdiv(self.rows.count * across, THREADS), step=step)
         def _(turn: Index) -> None:
             vector = turn * THREADS + self.thread
             row = div(vector, across)
-            pl.when(self.rows.has_query(row))(lambda: visit(row, rem(vector, across) * VECTOR))
+            pl.when(self.rows.has_query(row))(lambda: visit(row, channel(rem(vector, across))))
 
     def store(self, row: Index, channel: Index, state: RowState) -> None:
         """Of a row's state over all its keys, the vectors from `channel` on."""
@@ -97,26 +111,36 @@ class Output:
         if (lse_ref := self.lse_ref) is not None:
             pl.when(channel == 0)(lambda: ptx.store(Pointer(lse_ref).plus(vector, 4), [lse]))
 
-    def combine(self, partials: Partials, split: SplitInfo, part: tuple[Index, Index | int]) -> None:
+    def combine(self, split: Split, part: tuple[Index, Index | int], usual_splits: int) -> None:
         """Stores that `part` of the rows, from the partials that an earlier launch left."""
 
         def visit(row: Index, channel: Index) -> None:
-            def load(member: Index) -> RowState:
-                return partials.load(jnp.int32(0), split.partial(member), row, channel)
-
-            self.store(row, channel, partials.combined(load, split.count))
+            self.store(row, channel, split.all_combined(row, channel, usual_splits))
 
         self.each_vector(visit, part)
 
-    def send(self, combine: Combine | None, row: Index, channel: Index, state: RowState) -> None:
+    def combine_if_last(self, combine: Combine, part: tuple[Index, int] | None = None) -> None:
+        """Runs a prefill's `combine`. With many rows, a vector at a time would need dozens of trips to L2."""
+        channels, threads = self.out_ref.shape[-1], THREADS * (part[1] if part else 1)
+        most = next((n for n in range(_COMBINED_VECTORS, 1, -1) if channels % (n * VECTORS_APART) == 0), 1)
+
+        def run(vectors: int) -> None:
+            combine.run(functools.partial(self.each_vector, part=part, vectors=vectors), self.store, vectors)
+
+        if most == 1:
+            run(1)
+        else:
+            lax.cond(self.rows.count * channels <= 2 * threads * VECTOR, lambda: run(1), lambda: run(most))
+
+    def send(self, split: Split | None, row: Index, channel: Index, state: RowState) -> None:
         """Of a row's state over this block's keys: to a partial if other blocks have the rest."""
 
         @pl.when(self.rows.only is None or self.rows.counts(self.rows.token(row)))
         def _() -> None:
-            if combine is None:
+            if split is None:
                 self.store(row, channel, state)
             else:
-                lax.cond(combine.split.count > 1, combine.store_partial, self.store, row, channel, state)
+                lax.cond(split.info.count > 1, split.store_partial, self.store, row, channel, state)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,24 +151,22 @@ class Epilogue:
     buffer: RowBuffer
     smem: SmemAddress
 
-    def run(self, combine: Combine | None) -> None:
+    def run(self, split: Split | None) -> None:
         """Once each warp has stored its rows in the buffer, which is free again when this returns."""
 
         def send(row: Index, channel: Index) -> None:
             copies = (self.buffer.row(self.smem, copy, row) for copy in range(self.buffer.copies))
             state = RowState.combined(*(self.buffer.load(address, channel) for address in copies))
-            self.output.send(combine, row, channel, state)
+            self.output.send(split, row, channel, state)
 
         ptx.sync_block()
         self.output.each_vector(send)
         ptx.sync_block()
 
 
-def store_row(
-    output: Output, combine: Combine | None, row: Index, left: Index | int, state: RowState
-) -> None:
+def store_row(output: Output, split: Split | None, row: Index, left: Index | int, state: RowState) -> None:
     """The epilogue, straight from the registers."""
-    send = functools.partial(output.send, combine, row)
+    send = functools.partial(output.send, split, row)
     in_vectors(output.thread, output.rows.has_query(row), left, state, send)
 
 

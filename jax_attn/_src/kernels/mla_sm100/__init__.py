@@ -18,7 +18,8 @@ from jax_attn._src.kernels.mla_sm100.alone import Alone
 from jax_attn._src.kernels.mla_sm100.mainloop import CHANNELS, ROWS
 from jax_attn._src.kernels.mla_sm100.paired import Paired
 from jax_attn._src.kernels.ops.tiles import TileLayout
-from jax_attn._src.kernels.prefill_sm100 import block
+from jax_attn._src.kernels.prefill_sm100 import kernel
+from jax_attn._src.kernels.prefill_sm100.config import BlockConfig
 
 
 def refusal(call: Call, card: Target) -> str | None:
@@ -37,7 +38,7 @@ def tuning_space(card: Target, head_dim: int) -> list[Mapping[str, int]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(block.Config):
+class Config(BlockConfig):
     @classmethod
     def of(cls, call: Call, card: Target) -> "Config":
         """There are too few exponentials for a polynomial to help."""
@@ -49,9 +50,9 @@ class Config(block.Config):
         config = cls(*shared, *(Paired if paired else Alone).shared_memory(head_dim), blocks=1 + paired)
         # A sequence's several query tiles had better run side by side, so that L2 serves their keys.
         streams = tokens <= config.tiling.tokens and call.num_splits is None
-        # One block would combine its 64 rows one after another, with a trip to L2 for each.
+        # Splits are the rule here, and one block would be slow to read 128 KiB from each.
         return dataclasses.replace(config, streams=streams, combines=False)
 
 
 def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
-    return block.run(call, config, Paired if config.blocks == 2 else Alone, "paged_mla")
+    return kernel.run(call, config, Paired if config.blocks == 2 else Alone, "paged_mla")

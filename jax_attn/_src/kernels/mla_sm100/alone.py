@@ -16,8 +16,9 @@ from jax_attn._src.kernels.ops.ptx import Real, SmemAddress
 from jax_attn._src.kernels.ops.refs import Index
 from jax_attn._src.kernels.ops.tensor_memory import InShared, TmemAddress
 from jax_attn._src.kernels.ops.tiles import TileLayout
-from jax_attn._src.kernels.prefill_sm100.block import Rings, Work
+from jax_attn._src.kernels.prefill_sm100.config import Rings
 from jax_attn._src.kernels.prefill_sm100.softmax import WORD
+from jax_attn._src.kernels.prefill_sm100.thread import Work
 
 _SCORES = tensor_memory.COLUMNS - WORD
 _Q_CHANNELS = 2 * (_SCORES - Q)  # The rest stay in shared memory.

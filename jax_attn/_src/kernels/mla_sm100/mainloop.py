@@ -20,9 +20,8 @@ from jax_attn._src.kernels.ops.ptx import THREADS, VECTOR, Packed, Real, SmemAdd
 from jax_attn._src.kernels.ops.refs import Index, Predicate
 from jax_attn._src.kernels.ops.tensor_memory import InShared, TmemAddress
 from jax_attn._src.kernels.ops.tiles import CHUNK, LINE, TileLayout
-from jax_attn._src.kernels.prefill_sm100 import block
-from jax_attn._src.kernels.prefill_sm100.block import Fetch
 from jax_attn._src.kernels.prefill_sm100.softmax import WORD, Statistics, largest, masked_scores
+from jax_attn._src.kernels.prefill_sm100.thread import WARPS, BaseMainloop, Fetch
 
 ROWS, KEYS, CHANNELS = 64, 2 * WORD, 512
 LINE_CHANNELS = LINE // 2
@@ -33,7 +32,7 @@ _WEIGHTS = TileLayout(ROWS, 2 * KEYS)
 _MAXIMA, _SUMS, SCRATCH_BYTES = (_WEIGHTS.size + 4 * THREADS * i for i in range(3))
 
 
-class Mainloop(block.Mainloop):
+class Mainloop(BaseMainloop):
     @property
     @abc.abstractmethod
     def scratch(self) -> SmemAddress: ...
@@ -133,7 +132,7 @@ class Mainloop(block.Mainloop):
 
     def meet(self) -> None:
         """Of the softmax's threads."""
-        ptx.sync_warps(block.WARPS, jnp.int32(0))
+        ptx.sync_warps(WARPS, jnp.int32(0))
 
     def offer(self, values: list[Real], area: int) -> Callable[[], list[Real]]:
         """To the thread that shares this row. The result waits for that one's `values`, and gives them.

@@ -11,7 +11,8 @@ from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.kv_format import Reader
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.ops.tiles import TileLayout
-from jax_attn._src.kernels.prefill_sm100 import block
+from jax_attn._src.kernels.prefill_sm100 import kernel
+from jax_attn._src.kernels.prefill_sm100.config import BlockConfig
 from jax_attn._src.kernels.prefill_sm100.mainloop import ROWS, Mainloop
 
 _MAX_HEAD_DIM = 256
@@ -49,7 +50,7 @@ def tuning_space(card: Target, head_dim: int) -> list[Mapping[str, int]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(block.Config):
+class Config(BlockConfig):
     @classmethod
     def of(cls, call: Call, card: Target) -> "Config":
         """With the widest KV tiles of which two fit, and then as many as do."""
@@ -66,4 +67,4 @@ class Config(block.Config):
 
 
 def run(call: Call, config: Config) -> tuple[Array, Array | None, Cache]:
-    return block.run(call, config, Mainloop, "paged_prefill")
+    return kernel.run(call, config, Mainloop, "paged_prefill")

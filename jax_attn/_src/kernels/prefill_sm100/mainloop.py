@@ -18,16 +18,15 @@ from jax_attn._src.kernels.ops.ptx import LANES, THREADS, Packed
 from jax_attn._src.kernels.ops.refs import Index, Predicate
 from jax_attn._src.kernels.ops.tensor_memory import InShared, TmemAddress
 from jax_attn._src.kernels.ops.tiles import LINE
-from jax_attn._src.kernels.prefill_sm100 import block
-from jax_attn._src.kernels.prefill_sm100.block import WARPS, Fetch, Work
 from jax_attn._src.kernels.prefill_sm100.kv_pipeline import Ring
 from jax_attn._src.kernels.prefill_sm100.softmax import WORD, Statistics, largest, masked_scores
+from jax_attn._src.kernels.prefill_sm100.thread import WARPS, BaseMainloop, Fetch, Work
 
 ROWS = tensor_memory.LANES
 BUFFERS, BUFFER_COLUMNS = 2, 128
 
 
-class Mainloop(block.Mainloop):
+class Mainloop(BaseMainloop):
     @property
     def barriers(self) -> list[Barriers]:
         return [each for tile in range(self._query_tiles) for each in self._barriers(tile)]

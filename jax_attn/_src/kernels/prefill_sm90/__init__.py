@@ -21,7 +21,7 @@ from jax_attn._src.kernels.blocks import kv_tile
 from jax_attn._src.kernels.blocks.epilogue import Output
 from jax_attn._src.kernels.blocks.pack_gqa import PackedRows
 from jax_attn._src.kernels.blocks.segments import Segments
-from jax_attn._src.kernels.blocks.split_kv import Partials, SplitInfo
+from jax_attn._src.kernels.blocks.split_kv import Partials, Split, SplitInfo
 from jax_attn._src.kernels.cards import Target
 from jax_attn._src.kernels.ops import ptx
 from jax_attn._src.kernels.ops.refs import Index
@@ -106,9 +106,8 @@ def launch(
     planner = Planner.of(call, pack, tuned, max(card.num_sms // pack.slices, 1))
     scheduler, infos = planner.plan(call, card)
     if infos is not None and partials is None:
-        usual_splits = pl.cdiv(scheduler.blocks, planner.query_tiles * call.cache.kv_heads)
         sizes = pack.tokens * call.group, call.cache.v_head_dim
-        partials = Partials.declare_for_later(2 * scheduler.blocks, usual_splits, *sizes)
+        partials = Partials.declare_for_later(2 * scheduler.blocks, *sizes)
     if isinstance(partials, Segments) and infos is None:
         partials = dataclasses.replace(partials, counts=None)
     q = jnp.pad(call.q, ((0, 0), (0, 0), (0, config.columns - head_dim)))
@@ -132,15 +131,21 @@ def launch(
     if isinstance(partials, Segments):
         out, lse = partials.combined(call, card, out, lse, value_unit=1.0)
     elif infos is not None and partials is not None:
-        out, lse = _combine(call, card, out, lse, partials, infos)
+        usual_splits = pl.cdiv(scheduler.blocks, planner.query_tiles * call.cache.kv_heads)
+        out, lse = _combine(call, card, (out, lse), partials, infos, usual_splits)
     return out[..., : call.cache.v_head_dim], lse, call.cache
 
 
 def _combine(
-    call: Call, card: Target, out: Array, lse: Array | None, partials: Partials, infos: Records[CombineInfo]
+    call: Call,
+    card: Target,
+    results: tuple[Array, Array | None],
+    partials: Partials,
+    infos: Records[CombineInfo],
+    usual_splits: int,
 ) -> tuple[Array, Array | None]:
     """Fills in the rows of the work tiles that were split, in place, with several blocks for each."""
-    (out_ref, lse_ref), group, (_, rows, channels) = kernel_refs((out, lse)), call.group, partials.accs.shape
+    (out_ref, lse_ref), group, (_, rows, channels) = kernel_refs(results), call.group, partials.accs.shape
     turns = pl.cdiv(rows * channels, ptx.VECTOR * ptx.THREADS * _COMBINING_WARPGROUPS)
     workers = min(turns, max(_COMBINING_BLOCKS_PER_SM * card.num_sms // len(infos), 1))
 
@@ -154,7 +159,7 @@ def _combine(
         output = Output(params, out_ref, lse_ref, rows, rem(ptx.thread(), ptx.THREADS), value_unit=1.0)
         split = SplitInfo(jnp.int32(0), info.splits, div(block, workers), 1)
         part = rem(block, workers) * _COMBINING_WARPGROUPS + lax.axis_index("warpgroup")
-        output.combine(partials, split, (part, workers * _COMBINING_WARPGROUPS))
+        output.combine(Split(partials, split), (part, workers * _COMBINING_WARPGROUPS), usual_splits)
 
     params = ScoreParams(v_scale=call.params.v_scale, sinks=call.params.sinks)
     launch = card.launch(
