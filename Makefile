@@ -9,6 +9,8 @@ GATE_JAX := 0.10.2 0.11.2 0.12.1
 GATE_PTXAS := 12.8.61 12.9.86 13.0.48 13.0.88 13.5.37
 GATES := $(patsubst %,.venv-gate/%/installed,$(GATE_JAX) $(GATE_PTXAS:%=assemblers/%) disassembler controls)
 WORKERS ?= 2
+# The tests start many processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: compare setup gate test test-full pytest test-stacks model lint hardware pack-fa4
 

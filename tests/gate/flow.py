@@ -25,9 +25,12 @@ class Product:
 
     at: int
     shape: str
-    inputs: (
-        dict  # registers by role: "A0", "B1", "C63". An operand in shared memory has none, and a zero is None
-    )
+    # Registers by role: "A0", "B1", "C63". An operand in shared memory has none, and a zero is None.
+    inputs: dict
+
+    @property
+    def form(self):
+        return self.shape, frozenset(self.inputs)
 
 
 CONSTANT, UNDEFINED = "a constant", "nothing"
@@ -90,4 +93,4 @@ class Flow:
                     uses.append((writer, instruction.copies[result]))
                 else:
                     found.add((writer, result))
-        return found
+        return frozenset(found)

@@ -7,6 +7,7 @@ both. Where the assembler has merged a PTX instruction away, the arithmetic that
 It does not check the arithmetic itself, nor the descriptors of operands in shared memory.
 """
 
+import collections
 import functools
 
 from tests.gate import ptx_code, sass
@@ -17,18 +18,14 @@ _OPAQUE = ("ld", "wgmma", "mma", "shfl", "movmatrix", "ex2")  # Nothing is merge
 
 def faults(ptx, code):
     """`ptx` and `code` are lists of instructions. A wgmma carries no number, so its operands identify it."""
-    comparison = _Comparison(Flow(ptx), Flow(code))
     asked, found = list(ptx_code.products(ptx)), []
-    unmatched = {product.at for product in asked}
+    comparison, unmatched = _Comparison(Flow(ptx), Flow(code), asked), {product.at for product in asked}
     for made in sass.products(code):
-        candidates = [
-            each for each in asked if (each.shape, each.inputs.keys()) == (made.shape, made.inputs.keys())
-        ]
-        matches = [each for each in candidates if not any(comparison.differences(each, made))]
+        matches = comparison.matches(made)
         unmatched -= {each.at for each in matches}
         if not matches:
             nearest = min(
-                (list(comparison.differences(each, made)) for each in candidates),
+                (comparison.differences(each, made) for each in comparison.alike[made.form]),
                 key=len,
                 default=["the PTX has no such product"],
             )
@@ -45,28 +42,49 @@ def _cite(instruction):
 
 
 class _Comparison:
-    def __init__(self, ptx, machine):
-        self.ptx, self.machine = ptx, machine
+    def __init__(self, ptx, machine, asked):
+        self.ptx, self.machine, self.alike = ptx, machine, collections.defaultdict(list)
+        for product in asked:
+            self.alike[product.form].append(product)
         self.expected, self.held = functools.cache(ptx.origins), functools.cache(machine.origins)
+        self.mismatches, self.agreeing = functools.cache(self._mismatches), functools.cache(self._agreeing)
         self.feeding = functools.cache(self._feeding)
         computing = (
             each for each in machine.code if not each.copies and not each.opcode.startswith(sass.PRODUCTS)
         )
         self.survivors = {each.statement for each in computing}
 
+    def matches(self, made):
+        """Many products share an operand, so the search by the first is done once for them all."""
+        (role, held), *rest = ((role, self.held(made.at, each)) for role, each in made.inputs.items())
+        candidates = self.agreeing(made.form, role, held)
+        return [each for each in candidates if all(self._agrees(each, *operand) for operand in rest)]
+
     def differences(self, asked, made):
+        found = []
         for role, register in made.inputs.items():
-            expected, held = self.expected(asked.at, asked.inputs[role]), self.held(made.at, register)
-            if UNDEFINED in expected:  # on a path that never runs, where the register may hold anything
-                expected = expected - {UNDEFINED}
-            else:
-                for origin in held:
-                    if not any(self._stands_for(origin, each) for each in expected):
-                        yield f"R{register} ({role}) may hold {self._describe(origin)}"
-            for origin in expected:
-                if not any(self._stands_for(each, origin) for each in held):
-                    name = origin if origin is CONSTANT else _cite(self.ptx.code[origin[0]])
-                    yield f"R{register} ({role}) never holds {name}"
+            stray, lost = self.mismatches(
+                self.expected(asked.at, asked.inputs[role]), self.held(made.at, register)
+            )
+            found += [f"R{register} ({role}) may hold {self._describe(origin)}" for origin in stray]
+            for origin in lost:
+                name = origin if origin is CONSTANT else _cite(self.ptx.code[origin[0]])
+                found.append(f"R{register} ({role}) never holds {name}")
+        return found
+
+    def _agreeing(self, form, role, held):
+        return [each for each in self.alike[form] if self._agrees(each, role, held)]
+
+    def _agrees(self, asked, role, held):
+        return not any(self.mismatches(self.expected(asked.at, asked.inputs[role]), held))
+
+    def _mismatches(self, expected, held):
+        """What a register may hold and should not, and what it should and never does."""
+        defined = expected - {UNDEFINED}
+        stray = [origin for origin in held if not any(self._stands_for(origin, each) for each in defined)]
+        lost = [origin for origin in defined if not any(self._stands_for(each, origin) for each in held)]
+        # UNDEFINED is on a path that never runs, where the register may hold anything.
+        return [] if UNDEFINED in expected else stray, lost
 
     def _describe(self, origin):
         return (

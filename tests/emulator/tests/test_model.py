@@ -13,6 +13,7 @@ from parity._src.recording import jax_hooks
 from tests import emulator
 from tests.gate.environments import needs_linux
 
+pytestmark = pytest.mark.optimised
 LAYERS = 30
 SGLANGS_JAX = "0.10.2"
 
