@@ -22,6 +22,12 @@ PREFILL = Case(
     name="prefill", kv_lens=(70, 33), q_lens=(9, 20), q_heads=4, kv_heads=2, head_dim=64, page_size=16
 )
 either_kernel = pytest.mark.parametrize("case", [DECODE, PREFILL], ids=lambda case: case.name)
+# The interpreter has one kernel, so its prefill stands for its decode.
+every_route = pytest.mark.parametrize(
+    ("case", "implementation"),
+    [(DECODE, "xla"), (PREFILL, "xla"), pytest.param(PREFILL, "interpret", marks=pytest.mark.full)],
+    ids=["decode-xla", "prefill-xla", "prefill-interpret"],
+)
 
 METADATA = ("page_table", "kv_lens", "cu_q_lens")
 

@@ -11,9 +11,8 @@ from tests.jax_attn.calls import (
     METADATA,
     arrays,
     assert_same_bits,
-    either_kernel,
+    every_route,
     on_both,
-    on_both_in_full,
 )
 
 
@@ -23,8 +22,7 @@ def step(case):
     )
 
 
-@on_both_in_full
-@either_kernel
+@every_route
 def test_gives_the_bits_of_append_and_then_attention(case, implementation):
     arguments = step(case)
     arguments["k_new"] = arguments["k_new"].astype(jnp.float32) / 3  # Cast to the pool's dtype.

@@ -15,7 +15,7 @@ from tests.jax_attn.calls import (
     METADATA,
     arrays,
     assert_same_bits,
-    either_kernel,
+    every_route,
     on_both,
     on_both_in_full,
 )
@@ -73,8 +73,7 @@ def test_a_sequence_in_parts_merges_to_the_whole(implementation):
     np.testing.assert_allclose(lse, want[1], atol=1e-5)
 
 
-@on_both
-@either_kernel
+@every_route
 @pytest.mark.parametrize("layer", [-1, 2])
 @pytest.mark.full
 def test_a_layer_outside_the_cache_gives_nan_and_appends_nothing(case, layer, implementation):

@@ -57,7 +57,6 @@ def step_of(case, fields, implementation):
         full(PREFILL, SCORES, "xla"),
         full(DECODE, SCORES, Pallas(interpret=True, check=True)),
         full(PREFILL, STORAGE | FP8 | {"q_offsets": (0, 9), "batch_invariant": True}, "xla"),
-        full(DECODE, STORAGE | FP8, "interpret"),
         full(PREFILL, SCORES, "interpret"),
         full(PREFILL, STORAGE | FP8, "interpret"),
     ],

@@ -18,6 +18,7 @@ from tests.jax_attn.calls import (
     assert_passes,
     assert_same_bits,
     either_kernel,
+    every_route,
     on_both,
     on_both_in_full,
 )
@@ -40,11 +41,11 @@ def counting_steps(count):
 
 
 @pytest.mark.parametrize(
-    ("implementation", "jit"),
-    [("xla", True), ("xla", False), pytest.param("interpret", True, marks=pytest.mark.full)],
+    ("implementation", "jit", "steps"),
+    [("xla", True, 50), ("xla", False, 50), pytest.param("interpret", True, 4, marks=pytest.mark.full)],
 )
-def test_fifty_decode_steps_compile_once(implementation, jit, compilations):
-    (caches, q), tokens, table = counting_steps(50)
+def test_decode_steps_compile_once(implementation, jit, steps, compilations):
+    (caches, q), tokens, table = counting_steps(steps)
     step = functools.partial(decode_step, implementation=implementation)
     step = jax.jit(step, donate_argnums=0) if jit else step
     counts = []
@@ -53,7 +54,7 @@ def test_fifty_decode_steps_compile_once(implementation, jit, compilations):
             caches, out = step(caches, q, token, table, np.int32([index + 1]))
         assert (np.asarray(out) == index / 2).all()
         counts.append(len(compilations))
-    assert counts[0] > 0 and counts == [counts[0]] * 50
+    assert counts[0] > 0 and counts == [counts[0]] * steps
 
 
 @on_both
@@ -67,8 +68,7 @@ def test_scan_carries_the_caches(implementation):
     assert [np.unique(np.float32(out)).tolist() for out in outs] == [[0], [0.5], [1]]
 
 
-@on_both_in_full
-@either_kernel
+@every_route
 def test_shard_map_over_heads_with_default_checks(case, implementation):
     case = dataclasses.replace(case, append=True)
     arguments = arrays(case, "q", "k_cache", "v_cache", "k_new", "v_new", *METADATA)

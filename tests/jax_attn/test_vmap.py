@@ -59,7 +59,6 @@ def assert_is_a_loop(function, calls, names, looped=None):
         full(DECODE, ("k_scale",), "xla"),
         full(PREFILL, ("cu_q_lens",), "xla"),
         full(PREFILL, ("q", "alibi_slopes"), "interpret"),
-        full(DECODE, ("kv_lens",), "interpret"),
     ],
 )
 def test_attention(case, names, implementation):

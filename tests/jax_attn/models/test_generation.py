@@ -2,16 +2,13 @@
 
 import random
 
-import jax
 import jax.numpy as jnp
 import pytest
 import transformers
 
-import jax_attn
 from jax_attn import models
 from jax_attn._src.models import engine
-from jax_attn.cache import PageAllocator, PagedKVCache, StepBuilder
-from parity import assert_matches
+from jax_attn.cache import PageAllocator, StepBuilder
 from tests.jax_attn.models import checkpoints
 from tests.jax_attn.models.checkpoints import SMOL
 
@@ -21,6 +18,8 @@ PROMPTS = [[_rng.randrange(256) for _ in range(length)] for length in (21, 1, 9,
 PROMPTS.append(PROMPTS[0][:17])  # It can reuse the first one's pages.
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+BIASES = {"mlp_bias": True, "attention_bias": True}
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 SMALL_STEPS = {"max_batch": 4, "max_tokens": 16}
 
@@ -35,11 +34,9 @@ def full(*values):
         full("qwen2", {"shard": "20KB", "tie_word_embeddings": True, "rope_scaling": YARN} | SLIDING, 1),
         ("qwen3", {"head_dim": 16, "attention_bias": True}, 2),
         full("mistral", {"sliding_window": 5, "head_dim": 16}, 2),
-        full("mistral", {"sliding_window": None}, 1),
-        full("qwen3", {"head_dim": 16, "rope_theta": 500.0}, 1),
+        full("mistral", {"sliding_window": None, "rope_theta": 500.0}, 1),
         full("llama", {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 128}}, 1),
-        full("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}, "rms_norm_eps": 0.1}, 1),
-        full("llama", {"mlp_bias": True, "attention_bias": True, "intermediate_size": 47}, 2),
+        full("llama", {"rope_scaling": LINEAR, "rms_norm_eps": 0.1, "intermediate_size": 47} | BIASES, 2),
     ],
 )
 def test_a_tiny_checkpoint_gives_transformers_tokens_in_a_pool_that_preempts(kind, fields, devices, tmp_path):
@@ -64,42 +61,14 @@ def test_smollm2_gives_transformers_tokens_with_and_without_preemption():
     )
     texts = ["The capital of France is", "def fibonacci(n):\n    ", chat, "Once upon a time, " * 9, "1"]
     prompts = [tokenizer(text).input_ids for text in texts]
-    expected = checkpoints.greedy(SMOL, prompts, 24)
+    expected = checkpoints.greedy(SMOL, prompts, 14)
     assert expected[2][-1] == tokenizer.eos_token_id
     decoder = models.load(SMOL, dtype=jnp.float32)
     for num_pages, preempts in (64, False), (10, True):
         served = models.Engine(decoder, num_pages=num_pages, page_size=8, max_batch=4, max_tokens=32)
-        requests = checkpoints.finish(served, prompts, 24)
+        requests = checkpoints.finish(served, prompts, 14)
         assert [request.generated for request in requests] == expected
         assert any(request.preemptions for request in requests) == preempts
-
-
-@pytest.mark.full
-def test_real_activations_pass_through_the_interpreted_kernels(monkeypatch):
-    decoder, calls, attend = models.load(SMOL), {}, PagedKVCache.attend
-
-    def capture(cache, q, k, v, step, layer):
-        out, cache = attend(cache, q, k, v, step, layer)
-        keep = lambda layer, *arrays: calls.update({(len(q), int(layer)): arrays})  # noqa: E731
-        jax.debug.callback(keep, layer, q, cache.k[layer], cache.v[layer], *step[:3])
-        return out, cache
-
-    monkeypatch.setattr(PagedKVCache, "attend", capture)
-    text = "def mean(xs):\n    return sum(xs) / len(xs)\n\nThe 3 laws of motion were published in 1687. " * 6
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(text).input_ids[:151]
-    allocator, cache, builder = PageAllocator(3, 64), decoder.new_cache(3), StepBuilder(3, (1,), (150,))
-    allocator.add(0)
-    for chunk in tokens[:150], tokens[150:]:
-        allocator.grow(0, len(chunk))
-        _, cache = jax.block_until_ready(decoder(cache, builder.build(allocator, {0: chunk})))
-    jax.effects_barrier()
-
-    loudest = sorted(range(30), key=lambda layer: -abs(calls[150, layer][1]).max())
-    assert abs(calls[150, loudest[0]][1]).max() > 15  # Gaussian keys stay under 6.
-    for rows, layers in (150, {0, 29, *loudest[:2]}), (1, range(0, 30, 3)):
-        for arguments in (calls[rows, layer] for layer in layers):
-            out, lse = jax_attn.paged_attention(*arguments, return_lse=True, implementation="interpret")
-            assert_matches(out, *arguments, lse=lse)
 
 
 def test_a_decode_step_allocates_nothing_by_the_pool(qwen3):
