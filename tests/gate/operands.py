@@ -25,7 +25,7 @@ def faults(ptx, code):
         unmatched -= {each.at for each in matches}
         if not matches:
             nearest = min(
-                (comparison.differences(each, made) for each in comparison.alike[made.form]),
+                (comparison.differences(each, made) for each in comparison.alike.get(made.form, ())),
                 key=len,
                 default=["the PTX has no such product"],
             )
@@ -56,6 +56,8 @@ class _Comparison:
 
     def matches(self, made):
         """Many products share an operand, so the search by the first is done once for them all."""
+        if made.form not in self.alike:
+            return []
         (role, held), *rest = ((role, self.held(made.at, each)) for role, each in made.inputs.items())
         candidates = self.agreeing(made.form, role, held)
         return [each for each in candidates if all(self._agrees(each, *operand) for operand in rest)]

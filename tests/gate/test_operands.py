@@ -68,6 +68,13 @@ def listing(*lines):
     return sass.parse("".join(f"{line}\n" if line[-1] == ":" else f"  /*0000*/ {line} ;\n" for line in lines))
 
 
+def test_a_product_that_the_assembler_makes_up_is_named():
+    """It fills an empty commit group with this one, which has no operand in a register."""
+    code = listing("HGMMA.64x8x16.F16 RZ, gdesc[URZ], RZ, !UPT, gsb0", "EXIT")
+    (fault,) = operands.faults(STATEMENTS, code)
+    assert fault.endswith("gsb0: the PTX has no such product")
+
+
 FIRST = "HGMMA.64x16x16.F32.BF16 R24, R4, gdesc[UR8], R24, gsb0"
 SECOND = "HGMMA.64x16x16.F32.BF16 R32, gdesc[UR8], RZ, !UPT, gsb0"
 WAIT, WAIT_FOR_FIRST = "WARPGROUP.DEPBAR.LE gsb0, 0x0", "WARPGROUP.DEPBAR.LE gsb0, 0x1"

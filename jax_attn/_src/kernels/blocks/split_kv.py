@@ -142,7 +142,7 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Combine(Split):
-    """Within the launch. The whole block calls each method."""
+    """Within the launch. The whole block calls `prepare` and `run`."""
 
     thread: Index
     meeting: ptx.Meeting | None = None  # if only some of its warps `run`
