@@ -1,6 +1,5 @@
 """Reads the data flow and the loops of one kernel's SASS, as `nvdisasm -c -g` prints it."""
 
-import itertools
 import re
 
 from tests.gate.flow import Instruction, Product
@@ -129,16 +128,12 @@ def matmul_loops(code):
 
 def loops_with(code, opcodes):
     """The instructions of each innermost loop that holds such an opcode, shortest first."""
-    wanted, exits = (
-        [0, *itertools.accumulate(each.opcode.startswith(prefix) for each in code)]
-        for prefix in (opcodes, "EXIT")
-    )
     spans = [
         range(target, at + 1)
         for at, instruction in enumerate(code)
         for target in instruction.successors
         # A barrier's retry jumps back from behind the EXIT, and is no loop round what lies between.
-        if target <= at and wanted[at + 1] > wanted[target] and exits[at + 1] == exits[target]
+        if target <= at and count(body := code[target : at + 1], opcodes) and not count(body, "EXIT")
     ]
     innermost = [a for a in spans if not any(b != a and b[0] in a and b[-1] in a for b in spans)]
     return sorted((code[span.start : span.stop] for span in innermost), key=len)
