@@ -43,7 +43,7 @@ class _Pass(NamedTuple):
 
 
 def run_one(mainloop: BaseMainloop, work: Work) -> None:
-    jobs = _Jobs(mainloop.thread, mainloop)
+    jobs = _Jobs(mainloop)
     jobs.start_q(work)
     jobs.prepare()
     jobs.attend(work, _Done(jnp.int32(0), jnp.int32(0)), last=True)
@@ -54,11 +54,11 @@ def run_each(
 ) -> None:
     def attend(work: Work, done: _Done) -> _Done:
         thread = dataclasses.replace(mainloop.thread, index=ptx.unforeseen(mainloop.thread.index))
-        own = _Jobs(thread, dataclasses.replace(mainloop, thread=thread))
+        own = _Jobs(dataclasses.replace(mainloop, thread=thread))
         own.start_q(work)
         return _Done(done.work_tiles + 1, own.attend(work, done, last=False))
 
-    jobs = _Jobs(mainloop.thread, mainloop)
+    jobs = _Jobs(mainloop)
     jobs.prepare()
     for_each(attend, _Done(jnp.int32(0), jnp.int32(0)))
     jobs.meet()  # There may have been none.
@@ -67,8 +67,11 @@ def run_each(
 
 @dataclasses.dataclass(frozen=True)
 class _Jobs:
-    thread: Thread
     mainloop: BaseMainloop
+
+    @property
+    def thread(self) -> Thread:
+        return self.mainloop.thread
 
     def start_q(self, work: Work) -> None:
         thread, threads = self.thread, self._groups * THREADS
