@@ -15,8 +15,8 @@ from jax_attn.cache import PagedKVCache, Step
 from parity._src import bridge, runner
 from tests.jax_attn.calls import DECODE, METADATA, PREFILL, arrays, assert_passes
 from tests.jax_attn.test_vmap import compat_calls
+from tests.marks import full
 
-full = functools.partial(pytest.param, marks=pytest.mark.full)
 STRICT = {
     "jax_numpy_rank_promotion": "raise",
     "jax_numpy_dtype_promotion": "strict",

@@ -14,8 +14,8 @@ from jax_attn.cache import PagedKVCache, Step
 from jax_attn.sharding import shard_heads
 from parity._src import bridge
 from tests.jax_attn.calls import DECODE, METADATA, PREFILL, arrays
+from tests.marks import full
 
-full = functools.partial(pytest.param, marks=pytest.mark.full)
 POOLS, NEW = ("k_cache", "v_cache"), ("k_new", "v_new")
 TRACED = {"alibi": "batch", "sinks": True, "kv_scales": "heads", "layers": 2, "append": True}
 

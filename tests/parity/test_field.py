@@ -16,6 +16,7 @@ from tests import emulator
 from tests.emulator import batches, covering
 from tests.gate import worker
 from tests.gate.environments import needs_linux
+from tests.marks import full
 
 pytestmark = pytest.mark.optimised
 on_both = pytest.mark.parametrize("implementation", ["xla", pytest.param("H100", marks=needs_linux)])
@@ -31,10 +32,6 @@ SAMPLE = {
     "A100": ("nan-in-tail-*",),
     "L40S": ("nan-behind-window-decode", "append-padding-prefill"),
 }
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def by_name(size):

@@ -6,12 +6,9 @@ import pytest
 from tests import emulator
 from tests.gate.environments import needs_linux
 from tests.jax_attn.kernels.test_decode import padded
+from tests.marks import full
 
 pytestmark = needs_linux
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(

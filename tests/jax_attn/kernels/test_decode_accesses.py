@@ -6,14 +6,11 @@ from parity._src.cases.case import Case
 from tests import emulator
 from tests.emulator.meter import Counts
 from tests.gate.environments import needs_linux
+from tests.marks import full
 
 pytestmark = needs_linux
 FP8 = {"kv_dtype": "float8_e4m3fn", "kv_scales": "heads"}
 KEYS = 2048
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(

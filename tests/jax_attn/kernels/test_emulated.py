@@ -9,6 +9,7 @@ from parity._src.cases.case import Case
 from tests import emulator
 from tests.emulator import batches
 from tests.gate.environments import JAX_VERSIONS, needs_linux
+from tests.marks import full
 
 pytestmark = needs_linux
 
@@ -16,10 +17,6 @@ pytestmark = needs_linux
 def case(kv_lens, q_lens=None, **fields):
     defaults = {"q_heads": 5, "kv_heads": 1, "head_dim": 64, "append": True, "edits": options.GARBAGE}
     return Case(name="", kv_lens=kv_lens, q_lens=q_lens, **defaults | fields)
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def varied(kernel, **changes):

@@ -7,7 +7,8 @@ import pytest
 
 from jax_attn import Pallas
 from parity._src import runner
-from tests.jax_attn.kernels.test_emulated import MIXED, case, full
+from tests.jax_attn.kernels.test_emulated import MIXED, case
+from tests.marks import full
 
 INTERPRETED = {
     "decode": (case((3, 600, 0, 70)), "interpret"),

@@ -13,12 +13,9 @@ from parity._src.cases import edits
 from tests import emulator
 from tests.gate.environments import needs_linux
 from tests.jax_attn.kernels.test_decode import FP8, PAGES_OF_1, arrivals, padded
+from tests.marks import full
 
 pytestmark = needs_linux
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(("pool", "limit"), [({}, 5500), full(PAGES_OF_1, 5500), full(FP8, 9500)], ids=str)

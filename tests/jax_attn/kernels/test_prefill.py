@@ -1,7 +1,6 @@
 """Hopper's prefill in the emulator: its plan, the costs that the plan assumes, and its counts."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
@@ -17,9 +16,9 @@ from tests.gate.environments import needs_linux
 from tests.jax_attn.kernels import walks
 from tests.jax_attn.kernels.test_decode import padded
 from tests.jax_attn.kernels.walks import Setting
+from tests.marks import full
 
 pytestmark = needs_linux
-full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
 def instructions(q_lens, kv_lens, **fields):

@@ -15,15 +15,12 @@ from parity._src.cases.case import Case
 from tests import emulator
 from tests.gate.environments import needs_linux
 from tests.jax_attn.kernels.test_decode import FP8, GARBAGE, padded
+from tests.marks import full
 
 pytestmark = needs_linux
 E4M3, E5M2, INT8 = "float8_e4m3fn", "float8_e5m2", "int8"
 LATENT = {"head_dim": 576, "v_head_dim": 512, "latent": True, "q_heads": 16, "kv_heads": 1}
 PACKED = LATENT | {"packed_latent": True}
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def scaled(dtype, groups, /, **fields):

@@ -14,9 +14,9 @@ from parity._src.cases.case import Case
 from tests import emulator
 from tests.gate.environments import needs_linux
 from tests.jax_attn.kernels.test_decode import FP8, padded
+from tests.marks import full
 
 pytestmark = needs_linux
-full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
 def names(launches):

@@ -13,7 +13,8 @@ from parity._src.cases.case import Case
 from tests import emulator
 from tests.gate.environments import needs_linux
 from tests.jax_attn.kernels.test_decode import FP8, GARBAGE
-from tests.jax_attn.kernels.test_scaled_decode import INT8, LATENT, PACKED, full, scaled
+from tests.jax_attn.kernels.test_scaled_decode import INT8, LATENT, PACKED, scaled
+from tests.marks import full
 
 pytestmark = needs_linux
 MIXED = {"kv_lens": (700, 0, 90, 33), "q_lens": (3, 0, 40, 1), "padded_rows": 3}

@@ -11,6 +11,7 @@ from jax_attn._src.models import engine
 from jax_attn.cache import PageAllocator, StepBuilder
 from tests.jax_attn.models import checkpoints
 from tests.jax_attn.models.checkpoints import SMOL
+from tests.marks import full
 
 pytestmark = pytest.mark.optimised
 _rng = random.Random(0)
@@ -22,10 +23,6 @@ LINEAR = {"rope_type": "linear", "factor": 3.0}
 BIASES = {"mlp_bias": True, "attention_bias": True}
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 SMALL_STEPS = {"max_batch": 4, "max_tokens": 16}
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(
